@@ -19,6 +19,10 @@ def quartic(prediction, y):
     return (prediction - y) ** 4
 
 
+def root(mean):
+    return jnp.sqrt(mean)
+
+
 def rules(x):
     return x[0] - jnp.array([0.25, 0.5, 0.75])
 

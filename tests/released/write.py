@@ -1,8 +1,9 @@
-"""Wrote `stored.tar.xz` and `interface.json` with release 0.1.0 (commit c469ff6), Python 3.11 and JAX 0.10.2.
+"""Wrote the archives here, each with its own release, on Python 3.11 and JAX 0.10.2.
 
-    PYTHONPATH=<a checkout of that commit>:tests python -P -m released.write
+    PYTHONPATH=<a checkout of the release>:tests python -P -m released.write
 
-Never write them with later code: they stand for the files that users hold.
+0.1.0 is commit c469ff6, and 0.2.0 is 79cca68. Never write an archive with later code: it stands for the files
+that users hold.
 """
 
 import io
@@ -15,8 +16,8 @@ import tarfile
 import numpy as np
 
 import jaxstab as js
-from released import describe, objects, parts
-from released.objects import NEW, TWO, X, Y, kn
+from released import describe, objects, objects_0_2, parts
+from released.objects import TWO, X, Y, kn
 
 HERE = pathlib.Path(__file__).parent
 
@@ -85,40 +86,48 @@ def results():
 
 def entries():
     """Each object, with what it does beyond holding its contents."""
-    for name, result in results().items():
+    found, others = results(), objects.others()
+    learners = {name: (*given, {}) for name, given in objects.learners().items()}
+    if js.__version__ != "0.1.0":
+        found |= objects_0_2.results()
+        others |= objects_0_2.others()
+        learners |= objects_0_2.learners()
+    for name, result in found.items():
         yield f"results/{name}", result, {"readings": describe.readings(result)}
-    for name, (learner, inputs, y) in objects.learners().items():
-        fitted, new = js.fit(learner, inputs, y), NEW[:, : inputs.shape[1]]
+    for name, (learner, inputs, y, options) in learners.items():
+        fitted = js.fit(learner, inputs, y, **options)
+        new, needed = objects_0_2.new_rows(inputs, options)
+        predicted = {
+            "outputs": fitted.outputs(new, **needed).tolist(),
+            "predictions": fitted.predict(new, **needed).tolist(),
+        }
         yield f"learners/{name}", learner, {}
-        predicted = {"outputs": fitted.outputs(new).tolist(), "predictions": fitted.predict(new).tolist()}
         yield f"fits/{name}", fitted, predicted
     for name, (function, given, options) in objects.callables().items():
         value = objects.value_of(function, given, options)
         assert np.isfinite(value).all(), name
         yield f"callables/{name}", function, {"value": value.tolist()}
-    for name, value in objects.others().items():
+    for name, value in others.items():
         yield f"others/{name}", value, {}
     yield "others/failed-fit", js.fit(js.Ridge(0.0), np.c_[X, X], Y), {}
 
 
 def main():
-    files, expected, returned = {}, {}, set()
+    files, expected = {}, {}
     for name, value, behaviour in entries():
         expected[name] = {"contents": describe.contents(value), "text": str(value), **behaviour}
+        if name.startswith("results/Certifi"):
+            expected[name]["outputs"] = objects_0_2.certified_outputs(name, value)
         files[f"{name}.pickle"] = pickle.dumps(value)
-        if name.startswith(("results", "learners")) and type(value).__module__.startswith("jaxstab"):
-            returned |= {type(value), *map(type, getattr(value, "findings", ()))}
         # A function is no plain data.
         if name.startswith("results") and name != "results/Selection-functions":
             files[f"{name}.json"] = json.dumps(value.to_dict(), allow_nan=False).encode()
     files["expected.json"] = json.dumps(expected).encode()
-    with tarfile.open(HERE / "stored.tar.xz", "w:xz") as archive:
+    with tarfile.open(HERE / f"stored-{js.__version__}.tar.xz", "w:xz") as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(name)
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
-    lines = (f"{json.dumps(name)}: {json.dumps(each)}" for name, each in describe.interface(returned).items())
-    (HERE / "interface.json").write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
