@@ -1,26 +1,30 @@
 """What `cross_val_predict` accepts gives the same predictions here, or a clear refusal."""
 
+import copy
 import inspect
+import pickle
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
 import sklearn
-from reference import TOY_X, TOY_Y, names, regression
+from reference import TOY_X, TOY_Y, regression
 from sklearn import ensemble, linear_model
 from sklearn.base import BaseEstimator, RegressorMixin, clone, is_classifier
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_selection import SelectFromModel, SelectKBest, f_regression
 from sklearn.frozen import FrozenEstimator
 from sklearn.kernel_ridge import KernelRidge
-from sklearn.metrics import pairwise_distances
+from sklearn.metrics import get_scorer, pairwise_distances
 from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneOut, cross_val_predict
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import Pipeline, make_pipeline
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
-from sklearn.tree import DecisionTreeRegressor, ExtraTreeRegressor
+from sklearn.tree import ExtraTreeRegressor
 from sklearn.utils import all_estimators, get_tags
 
 import jaxstab as js
@@ -98,17 +102,121 @@ def test_every_estimator_predicts_as_in_cross_val_predict(cls):
     np.testing.assert_allclose(js.leave_one_out(learner, X, y), expected, rtol=1e-9, equal_nan=False)
 
 
-def test_a_frozen_estimator_is_refused_and_a_frozen_part_pointed_out():
-    frozen = FrozenEstimator(DecisionTreeRegressor(max_depth=4).fit(X, Y))
-    for estimator in (frozen, make_pipeline(StandardScaler(), make_pipeline(frozen))):
-        with pytest.raises(ValueError, match=r"FrozenEstimator.* no refit would change it"):
-            wrap(estimator)
-    with pytest.raises(ValueError, match="no refit would change it"):
-        js.select(wrap(make_pipeline(linear_model.Ridge())), X, Y, loss=SQUARED, grid={"ridge": [frozen]})
-    scaled = make_pipeline(FrozenEstimator(StandardScaler().fit(X)), linear_model.Ridge())
-    for estimator in (scaled, ensemble.VotingRegressor([("tree", frozen)])):
-        s = js.stability(wrap(estimator), X, Y, loss=SQUARED, pairs=9)
-        assert s.ok and "frozen-part" in names(s)
+def requesting_weights(wrapper):
+    wrapper = clone(wrapper)
+    if sklearn.get_config()["enable_metadata_routing"]:
+        for value in wrapper.get_params().values():
+            if hasattr(value, "fit"):
+                value.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
+        if hasattr(wrapper, "scoring"):
+            wrapper.scoring = get_scorer(wrapper.scoring).set_score_request(sample_weight=True)
+    return wrapper
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("cls", ESTIMATORS)
+def test_every_estimator_takes_weights_in_a_pipeline_as_it_does_alone(cls):
+    learner = wrap(make_pipeline(example_of(cls)), accept_unconverged=True)
+    estimator, (X, y) = learner.estimator[0], data_for(learner.estimator[0])
+    weights = np.linspace(0.2, 3, len(X))
+    only_routed = ("Chain", "Threshold", "OneVs", "OutputCode", "SelfTraining")
+    try:
+        with sklearn.config_context(
+            enable_metadata_routing=any(word in cls.__name__ for word in only_routed)
+        ):
+            expected = requesting_weights(estimator).fit(X, y, sample_weight=weights)
+    except (TypeError, ValueError):
+        with pytest.raises(ValueError, match="sample_weight"):
+            js.fit(learner, X, y, weights=weights)
+        return
+    found = js.fit(learner, X, y, weights=weights).model.estimator
+    method = next(m for m in ("predict_proba", "decision_function", "predict") if hasattr(expected, m))
+    np.testing.assert_array_equal(getattr(found, method)(X), getattr(expected, method)(X))
+
+
+SELECTED = SelectKBest(f_regression, k=1).fit(X, Y)
+FROZEN, FITTED = FrozenEstimator(SELECTED), linear_model.Ridge().fit(X, Y)
+UNSELECTED = Pipeline([("select", "passthrough"), ("ridge", linear_model.Ridge())])
+
+
+class KeepsItsFit(StandardScaler):
+    def __sklearn_clone__(self):
+        return copy.deepcopy(self)
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        FrozenEstimator(FITTED),
+        make_pipeline(FROZEN, linear_model.Ridge()),
+        make_pipeline(make_column_transformer((make_pipeline(FROZEN), [0, 1])), linear_model.Ridge()),
+        ensemble.VotingRegressor([("old", FrozenEstimator(FITTED))]),
+        GridSearchCV(UNSELECTED, [{"select": ["passthrough", FROZEN]}], cv=2),
+        make_pipeline(FunctionTransformer(SELECTED.transform), linear_model.Ridge()),
+        make_pipeline(KeepsItsFit().fit(X), linear_model.Ridge()),
+        make_pipeline(SelectFromModel(FrozenEstimator(FITTED), prefit=True), linear_model.Ridge()),
+        ensemble.StackingRegressor([("old", FrozenEstimator(FITTED))], linear_model.Ridge(), cv="prefit"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*prefit")
+def test_an_earlier_fit_is_refused_unless_it_saw_other_rows(estimator):
+    with pytest.raises(ValueError, match=r"(?s)relies on an earlier fit.*fitted_on_other_rows=True"):
+        wrap(estimator)
+    other = np.random.default_rng(1).normal(size=X.shape)
+    found = js.leave_one_out(wrap(estimator, fitted_on_other_rows=True), other, Y)
+    np.testing.assert_allclose(found, held_out(estimator, other, Y))
+
+
+def test_a_frozen_part_is_refused_in_a_grid_and_in_a_stored_learner():
+    with pytest.raises(ValueError, match="relies on an earlier fit"):
+        js.select(wrap(UNSELECTED), X, Y, loss=SQUARED, grid={"select": [FROZEN]})
+    stored = wrap(UNSELECTED)
+    stored.estimator.set_params(select=FROZEN)
+    with pytest.raises(ValueError, match="relies on an earlier fit"):
+        js.leave_one_out(pickle.loads(pickle.dumps(stored)), X, Y)
+
+
+def test_a_frozen_model_of_other_rows_is_scored_as_it_stands():
+    tree = ExtraTreeRegressor().fit(-X, Y)
+    learner = wrap(FrozenEstimator(tree), fitted_on_other_rows=True)
+    result = js.assess(learner, X, Y, loss=SQUARED, weights=np.ones(9), pairs=9)
+    np.testing.assert_allclose(result.estimate, np.mean((tree.predict(X) - Y) ** 2))
+    assert result.ok and tree.random_state is None and not hasattr(tree, "_metadata_request")
+
+
+def test_a_frozen_classifier_may_not_predict_a_class_that_y_lacks():
+    frozen = FrozenEstimator(KNeighborsClassifier(1).fit(-X, SITES))
+    learner, labels = wrap(frozen, fitted_on_other_rows=True), np.array(list("abababcab"))
+    with pytest.raises(ValueError, match=r"class 'd'.* classes="):
+        js.leave_one_out(learner, X, labels)
+    found = js.leave_one_out(learner, X, labels, classes=list("abcd"))
+    np.testing.assert_array_equal(found, frozen.predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        make_pipeline(SelectFromModel(FITTED, prefit=True), linear_model.Ridge()),
+        ensemble.StackingRegressor([("old", FITTED)], cv="prefit"),
+    ],
+)
+def test_prefit_needs_a_frozen_estimator(estimator):
+    with pytest.raises(ValueError, match="hold it in a FrozenEstimator"):
+        wrap(estimator, fitted_on_other_rows=True)
+
+
+def test_a_warm_start_begins_afresh():
+    boosting = ensemble.GradientBoostingRegressor(n_estimators=2, warm_start=True, random_state=0)
+    expected = held_out(boosting, X, Y)
+    np.testing.assert_allclose(js.leave_one_out(wrap(boosting.fit(X, Y)), X, Y), expected)
+
+
+def test_estimators_in_a_param_grid_are_seeded():
+    forest = ensemble.RandomForestRegressor(2)
+    search = GridSearchCV(UNSELECTED, {"ridge": [forest]}, cv=2)
+    found = js.fit(wrap(search, seed=4), X, Y).predict(X)
+    assert forest.random_state is None
+    np.testing.assert_allclose(found, forest.set_params(random_state=4).fit(X, Y).predict(X))
 
 
 def test_precomputed_kernels_lose_their_columns_too():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxstab._contracts.host import HostLearner
-from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import PyTree, evolve, field, plain_values
 from jaxstab._learners.sklearn import estimators
@@ -20,12 +20,6 @@ from jaxstab.losses import Loss, ZeroOne
 _METHODS = {"probabilities": "predict_proba", "margin": "decision_function", "logits": "decision_function"}
 # Starting worker processes pays only if the leave-one-out pass alone would take about this long.
 _SECONDS_FOR_WORKERS = 1.0
-FROZEN_PART = Kind(
-    "frozen-part",
-    "The estimator holds a frozen part, which no refit changes",
-    "If that part was fitted to any of these rows, the estimate is flattered: pass it unfrozen.",
-    fails=False,
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +37,7 @@ class SklearnLearner(HostLearner):
     output: str = field(default="value", kw_only=True)  # type: ignore[misc]
     n_jobs: int | None = field(default=None, kw_only=True)
     accept_unconverged: bool = field(default=False, kw_only=True, repr=False)
+    fitted_on_other_rows: bool = field(default=False, kw_only=True, repr=False)
     # As given to `from_sklearn`, for the estimators that a grid makes.
     _asked_output: str | None = field(default=None, kw_only=True, repr=False)
     _seed: int = field(default=0, kw_only=True, repr=False)
@@ -56,11 +51,19 @@ class SklearnLearner(HostLearner):
     )
 
     def __post_init__(self) -> None:
-        if estimators.is_frozen(estimators.last_step(self.estimator)):
-            raise ValueError(
-                f"{self.printed_name} is frozen, or ends in a frozen step, so no refit would change it and "
-                "its training error would pass for its risk. Pass the estimator without FrozenEstimator."
-            )
+        self._require_fresh_parts()
+
+    def _require_fresh_parts(self) -> None:
+        for part in estimators.parts(self.estimator):
+            if estimators.lost_its_fit(part) or (
+                estimators.keeps_a_fit(part) and not self.fitted_on_other_rows
+            ):
+                raise ValueError(
+                    f"{self.printed_name} relies on an earlier fit, in {part!r}. No refit would change that "
+                    "fit, so if it saw any of these rows the estimate would be too low. Pass that part "
+                    "unfitted, without FrozenEstimator or prefit. If it saw none of them, hold it in a "
+                    "FrozenEstimator and pass from_sklearn fitted_on_other_rows=True."
+                )
 
     @property
     def printed_name(self) -> str:
@@ -81,6 +84,7 @@ class SklearnLearner(HostLearner):
         return self.replace(estimator=estimator, output=output, **own)
 
     def for_targets(self, y: Any) -> "SklearnLearner":
+        self._require_fresh_parts()  # a stored learner was not checked when it was opened
         if self.output == "value" or not _has_several_columns(y):
             return self
         if self._asked_output is not None:
@@ -89,10 +93,6 @@ class SklearnLearner(HostLearner):
                 f"offered, not output={self._asked_output!r}. Leave output= out, or pass one column."
             )
         return evolve(self, output="value")
-
-    def input_flags(self, X: Any, y: PyTree) -> Flags:
-        is_frozen = any(map(estimators.is_frozen, estimators.parts(self.estimator)))
-        return Flags().add(FROZEN_PART, True) if is_frozen else Flags()
 
     def for_loss(self, loss: Loss | None) -> "SklearnLearner":
         return evolve(self, _follows_predict=isinstance(loss, ZeroOne))
@@ -143,12 +143,16 @@ class SklearnLearner(HostLearner):
 
     def _targets(self, y: PyTree, given: Any) -> Any:
         """y as the user passed it, unless it is in a form that only this library reads."""
+        from sklearn.utils import get_tags
+
         if self.output == "value" and self.classes is not None:
             return y  # what it predicts must be codes too
         if given is not None and _is_readable(given):
             given = np.asarray(given) if isinstance(given, jax.Array) else given
             is_column = isinstance(given, np.ndarray) and given.shape[1:] == (1,)
-            return given[:, 0] if is_column and estimators.takes_one_target(self.estimator) else given
+            if is_column and get_tags(estimators.last_step(self.estimator)).target_tags.single_output:
+                return given[:, 0]
+            return given
         # The estimator sees the user's labels, which its class_weight may name.
         return y if self.output == "value" else np.asarray(self.classes)[y]
 
@@ -157,9 +161,11 @@ class SklearnLearner(HostLearner):
     ) -> SklearnModel:
         from sklearn.exceptions import ConvergenceWarning
 
+        from jaxstab._learners.sklearn import routing
+
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            estimator = estimators.fitted(self.estimator, X, self._targets(y, targets), groups, weights)
+            estimator = routing.fitted(self.estimator, X, self._targets(y, targets), groups, weights)
         others = [warning for warning in caught if not issubclass(warning.category, ConvergenceWarning)]
         for warning in caught if self.accept_unconverged else others:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
@@ -170,7 +176,12 @@ class SklearnLearner(HostLearner):
 
     def _codes(self, labels: Any) -> np.ndarray:
         code_of = {label: code for code, label in enumerate(self.classes)}
-        return np.array([code_of[label] for label in plain_values(np.ravel(labels))], np.int32)
+        try:
+            return np.array([code_of[label] for label in plain_values(np.ravel(labels))], np.int32)
+        except KeyError as label:
+            raise ValueError(
+                f"{self.printed_name} predicts the class {label}. List it in classes=."
+            ) from None
 
     def predict_codes(self, model: SklearnModel, table: Any) -> np.ndarray:
         return self._codes(model.estimator.predict(table))
@@ -208,7 +219,7 @@ class SklearnLearner(HostLearner):
             found = np.ones((len(found), 1))
         elif found.ndim == 1:
             found = np.stack([-found, found], axis=1) / (2 if self.output == "logits" else 1)
-        elif count > 2 and "ovo" in estimators.settings(estimator, "decision_function_shape").values():
+        elif count > 2 and _scores_pairs(estimator):
             raise ValueError("Scores for pairs of classes are no margins. Set decision_function_shape='ovr'.")
         # A class that this fit never saw has no probability, and a margin below all others.
         lowest = np.minimum(found.min(axis=1, keepdims=True), 0) - 1
@@ -229,6 +240,11 @@ class SklearnLearner(HostLearner):
             delayed(refit)(tasks[start : start + size]) for start in range(0, len(tasks), size)
         )
         return [result for part in parts for result in part]
+
+
+def _scores_pairs(estimator: Any) -> bool:
+    parts = estimators.parts(getattr(estimator, "best_estimator_", estimator))
+    return any(getattr(part, "decision_function_shape", None) == "ovo" for part in parts)
 
 
 def _has_several_columns(y: Any) -> bool:
@@ -269,12 +285,13 @@ def from_sklearn(
     n_jobs: int | None = None,
     seed: int = 0,
     accept_unconverged: bool = False,
+    fitted_on_other_rows: bool = False,
 ) -> SklearnLearner:
     """A learner that refits a scikit-learn estimator or pipeline on the host: no jit, vmap or gradients.
 
     X and y reach the estimator as you pass them, so X may hold text or NaN, or be a precomputed kernel.
-    `groups=` reach the splitters and fits that take them, and `weights=` every step that has a
-    `sample_weight`, which the last one must. `pairs="auto"` samples 16 pairs a row.
+    `groups=` reach the splitters and fits that take them, and `weights=` every fit and scorer that has a
+    `sample_weight`, which whatever predicts must. `pairs="auto"` samples 16 pairs a row.
     A refit that raises or gives a ConvergenceWarning is flagged with its rows.
 
     Args:
@@ -285,6 +302,7 @@ def from_sklearn(
         n_jobs: worker processes, as in joblib. By default all cores, unless the fits are very quick.
         seed: the value for every `random_state` left unset.
         accept_unconverged: use a fit that gave a ConvergenceWarning as it stands, and flag nothing.
+        fitted_on_other_rows: states that no `FrozenEstimator` within has seen these rows. Else it is refused.
 
     >>> from sklearn.linear_model import Ridge
     >>> js.leave_one_out(js.from_sklearn(Ridge()), [0, 1, 2, 3, 4], [1, 3, 2, 5, 4]).round(3)
@@ -296,6 +314,8 @@ def from_sklearn(
         raise ImportError('from_sklearn needs scikit-learn: pip install "jaxstab[sklearn]".') from error
     if isinstance(estimator, type):
         raise TypeError(f"Pass an instance: from_sklearn({estimator.__name__}()).")
+    if hasattr(estimator, "get_params"):
+        estimator = estimators.seeded(estimator, seed, {})
     if not all(hasattr(estimator, name) for name in ("get_params", "fit", "predict")):
         raise TypeError(
             f"from_sklearn needs an estimator with get_params, fit and predict; got {estimator!r}."
@@ -303,10 +323,11 @@ def from_sklearn(
     if n_jobs is not None and (not isinstance(n_jobs, numbers.Integral) or n_jobs == 0):
         raise ValueError(f"n_jobs must be a count of processes, or -1 for all cores; got {n_jobs!r}.")
     return SklearnLearner(
-        estimators.seeded(estimator, seed, {}),
+        estimator,
         output=_output_of(estimator, output),
         n_jobs=n_jobs,
         accept_unconverged=accept_unconverged,
+        fitted_on_other_rows=fitted_on_other_rows,
         _asked_output=output,
         _seed=seed,
     )
