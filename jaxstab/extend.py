@@ -1,4 +1,4 @@
-"""The optional parts of the learner contract. The built-in learners use these, and nothing else."""
+"""The optional parts of the learner contract."""
 
 from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import (
@@ -12,8 +12,7 @@ from jaxstab._contracts.learner import (
     Work,
 )
 from jaxstab._contracts.metadata import RowGroups, RowNumbers
-from jaxstab._contracts.predictor import Predicted, Predictor
-from jaxstab._contracts.shortcuts import ModelPredictor, SmootherPredictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._contracts.smoother import FactoredSmoother, StoredSmoother
 from jaxstab._contracts.table import Intake, MixedTable
 from jaxstab._contracts.transform import TransformRefits
@@ -35,13 +34,12 @@ __all__ = [
     "Intake",
     "Kind",
     "MixedTable",
-    "ModelPredictor",
+    "Points",
     "Predicted",
-    "Predictor",
     "RowGroups",
     "RowNumbers",
+    "RowSets",
     "Singles",
-    "SmootherPredictor",
     "Span",
     "SparseRefits",
     "StoredSmoother",

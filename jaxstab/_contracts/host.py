@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxstab._contracts.learner import (
     NOT_CONVERGED,
-    Doubles,
     Learner,
     Refits,
     Singles,
@@ -22,7 +21,7 @@ from jaxstab._contracts.learner import (
 )
 from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.metadata import Metadata, WithOffset
-from jaxstab._contracts.predictor import Predictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.pytree import Array, PyTree, row_count, take
 from jaxstab._runtime.precision import HostData
@@ -150,19 +149,6 @@ def _refit_each(
     return results
 
 
-class _HostPredictor(Predictor):
-    def fitted(self, points: Any) -> tuple[Array, Array]:
-        """Not as a refit, so that a fault in the points is raised."""
-        refits, learner, rows = self.refits, self.refits.learner, np.arange(self.refits.n)
-        with warnings.catch_warnings(record=True):  # the preparation has shown them once
-            model, _ = _fit_kept(learner, refits.X.table, refits.y, refits._metadata or {}, rows, rows[:1])
-        outputs = _at_points(learner, model, points, rows, refits.n)
-        return np.asarray(outputs, refits.outputs.dtype), learner.fit_status(model)
-
-    def tile(self, points: Any) -> int:
-        return _TILE
-
-
 class _HostRefits(Refits):
     """Real refits, at concrete indices."""
 
@@ -180,7 +166,7 @@ class _HostRefits(Refits):
         )
         tasks = [(removed[t][removed[t] < n], at[t]) for t in first]
         y = jax.tree.map(np.asarray, self.y)
-        refit = functools.partial(_refit_each, self.learner, self.X.table, y, self._metadata or {}, n, points)
+        refit = functools.partial(_refit_each, self.learner, self.X.table, y, self._metadata, n, points)
         results, status = zip(*self.learner.map_refits(refit, tasks, self.pass_seconds), strict=True)
         if errors := [result for result in results if isinstance(result, str)]:
             message = f"A refit raised {errors[0]} (in {self.learner.printed_name})"
@@ -192,23 +178,21 @@ class _HostRefits(Refits):
         )
         return outputs[position.ravel()], np.array(status, np.int32)[position.ravel()]
 
-    def without_one(self, i: Array) -> Singles:
-        rows = np.asarray(i)[:, None]
-        outputs, status = self._run(rows, rows)
-        return Singles(outputs[:, 0], status)
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        rows = np.asarray(removed.rows)
+        own = np.where(rows < self.n, rows, rows.min(axis=1, keepdims=True))
+        outputs, status = self._run(rows, own, None if at is None else at.rows)
+        held_out, after = np.split(outputs, [removed.width], axis=1)
+        return Predicted(held_out, status, None if at is None else after)
 
-    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        rows = np.stack([j, i], axis=1)
-        outputs, status = self._run(rows, rows)
-        return Doubles(outputs[:, 0], outputs[:, 1], status)
-
-    def _without_sets(self, removed: Array, counts: tuple[int, ...], new: Any = None) -> tuple[Array, Array]:
-        removed = np.asarray(removed)
-        at = np.where(removed < self.n, removed, removed.min(axis=1, keepdims=True))
-        return self._run(removed, at, new)
-
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return _HostPredictor(self, counts)
+    def read_points(self, X: Any, sizes: tuple[int, ...]) -> Points:
+        """Not as a refit, so that a fault in the points is raised."""
+        rows = np.arange(self.n)
+        with warnings.catch_warnings(record=True):  # the preparation has shown them once
+            model, _ = _fit_kept(self.learner, self.X.table, self.y, self._metadata, rows, rows[:1])
+        outputs = np.asarray(_at_points(self.learner, model, X, rows, self.n), self.outputs.dtype)
+        # With something shared, no cost is read from a trace.
+        return Points(X, outputs, self.learner.fit_status(model), shared=())
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         return self._run(np.asarray(i)[:, None], np.tile(np.asarray(rows), (len(i), 1)))[0]
@@ -216,14 +200,8 @@ class _HostRefits(Refits):
     def fitted(self) -> Array:
         return self.outputs
 
-    def refit_cost(self) -> Work:
+    def cost(self, width: int) -> Work:
         return Work(_TILE, _TILE, _PAIR_FLOPS)
-
-    def group_cost(self, width: int) -> Work:
-        return self.refit_cost()
 
     def preparation_flags(self) -> Flags:
         return Flags().add(self.learner.bad_fit, not self.full_fit_is_good)
-
-    def _for_scoring(self) -> Refits:
-        return Refits(Learner(), np.empty((self.n, 0), np.float32), self.y)

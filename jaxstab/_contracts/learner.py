@@ -1,5 +1,7 @@
 """The learner contract, and the general way to refit any learner."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -7,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.metadata import Metadata, WithOffset, accepted, renumbered, serves, with_offset
-from jaxstab._contracts.predictor import Predicted, Predictor
+from jaxstab._contracts.metadata import Metadata, WithOffset, accepted, less_groups, serves, with_offset
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._contracts.table import Intake, Layout
 from jaxstab._core.flags import Flags
+from jaxstab._core.numerics import namespace
 from jaxstab._core.parameters import with_values
 from jaxstab._core.pytree import (
     Array,
@@ -98,7 +101,8 @@ class Learner(Module):
     def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PyTree:
         """Optional: `fit` on the rows of weight 1, ignoring those of weight 0. Groups then compile less.
 
-        If `fit` takes `weights=`, this gets any weights too, and must agree with it.
+        If `fit` takes `weights=`, this gets any weights too, and must agree with it. Where `fit` gets
+        `offset=` or `groups=`, this is used only if it has that keyword.
         """
         raise NotImplementedError(f"{type(self).__name__} defines no fit_weighted.")
 
@@ -228,6 +232,9 @@ def fit_rows(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata | None =
     keywords = requested(learner, metadata or {})
     if isinstance(X, HostData):
         return learner.fit(X.table, y, **{name: value.table for name, value in keywords.items()})
+    if "weights" in (metadata or {}).keys() - learner.fit_metadata:
+        # These only mask rows, since a user's weights have been refused.
+        return learner.fit_weighted(X, y, known(metadata)["weights"], **keywords)
     return learner.fit(X, y, **keywords)
 
 
@@ -291,16 +298,16 @@ class Work(NamedTuple):
 
 
 class Refits(Module):
-    """The refits of one learner on one sample, computed by a tiled vmap of `fit` on the rows kept.
+    """The refits of one learner on one sample. The base class computes them by `vmap` of real fits.
 
-    A fast path subclasses it, adds what it prepared as fields, and overrides what it can do faster.
-    Index arguments are integer vectors that may repeat; `i[t] != j[t]`. A status of 0 is a good fit.
+    A fast path subclasses it, adds what it prepared as fields, and overrides `without`. The other ways to ask
+    for a refit are derived from that, and are overridden only for speed. A status of 0 is a good fit.
     """
 
     learner: Learner
     X: PyTree
     y: PyTree
-    _metadata: Metadata | None = field(static=False, default=None, kw_only=True, repr=False)
+    _metadata: Metadata = field(static=False, default_factory=dict, kw_only=True, repr=False)
 
     # True if `without_two` returns changes from the leave-one-out predictions, which keeps their digits.
     changes: ClassVar[bool] = False
@@ -311,143 +318,157 @@ class Refits(Module):
         return row_count(self.X)
 
     @property
-    def _inputs(self) -> PyTree:
-        """All rows, as `predict_rows` takes them."""
+    def inputs(self) -> PyTree:
+        """All rows as `predict` gets them: X, or `(X, offset)` if there is an offset."""
         return with_offset(self.X, self._metadata)
 
-    def without_one(self, i: Array) -> Singles:
-        """For each i: `(prediction on row i, status, state)` of the fit without it."""
-        predictions, status = jax.vmap(lambda i: self._refit(i[None], i[None]))(i)
-        return Singles(predictions[:, 0], status)
-
-    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        """For each pair: `(prediction on row j, prediction on row i, status)` of the fit without both.
-
-        `singles` holds `without_one` of all rows.
-        """
-
-        def refit(i: Array, j: Array) -> tuple[Array, Array]:
-            return self._refit(jnp.stack([jnp.minimum(i, j), jnp.maximum(i, j)]), jnp.stack([j, i]))
-
-        predictions, status = jax.vmap(refit)(i, j)
-        return Doubles(predictions[:, 0], predictions[:, 1], status)
-
-    def predictions_and_changes(self, singles: Singles, i: Array, j: Array) -> tuple[Doubles, Doubles]:
-        """With `changes`: `without_two` in both forms. Override it if their sum would lose a prediction."""
-        changes = Doubles(*self.without_two(singles, i, j))
-        on_j, on_i = singles.prediction[j] + changes.on_j, singles.prediction[i] + changes.on_i
-        return Doubles(on_j, on_i, changes.status), changes
-
-    def rounding(self) -> Array | None:
-        """A fast path's rounding: of a classifier's scores, or else as a share of the largest target."""
-        return None
-
-    def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        """The predictions on `rows` of the fit without each i, of shape (len(i), len(rows), ...).
-
-        They come from `predictor`. Override this only if `singles` holds them already.
-        """
-        predictor = self.predictor((1,))
-        points = predictor.read(take(self._inputs, rows))
-
-        def without(i: Array) -> Array:
-            found = Predicted(*predictor.without(i[None, None], points))
-            return (
-                predictor.fitted(points)[0] + known(found.change)[0]
-                if found.after is None
-                else found.after[0]
-            )
-
-        return jax.lax.map(without, i, batch_size=min(len(i), predictor.tile(points)))
-
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        """What predicts at any points, for the fits without sets of rows whose sizes are among `counts`."""
-        return Predictor(self, counts)
-
-    def fitted(self) -> Array:
-        """The predictions on all rows of the fit to all rows."""
-        return fit_and_predict(self.learner, self.X, self.y, self._inputs, self._metadata)[0]
-
-    def refit_cost(self) -> Work:
-        """How many refits to run at once, and what a pair costs, by which `pairs="auto"` decides."""
-        return self.real_cost()
-
-    def group_cost(self, width: int) -> Work:
-        """`refit_cost` for `without_groups` on sets of up to `width` rows."""
-        return self.real_cost()
-
-    def preparation_flags(self) -> Flags:
-        """Failures and advice that the preparation found."""
-        return Flags()
-
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        """Fits without sets of rows, for groups: the predictions on those rows, and the status.
-
-        `removed` is (fits, width), padded with n anywhere; `counts` lists how many rows a set may hold.
-        """
-        return self._without_sets(removed, counts)
-
-    def _without_sets(
-        self, removed: Array, counts: tuple[int, ...], new: PyTree = None
-    ) -> tuple[Array, Array]:
-        """`without_groups` by real fits, whose predictions at the points `new` follow those on their rows."""
-        n, learner = self.n, self.learner
-        others = {name: value for name, value in (self._metadata or {}).items() if name != "rows"}
-        given = others.pop("weights", None)
-
-        def weighted(removed: Array) -> tuple[Array, Array]:
-            weights = jnp.ones(n, float_dtype(self.X, learner)) if given is None else jnp.asarray(given)
-            model = learner.fit_weighted(self.X, self.y, weights.at[removed].set(0, mode="drop"), **others)
-            return predict_rows(learner, model, self._inputs_at(removed % n, new)), learner.fit_status(model)
-
-        def reduced(count: int) -> Callable[[Array], tuple[Array, Array]]:
-            return lambda removed: self._refit(jnp.sort(removed)[:count], removed % n, new)
-
-        def by_count(removed: Array) -> tuple[Array, Array]:
-            branch = jnp.searchsorted(jnp.asarray(counts), jnp.sum(removed < n))
-            return jax.lax.switch(branch, [reduced(count) for count in counts], removed)
-
-        if len(counts) == 1:
-            return jax.vmap(reduced(counts[0]))(removed)
-        if learner.has_fit_weighted and others.keys() <= {"offset"} and serves(learner.fit_weighted, others):
-            return jax.vmap(weighted)(removed)
-        # Under vmap a switch would run every branch.
-        return jax.lax.map(by_count, removed)
-
-    def _inputs_at(self, rows: Array, new: PyTree) -> PyTree:
-        own = take(self._inputs, rows)
-        return own if new is None else jax.tree.map(lambda *both: jnp.concatenate(both), own, new)
-
-    def _refit(self, removed: Array, at: Array, new: PyTree = None) -> tuple[Array, Array]:
-        """Fit without the sorted rows `removed`, keeping the others' order, and predict on the rows `at`."""
-        kept = jnp.arange(self.n - len(removed), dtype=removed.dtype)
-        skips = removed - jnp.arange(len(removed), dtype=removed.dtype)
-        if len(removed) <= 2:
-            kept += sum((kept >= skip).astype(kept.dtype) for skip in skips)
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        """The fits without each set of rows: their predictions on those rows, and at new points if given."""
+        new = None if at is None else at.rows
+        refits = [functools.partial(self._refit, size, removed.groups, new) for size in removed.sizes]
+        if len(refits) == 1:
+            predictions, status = jax.vmap(refits[0])(removed.rows)
+        elif self._refits_by_weights:
+            models = jax.vmap(functools.partial(self._fit_weighted, removed.groups))(removed.kept)
+            return self.predictions_of(models, removed, at)
         else:
-            kept += jnp.searchsorted(skips, kept, side="right").astype(kept.dtype)
-        X, y, metadata = jax.tree.map(
-            lambda leaf: leaf.at[kept].get(mode="promise_in_bounds"), (self.X, self.y, self._metadata or {})
-        )
-        return fit_and_predict(self.learner, X, y, self._inputs_at(at, new), renumbered(metadata))
+            # Each size is a shape of its own. Under vmap a switch would run them all.
+            branches = jnp.searchsorted(jnp.asarray(removed.sizes), removed.is_row.sum(axis=1))
+            predictions, status = jax.lax.map(
+                lambda each: jax.lax.switch(each[0], refits, each[1]), (branches, removed.rows)
+            )
+        held_out, after = jnp.split(predictions, [removed.width], axis=1)
+        return Predicted(held_out, status, None if at is None else after)
 
-    def _for_scoring(self) -> "Refits":
-        """Enough to score predictions with, in a form that can be traced."""
-        return self
+    def predictions_of(self, models: PyTree, removed: RowSets, at: Points | None) -> Predicted:
+        """The answer to `without`, from a stack of what `fit` would return for each set."""
 
-    def real_cost(self) -> Work:
-        """The cost of real refits, read from a trace of `fit`."""
+        def predicted(model: PyTree, rows: Array) -> Predicted:
+            held_out = predict_rows(self.learner, model, take(self.inputs, rows))
+            after = None if at is None else predict_rows(self.learner, model, at.rows)
+            return Predicted(held_out, self.learner.fit_status(model), after)
+
+        return jax.vmap(predicted)(models, removed.indices)
+
+    def cost(self, width: int) -> Work:
+        """How many refits to run at once, and what one costs, by which `pairs="auto"` decides.
+
+        `width` is 1 for `without_one` and `without_two`, and otherwise that of the sets of `without`. The
+        base class reads the cost of a real fit from its trace.
+        """
 
         def rows(count: int, tree: PyTree) -> PyTree:
             return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), tree)
 
         kept = rows(self.n - 2, (self.X, self.y))
-        cost = cost_of(
-            fit_and_predict, self.learner, *kept, rows(2, self._inputs), rows(self.n - 2, self._metadata)
-        )
+        metadata = rows(self.n - 2, self._metadata)
+        cost = cost_of(fit_and_predict, self.learner, *kept, rows(2, self.inputs), metadata)
         copied = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept))
         cost = cost._replace(flops=cost.flops + copied, bytes=cost.bytes + copied)
         return Work(batch_size(cost), batch_size(cost), cost.flops, options=self.learner.compiler_options)
+
+    def without_one(self, i: Array) -> Singles:
+        """For each row of the vector i: `(prediction on it, status, state)` of the fit without it."""
+        found = Predicted(*self.without(RowSets.of(i[:, None], self.n)))
+        return Singles(found.held_out[:, 0], found.status)
+
+    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
+        """For each pair: `(prediction on row j, prediction on row i, status)` of the fit without both.
+
+        `singles` holds `without_one` of all rows. Pairs may repeat, and `i[t] != j[t]`.
+        """
+        found = Predicted(*self.without(RowSets.of(namespace(i, j).stack([j, i], axis=1), self.n)))
+        return Doubles(found.held_out[:, 0], found.held_out[:, 1], found.status)
+
+    def predictions_and_changes(self, singles: Singles, i: Array, j: Array) -> tuple[Doubles, Doubles]:
+        """With `changes`: `without_two` in both forms. Override it if their sum would lose a prediction."""
+        changes = Doubles(*self.without_two(singles, i, j))
+        on_j = singles.prediction[j] + changes.on_j
+        on_i = singles.prediction[i] + changes.on_i
+        return Doubles(on_j, on_i, changes.status), changes
+
+    def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
+        """The predictions on `rows` of the fit without each i, of shape (len(i), len(rows), ...).
+
+        Override it only if `singles` holds what they need.
+        """
+        points = self.read_points(take(self.inputs, rows), (1,))
+
+        def predictions(i: Array) -> Array:
+            return Predicted(*self.without(RowSets.of(i[None, None], self.n), points)).at(points)[0]
+
+        size = fits_at_once(self, RowSets.of(i[:1, None], self.n), points)
+        return jax.lax.map(predictions, i, batch_size=min(len(i), size))
+
+    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
+        """New rows as `without` gets them, for sets of these `sizes`. The base class makes one real fit."""
+        return Points(X, *fit_and_predict(self.learner, self.X, self.y, X, self._metadata))
+
+    def point_size(self, width: int) -> int:
+        """How many numbers `read_points` shares for each point. Many points are then taken in turns."""
+        return 0
+
+    def fitted(self) -> Array:
+        """The predictions on all rows of the fit to all rows."""
+        return fit_and_predict(self.learner, self.X, self.y, self.inputs, self._metadata)[0]
+
+    def rounding(self) -> Array | None:
+        """A fast path's rounding: of a classifier's scores, or else as a share of the largest target."""
+        return None
+
+    def preparation_flags(self) -> Flags:
+        """Failures and advice that the preparation found."""
+        return Flags()
+
+    def _refit(self, size: int, groups: int, new: PyTree, removed: Array) -> tuple[Array, Array]:
+        """One real fit without `size` rows: its predictions on `removed` and on `new`, and its status."""
+        kept = _rows_kept(removed, size, self.n)
+        metadata = self._metadata
+        if "groups" in metadata:
+            metadata = less_groups(metadata, jnp.zeros(self.n, bool).at[kept].set(True), groups)
+        X, y, metadata = jax.tree.map(
+            lambda leaf: jnp.asarray(leaf).at[kept].get(mode="promise_in_bounds"), (self.X, self.y, metadata)
+        )
+        at = take(self.inputs, removed % self.n if size < len(removed) else removed)
+        if new is not None:
+            at = jax.tree.map(lambda *both: jnp.concatenate(both), at, new)
+        return fit_and_predict(self.learner, X, y, at, metadata)
+
+    @property
+    def _keywords_beside_weights(self) -> Metadata:
+        return {name: value for name, value in self._metadata.items() if name not in ("weights", "rows")}
+
+    @property
+    def _refits_by_weights(self) -> bool:
+        method, keywords = self.learner.fit_weighted, self._keywords_beside_weights
+        if "groups" in keywords and "groups" not in inspect.signature(method).parameters:
+            return False
+        return self.learner.has_fit_weighted and serves(method, keywords)
+
+    def _fit_weighted(self, groups: int, kept: Array) -> PyTree:
+        weights = self._metadata.get("weights", jnp.ones(self.n, float_dtype(self.X, self.learner)))
+        keywords = less_groups(self._keywords_beside_weights, kept, groups)
+        return self.learner.fit_weighted(self.X, self.y, jnp.where(kept, weights, 0), **keywords)
+
+
+def _rows_kept(removed: Array, size: int, n: int) -> Array:
+    """The rows that are not among `removed`, which holds `size` rows and padding, in their order."""
+    kept = jnp.arange(n - size, dtype=removed.dtype)
+    # XLA sorts and searches slowly, and most refits lack one row or two.
+    if len(removed) == size <= 2:
+        skips = [jnp.min(removed), jnp.max(removed) - 1][:size]
+        return kept + sum((kept >= skip).astype(kept.dtype) for skip in skips)
+    skips = jnp.sort(removed)[:size] - jnp.arange(size, dtype=removed.dtype)
+    return kept + jnp.searchsorted(skips, kept, side="right").astype(kept.dtype)
+
+
+def fits_at_once(refits: Refits, one: RowSets, at: Points) -> int:
+    """How many refits like `one` to run at once at these points."""
+    work = refits.cost(one.width)
+    size = min(work.single_tile, work.pair_tile)
+    if at.shared is None:  # each model predicts for itself, which may hold far more than its fit
+        size = min(size, batch_size(cost_of(refits.without, one, at)))
+    return size
 
 
 class BlockRefits(Refits):

@@ -68,17 +68,15 @@ def accepted(method: Callable[..., Any], metadata: Metadata) -> Metadata:
     return {name: value for name, value in metadata.items() if name in parameters}
 
 
-def less_groups(metadata: Metadata, left_out: int) -> Metadata:
-    """For refits that each lack this many whole groups."""
-    groups = metadata.get("groups")
-    if not isinstance(groups, RowGroups):
-        return metadata
-    return {**metadata, "groups": evolve(groups, count=groups.count - left_out)}
+def less_groups(metadata: Metadata, kept: Array, left_out: int) -> Metadata:
+    """The metadata of all rows, for a refit that keeps the rows `kept` and lacks so many whole groups.
 
-
-def renumbered(metadata: Metadata) -> Metadata:
-    """Without the gaps that removed groups leave among the codes."""
+    The groups that remain are numbered without gaps. A row that is not kept gets their count: no group.
+    """
     if (groups := metadata.get("groups")) is None:
         return metadata
-    codes = jnp.unique(groups.codes, size=groups.count, return_inverse=True)[1]
-    return {**metadata, "groups": evolve(groups, codes=codes.astype(jnp.int32))}
+    count = groups.count - left_out
+    remains = jnp.zeros(groups.count, bool).at[groups.codes].max(kept)
+    numbers = jnp.cumsum(remains, dtype=jnp.int32) - 1
+    codes = jnp.where(kept & (groups.codes < groups.count), numbers[groups.codes], count)
+    return {**metadata, "groups": evolve(groups, codes=codes, count=count)}

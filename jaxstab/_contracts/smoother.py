@@ -20,6 +20,7 @@ from jaxstab._contracts.learner import (
     Singles,
     Work,
 )
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.numerics import expand_to, namespace, tie_width
 from jaxstab._core.pytree import Array, Numeric, PyTree, Span, indices, take
 from jaxstab._runtime.device import Device
@@ -138,14 +139,30 @@ class SmootherRefits(BlockRefits):
     def _side_to_solve(self, width: int) -> int:
         return width
 
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        if removed.shape[1] > WIDEST_CLOSED_FORM:
-            return super().without_groups(removed, counts)
-        residuals, status = self._residuals_without(removed)
-        return self.targets[removed % self.n] - residuals, status
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        """The fit without some rows is the fit to all, with their targets replaced by their held-out values.
 
-    def _fit_status(self) -> Array:
-        return self.status[0] & IMPRECISE
+        So at a new point it moves by those rows' weights there, times their held-out residuals.
+        """
+        if removed.width > WIDEST_CLOSED_FORM or (at is not None and at.shared is None):
+            return super().without(removed, at)
+        residuals, status = self._residuals_without(removed.rows)
+        held_out = self.targets[removed.indices] - residuals
+        if at is None:
+            return Predicted(held_out, status)
+        loadings, features = at.shared
+        residuals = jnp.where(expand_to(removed.is_row, residuals), residuals, 0)
+        coef = -jnp.einsum("fwp,fw...->f...p", loadings[removed.indices], residuals)
+        return Predicted(held_out, status, change=jnp.moveaxis(coef @ features.T, -1, 1))
+
+    def points_from(self, X: PyTree, loadings: Array, features: Array, origin: Numeric = 0.0) -> Points:
+        """The answer to `read_points`, if target i has the weight `loadings[i] @ features[p]` at point p.
+
+        `origin` is a value that the fit reproduces, such as a typical target where there is an intercept.
+        """
+        origin = jnp.broadcast_to(jnp.asarray(origin, self.t.dtype), self.targets.shape[1:])[None]
+        coef = jnp.tensordot(loadings, self.targets - origin, (0, 0))
+        return Points(X, features @ coef + origin, self.status[0] & IMPRECISE, (loadings, features))
 
     def _residuals_without(self, removed: Array) -> tuple[Array, Array]:
         """On each set of rows, the residuals of the fit without it, and that fit's status."""
@@ -161,14 +178,13 @@ class SmootherRefits(BlockRefits):
 
         return jax.vmap(solve)(removed)
 
-    def refit_cost(self) -> Work:
-        flops = self._coupling_flops + 60 * self.t[0].size
-        tile = max(1, Device.current().tile_bytes // (4 * flops * self.t.dtype.itemsize))
-        return Work(self.n, min(tile, _CPU_PAIR_TILE if Device.current().is_cpu else 2**22), flops)
-
-    def group_cost(self, width: int) -> Work:
+    def cost(self, width: int) -> Work:
         if width > WIDEST_CLOSED_FORM:
-            return self.real_cost()
+            return super().cost(width)
+        if width == 1:
+            flops = self._coupling_flops + 60 * self.t[0].size
+            tile = max(1, Device.current().tile_bytes // (4 * flops * self.t.dtype.itemsize))
+            return Work(self.n, min(tile, _CPU_PAIR_TILE if Device.current().is_cpu else 2**22), flops)
         side = self._side_to_solve(width)
         held = width * (4 * side + self._coupling_flops) * self.t.dtype.itemsize
         tile = max(1, min(Device.current().tile_bytes // held, 256 if Device.current().is_cpu else 2**16))

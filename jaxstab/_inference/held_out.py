@@ -1,89 +1,35 @@
 """The refits themselves: held-out predictions or losses."""
 
-import functools
 import math
 import warnings
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Doubles, Learner, Refits, Singles, Work
+from jaxstab._contracts.learner import Learner, Singles
 from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import expand_to, namespace
-from jaxstab._core.pytree import Array, PyTree, field
+from jaxstab._core.pytree import Array
 from jaxstab._core.tracing import is_tracing
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.index import MISALIGNED
 from jaxstab._data.problem import Problem, prepare
-from jaxstab._refits.driver import run
-from jaxstab._refits.faults import BITS, REFIT_KINDS, SWAMPED, first_cause, pair_flags, single_flags
-from jaxstab._refits.job import Job, Options
-from jaxstab._refits.plans import Planned, Tile, pairs_in, planned
-from jaxstab._refits.singles import leave_each_out, source_of
-from jaxstab._refits.sources import Rows, Source, mark_failed, prediction_status
-from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import CompilerOptions, staged
+from jaxstab._refits.candidates import scored
+from jaxstab._refits.faults import (
+    REFIT_KINDS,
+    SWAMPED,
+    mark_failed,
+    single_flags,
+)
+from jaxstab._refits.held_out import HeldOut
+from jaxstab._refits.job import Options
+from jaxstab._refits.singles import leave_each_out
+from jaxstab._refits.statistics import LossAfter, PairStatistic, Prediction
+from jaxstab._refits.table import table_of_pairs
+from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import to_host
-
-_SMALL_TABLE = 2**20
-
-
-class _Collect(Job):
-    """Fills entry [i, j] with what the fit without i and j gives on j: a loss, or a prediction."""
-
-    held_out: Array
-    tiling: Planned
-    source: Source | tuple[Refits, Singles]
-    work: Work = field(static=True)
-
-    @property
-    def tiles(self) -> int:
-        return self.tiling.tiles
-
-    @property
-    def flops(self) -> float:
-        """Each thread fills a table of its own, so a large one stays on one thread."""
-        is_small = len(self.held_out) * self.held_out.size <= _SMALL_TABLE
-        return self.tiling.count * self.work.pair_flops if is_small else 0.0
-
-    @property
-    def compiler_options(self) -> CompilerOptions:
-        return self.work.options
-
-    def empty(self) -> PyTree:
-        n, zeros = len(self.held_out), functools.partial(namespace(self.held_out).zeros, dtype=np.float32)
-        return zeros((n, *self.held_out.shape), dtype=self.held_out.dtype), zeros(n), zeros(len(BITS))
-
-    def step(self, carry: PyTree, tile: Array) -> PyTree:
-        pairs = pairs_in(self.tiling, tile)
-        if isinstance(self.source, Source):
-            doubles = Doubles(*self.source.pairs(pairs.i, pairs.j))
-            if isinstance(self.source, Rows) and self.source.refits.changes:
-                return _enter(carry, pairs, doubles, self.source.singles.status)
-            return _enter(carry, pairs, doubles)
-        refits, singles = self.source
-        if not refits.changes:
-            return _enter(carry, pairs, Doubles(*refits.without_two(singles, pairs.i, pairs.j)))
-        doubles = refits.predictions_and_changes(singles, pairs.i, pairs.j)[0]
-        return _enter(carry, pairs, doubles, singles.status)
-
-
-@functools.partial(staged, donate_argnums=(0,))
-def _enter(carry: PyTree, pairs: Tile, doubles: Doubles, inherited: Array | None = None) -> PyTree:
-    """`inherited` is the status of the single refits, if pairs are derived from those."""
-    table, failures, causes = map(jnp.asarray, carry)
-    (i, j, valid), (on_j, on_i, status) = pairs[:3], doubles
-    status = jnp.where(valid, prediction_status(jnp.broadcast_to(status, i.shape), on_j, on_i), 0)
-    if inherited is not None:
-        status |= jnp.where(valid, inherited[i] | inherited[j], 0)
-    i, j = (jnp.where(valid, rows, len(table)) for rows in (i, j))
-    for first, second, value in ((i, j, on_j), (j, i, on_i)):
-        table = table.at[first, second].add(mark_failed(value, status).astype(table.dtype), mode="drop")
-        failures = failures.at[first].add((status != 0).astype(failures.dtype), mode="drop")
-    return table, failures, causes + jnp.stack(first_cause(status)).sum(axis=1, dtype=causes.dtype)
 
 
 @staged
@@ -92,27 +38,13 @@ def _marked(singles: Singles, grouping: Grouping | None) -> tuple[Array, Flags]:
     return mark_failed(singles.prediction, status), single_flags(singles.status)
 
 
-@functools.partial(staged, donate_argnums=(0,))
-def _finish_table(table: jax.Array, failures: Array, causes: Array, held_out: Array) -> tuple[Array, Flags]:
-    diagonal = jnp.arange(len(table))
-    flags = pair_flags(failures, causes).where(jnp.all(jnp.isfinite(held_out)))
-    return table.at[diagonal, diagonal].set(held_out), flags
-
-
-def _first_pass(
-    problem: Problem, options: Options, pairs: str | None = None
-) -> tuple[Array, Flags, Any, Work]:
-    if problem.loss is not None:
-        source = source_of(problem, options, pairs, table=pairs is not None)
-        return source.losses, source.flags, source, source.work
-    prepared, singles = leave_each_out(problem, options, pairs, table=pairs is not None)
-    predictions, flags = _marked(singles._replace(state=None), problem.grouping)
-    return (
-        predictions,
-        problem.flags | prepared.flags | flags,
-        (prepared.refits, singles),
-        prepared.work,
-    )
+def _diagonal(problem: Problem, held_out: HeldOut) -> tuple[Array, Flags, PairStatistic]:
+    """The held-out predictions or losses, their flags, and the same statistic of a pair."""
+    if problem.loss is None:
+        predictions, flags = _marked(held_out.singles._replace(state=None), problem.grouping)
+        return predictions, held_out.flags | flags, Prediction()
+    found = scored(problem, held_out)
+    return found.losses, found.flags, LossAfter(found.loss, found.losses, found.units)
 
 
 def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False) -> Array:
@@ -165,7 +97,7 @@ def leave_one_out(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
     with problem.computing():
-        values, flags, _, _ = _first_pass(problem, options)
+        values, flags, _ = _diagonal(problem, leave_each_out(problem, options))
         return _deliver(values, flags, problem)
 
 
@@ -208,8 +140,8 @@ def leave_two_out(
 
     require_room(n)
     with problem.computing():
-        held_out, flags, source, work = _first_pass(problem, options, "all")
-        require_room(held_out.size)
-        job = _Collect(held_out, planned(Pairs(n), tile or work.pair_tile), source, work)
-        table, more_flags = _finish_table(*run(job, options, "leave two out"), held_out)
+        held_out = leave_each_out(problem, options, "all", table=True)
+        diagonal, flags, statistic = _diagonal(problem, held_out)
+        require_room(diagonal.size)
+        table, more_flags = table_of_pairs(held_out, statistic, diagonal, options)
         return _deliver(table, flags | more_flags, problem, table=True)

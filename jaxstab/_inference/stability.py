@@ -12,13 +12,13 @@ from jaxstab._core.numerics import held, mean_norm, namespace, safe_power, safe_
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field
 from jaxstab._core.weights import linearised, sample_size, weighted_mean
 from jaxstab._data.problem import Problem, prepare, require_loss
+from jaxstab._refits.candidates import Candidate, Candidates, candidate_of, scored
 from jaxstab._refits.faults import BITS, pair_flags
-from jaxstab._refits.full_fit import with_full_fit
 from jaxstab._refits.job import Options
+from jaxstab._refits.moments import Moments, Sums
+from jaxstab._refits.pairs import sum_over_pairs
 from jaxstab._refits.plans import check_pairs, pair_count, sample_pairs
-from jaxstab._refits.reducers import Moments, Sums, reduce_pairs
-from jaxstab._refits.singles import source_of
-from jaxstab._refits.sources import Rows, Source
+from jaxstab._refits.singles import leave_each_out
 from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._runtime.compilation import summary
@@ -57,8 +57,11 @@ class Description(Module):
         return Moments(tuple(q for q in self.orders if math.isfinite(q)))
 
 
-def describe(problem: Problem, source: Source, orders: tuple[float, ...]) -> Description:
+def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]) -> Description:
     assert problem.loss is not None
+    keeps_digits = (
+        isinstance(candidates, Candidate) and candidates.held_out.refits.changes and problem.grouping is None
+    )
     return Description(
         orders=orders,
         range=problem.loss.limits,
@@ -67,20 +70,24 @@ def describe(problem: Problem, source: Source, orders: tuple[float, ...]) -> Des
         and problem.grouping is None,
         unit=problem.unit,
         guarantee="plug-in",
-        subtracts=not (isinstance(source, Rows) and source.refits.changes),
-        weights=source.weights,
+        subtracts=not keeps_digits,
+        weights=candidates.weights,
     )
 
 
-def plan_pairs(source: Source, pairs: Any, key: Any) -> Pairs:
+def plan_pairs(candidates: Candidates, pairs: Any, key: Any) -> Pairs:
     if isinstance(pairs, Pairs):
-        if pairs.n != source.n:
-            raise ValueError(f"These pairs were planned for n = {pairs.n}, but here n = {source.n}.")
+        if pairs.n != candidates.n:
+            raise ValueError(f"These pairs were planned for n = {pairs.n}, but here n = {candidates.n}.")
         return pairs
-    count = pair_count(pairs, source.n, source.work.pair_flops, sparse=source.changing is not None)
-    if count == Pairs(source.n).total:
-        return Pairs(source.n)
-    scores = source.scores() if source.weights is None else _weighted(source.scores(), source.weights)
+    count = pair_count(
+        pairs, candidates.n, candidates.work.pair_flops, sparse=candidates.changing is not None
+    )
+    if count == Pairs(candidates.n).total:
+        return Pairs(candidates.n)
+    scores = candidates.sensitivities()
+    if candidates.weights is not None:
+        scores = _weighted(scores, candidates.weights)
     return sample_pairs(scores, count, key)
 
 
@@ -165,15 +172,17 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     )
 
 
-def measure(source: Source, description: Description, pairs: Any, key: Any, options: Options) -> Stability:
-    plan = plan_pairs(source, pairs, key)
+def measure(
+    candidates: Candidates, description: Description, pairs: Any, key: Any, options: Options
+) -> Stability:
+    plan = plan_pairs(candidates, pairs, key)
     if options.backend == "pallas":
         from jaxstab._refits.pallas.job import fused_sums  # importing Pallas is slow
 
-        sums = fused_sums(source, plan, description.moments, options)
+        sums = fused_sums(candidates, plan, description.moments, options)
     else:
-        sums = reduce_pairs(source, plan, description.moments, options)
-    return summarize(source.losses, source.flags, sums, plan, description)
+        sums = sum_over_pairs(candidates, plan, description.moments, options)
+    return summarize(candidates.losses, candidates.flags, sums, plan, description)
 
 
 def measure_problem(
@@ -185,10 +194,12 @@ def measure_problem(
 
     def run(operand: tuple[Problem, Pairs | None, Any]) -> Stability:
         problem, plan, traced_key = operand
-        source = source_of(problem, options, pairs)
-        source = with_full_fit(source) if reported else source
+        if reported:
+            candidates = candidate_of(problem, options, pairs)
+        else:
+            candidates = scored(problem, leave_each_out(problem, options, pairs))
         chosen = (plan or pairs, key if traced_key is None else traced_key)
-        return measure(source, describe(problem, source, orders), *chosen, options)
+        return measure(candidates, describe(problem, candidates, orders), *chosen, options)
 
     arrays = (pairs if isinstance(pairs, Pairs) else None, key if isinstance(key, jax.Array) else None)
     s = forward_if_scalar(run, (problem, *arrays))

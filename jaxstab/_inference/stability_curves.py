@@ -20,10 +20,9 @@ from jaxstab._core.pytree import Array, field
 from jaxstab._data.problem import prepare, require_loss
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._refits.driver import run
-from jaxstab._refits.faults import fit_flags, single_flags
+from jaxstab._refits.faults import fit_flags, loss_status, single_flags
 from jaxstab._refits.job import Options
 from jaxstab._refits.singles import leave_each_out
-from jaxstab._refits.sources import loss_status
 from jaxstab._refits.strips import (
     ALL_PAIRS_ROWS,
     Partners,
@@ -109,7 +108,7 @@ def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tup
     """The fit to all rows, and each row's held-out loss against it."""
     if not overrides(refits, Refits.fitted):
         predictions, status = fit_and_predict(
-            refits.learner, refits.X, refits.y, refits._inputs, refits._metadata
+            refits.learner, refits.X, refits.y, refits.inputs, refits._metadata
         )
     else:
         predictions, status = refits.fitted(), jnp.int32(0)
@@ -253,16 +252,16 @@ def stability_curves(
     problem = prepare(learner, X, y, loss, weights=weights, offset=offset, classes=classes, dtype=dtype)
     assert problem.loss is not None
     with problem.computing():
-        prepared, singles = leave_each_out(problem, options)
-        refits, loss = prepared.refits, prepared.scored_by(problem.loss)
-        assert isinstance(refits, Refits)
+        first_pass = leave_each_out(problem, options)
+        refits, singles = first_pass.refits, first_pass.singles
+        loss = first_pass.scored_by(problem.loss)
         n = refits.n
         probes = n if n <= _ALL_PROBES_ROWS else _PROBES
         fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
         partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
         columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
         table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options, "curves")
-        flags = problem.flags | prepared.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
+        flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
         changes, flags, losses, held_out = to_host(
             (_pair_changes(table, own, chosen, partners), flags, fitted[1], held_out)
         )

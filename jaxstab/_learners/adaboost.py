@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Doubles, Learner, Refits, Singles, Work, predict_rows
-from jaxstab._contracts.predictor import Predictor
-from jaxstab._contracts.shortcuts import ModelPredictor
+from jaxstab._contracts.learner import Learner, Refits, Singles, Work, predict_rows
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import positive_flags, require_matrix, require_positive, require_scalar
 from jaxstab._core.numerics import settle_ties, tie_width
@@ -232,24 +231,17 @@ class _BoostedRefits(Refits):
     learner: AdaBoost
     table: _Table
 
-    def _models(self, removed: Array) -> Stumps:
-        kept = jnp.ones((self.n, len(removed)), bool)
-        kept = kept.at[removed, jnp.arange(len(removed))[:, None]].set(False, mode="drop")
-        return self.learner._fit_many(self.table, kept, self.learner.class_count(self.y))
+    def _models(self, removed: RowSets) -> Stumps:
+        return self.learner._fit_many(self.table, removed.kept.T, self.learner.class_count(self.y))
 
-    def _on_removed(self, models: Stumps, removed: Array) -> tuple[Array, Array]:
-        rows = self.table.X[removed % self.n]
-        predictions = jax.vmap(predict_rows, (None, 0, 0))(self.learner, models, rows)
-        return predictions, jnp.zeros(len(removed), jnp.int32)
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        return self.predictions_of(self._models(removed), removed, at)
 
     def without_one(self, i: Array) -> Singles:
-        models = self._models(i[:, None])
-        predictions, status = self._on_removed(models, i[:, None])
-        return Singles(predictions[:, 0], status, models)
-
-    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        predictions, status = self.without_groups(jnp.stack([j, i], axis=1), (2,))
-        return Doubles(predictions[:, 0], predictions[:, 1], status)
+        removed = RowSets.of(i[:, None], self.n)
+        models = self._models(removed)
+        found = self.predictions_of(models, removed, None)
+        return Singles(found.held_out[:, 0], found.status, models)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         X = self.table.X[rows]
@@ -259,22 +251,9 @@ class _BoostedRefits(Refits):
         )
         return jax.lax.map(lambda m: predict_rows(self.learner, m, X), models, batch_size=min(tile, len(i)))
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return ModelPredictor(self, counts, _BoostedRefits._models)
-
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        return self._on_removed(self._models(removed), removed)
-
-    def refit_cost(self) -> Work:
-        tile = max(
-            1,
-            min(
-                Device.current().tile_bytes // self.learner._bytes(self.X, self.y),
-                _CPU_TILE if Device.current().is_cpu else 4096,
-            ),
-        )
+    def cost(self, width: int) -> Work:
+        device = Device.current()
+        fits = device.tile_bytes // self.learner._bytes(self.X, self.y)
+        tile = max(1, min(fits, _CPU_TILE if device.is_cpu else 4096))
         flops = 10.0 * self.learner.rounds * self.X.size * self.learner.class_count(self.y)
         return Work(tile, tile, flops, options=BRISK)
-
-    def group_cost(self, width: int) -> Work:
-        return self.refit_cost()

@@ -1,9 +1,16 @@
-"""A refit's status bits, and the words for them."""
+"""A refit's status bits: how they are found, and the words for them."""
+
+import functools
+import math
+
+import jax.numpy as jnp
 
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, NOT_FINITE, OUT_OF_RANGE, UNDETERMINED
+from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import namespace
+from jaxstab._core.numerics import all_finite, expand_to, namespace
 from jaxstab._core.pytree import Array
+from jaxstab._runtime.compilation import staged
 
 # In order of precedence: a fit that is undetermined is often not finite as well.
 _FAULTS = {
@@ -62,6 +69,27 @@ _SINGLE = _kinds("The fit without {rows}")
 PAIR_KINDS = _kinds("A leave-two-out fit involving {rows}")
 # These spoil only the entries of the refits that they name.
 REFIT_KINDS = (*_SINGLE, *PAIR_KINDS, SWAMPED)
+
+
+def loss_status(losses: Array, loss: Loss, check_range: bool = True) -> Array:
+    status = jnp.where(jnp.isfinite(losses), 0, NOT_FINITE)
+    if check_range:
+        low, high = loss.limits
+        size = max((abs(limit) for limit in loss.limits if math.isfinite(limit)), default=0)
+        slack = 16 * jnp.finfo(losses.dtype).eps * size
+        status |= jnp.where((losses < low - slack) | (losses > high + slack), OUT_OF_RANGE, 0)
+    return status.astype(jnp.int32)
+
+
+@staged
+def prediction_status(status: Array, *predictions: Array) -> Array:
+    """`status`, with a bit for predictions that are not finite, which a 0-1 loss would score as a class."""
+    finite = functools.reduce(jnp.logical_and, [all_finite(p, status.ndim) for p in predictions])
+    return status.astype(jnp.int32) | jnp.where(finite, jnp.int32(0), jnp.int32(NOT_FINITE))
+
+
+def mark_failed(values: Array, status: Array) -> Array:
+    return jnp.where(expand_to(status == 0, values), values, jnp.nan)
 
 
 def first_cause(status: Array) -> list[Array]:

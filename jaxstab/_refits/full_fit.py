@@ -1,6 +1,6 @@
 """Every interval is about the fit to all rows, so that fit is compared with the refits."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,14 +10,11 @@ from jaxstab._contracts.learner import Refits, Singles, SparseRefits, fit_and_pr
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, namespace
-from jaxstab._core.pytree import Array, PyTree, evolve, take
-from jaxstab._refits.faults import fit_flags
-from jaxstab._refits.groups import Groups
-from jaxstab._refits.sources import Rows, Source, prediction_status
+from jaxstab._core.pytree import Array, PyTree, take
+from jaxstab._refits.faults import fit_flags, prediction_status
+from jaxstab._refits.held_out import HeldOut
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
-
-_S = TypeVar("_S", bound=Source)
 
 _REMEDY = (
     "The interval may miss its risk. Look at it with js.fit, and regularise the learner or use js.certify."
@@ -58,7 +55,7 @@ def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, A
     if overrides(refits, Refits.fitted):
         fitted, status = refits.fitted(), np.zeros((), np.int32)  # the preparation has reported on this fit
     else:
-        fitted, status = fit_and_predict(refits.learner, refits.X, refits.y, refits._inputs, refits._metadata)
+        fitted, status = fit_and_predict(refits.learner, refits.X, refits.y, refits.inputs, refits._metadata)
     removed, probes = (namespace(refits).asarray(_spread(count, refits.n)) for count in (_MODELS, _PROBES))
     return fitted, status, None if singles is None else refits.predict_without(singles, removed, probes)
 
@@ -83,18 +80,13 @@ def _with_findings(
     return flags | found.add(NEVER_MOVES, unmoved).where(flags.ok)
 
 
-def with_full_fit(source: _S) -> _S:
-    """`source`, with flags for a full fit that fails or is unlike the refits."""
-    assert isinstance(source, Rows | Groups)
-    if isinstance(source, Rows):
-        refits, singles, held_out = source.refits, source.singles, source.singles.prediction
-    else:
-        refits, singles, held_out = source.refits.refits, None, source.held_out
+def with_full_fit(flags: Flags, held_out: HeldOut, loss: Loss) -> Flags:
+    """`flags`, with those for a full fit that fails or is unlike the refits."""
     # These refits are steps from the full fit, or leave most of its predictions as they are.
-    if refits.changes or isinstance(refits, SparseRefits):
-        return source
-    refits, singles, held_out, loss = held((refits, singles, held_out, source.loss))
+    if held_out.refits.changes or isinstance(held_out.refits, SparseRefits):
+        return flags
+    refits, singles, loss = held((held_out.refits, held_out.singles, loss))
+    operands = (refits, singles if held_out.partition is None else None)
     # A few fits among many are not worth optimising.
-    found = _predictions.program((refits, singles), runs=0.01)(refits, singles)
-    flags = _with_findings(source.flags, loss, refits.y, held_out, *found)
-    return evolve(source, flags=to_host(flags))
+    found = _predictions.program(operands, runs=0.01)(*operands)
+    return to_host(_with_findings(flags, loss, refits.y, singles.prediction, *found))

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field
-from jaxstab._runtime.compilation import WIDE, CompilerOptions
+from jaxstab._core.tracing import is_tracing
+from jaxstab._runtime.compilation import WIDE, CompilerOptions, staged
 
+_T = TypeVar("_T")
 _QUIET_SECONDS = 2.0
 
 
@@ -99,6 +102,17 @@ def scan_tiles(step: Callable[[PyTree, Array], PyTree], carry: PyTree, tiles: Ar
 
 def add_tiles(job: Job, carry: PyTree, first: Array, count: Array, stride: Numeric) -> PyTree:
     return jax.lax.fori_loop(jnp.int32(0), count, lambda k, carry: job.step(carry, first + k * stride), carry)
+
+
+def compiled_if_eager(function: Callable[..., _T]) -> Callable[..., _T]:
+    """A part of a step. A host learner's steps run eagerly, so it is then compiled on its own."""
+    stage = staged(function)
+
+    @functools.wraps(function)
+    def call(*args: Any) -> _T:
+        return function(*args) if is_tracing() else stage(*args)
+
+    return call
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, Module, Numeric, Span, indices
-from jaxstab._core.tracing import is_tracing
+from jaxstab._refits.job import compiled_if_eager
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
@@ -88,8 +88,9 @@ class Tile(NamedTuple):
     j: Array
     valid: Array
     weight: Numeric = 1
-    is_sampled: Array | bool = False
+    is_sampled: Array | bool | None = None
     spans: tuple[Span, Span] | None = None  # `i` and `j` again, if they are consecutive
+    number: Array | int = 0  # of the tile in its tiling
 
 
 def _on_circle(position: Array, n: int, count: int) -> tuple[Array, Array]:
@@ -264,11 +265,11 @@ def planned(plan: Pairs, size: int) -> Planned:
 Tiling = Blocks | Bands | Listed | Planned
 
 
-@staged
-def _tile(tiling: Tiling, index: Array) -> Tile:
-    return tiling.tile(index)
+@compiled_if_eager
+def _tile(tiling: Tiling, number: Array) -> Tile:
+    return tiling.tile(number)._replace(number=number)
 
 
-def pairs_in(tiling: Tiling, index: Array) -> Tile:
-    """Compiled, and returned to the host, for a learner whose steps run eagerly."""
-    return tiling.tile(index) if is_tracing() else to_host(_tile(tiling, index))
+def pairs_in(tiling: Tiling, number: Array) -> Tile:
+    """A tile's pairs: on the host, for a learner whose steps run eagerly."""
+    return to_host(_tile(tiling, number))

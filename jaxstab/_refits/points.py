@@ -1,165 +1,151 @@
 """The refits' predictions at new points, a tile of refits at a time."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxstab._contracts.learner import Refits
-from jaxstab._contracts.metadata import less_groups
-from jaxstab._contracts.predictor import Predicted, Predictor
+from jaxstab._contracts.learner import Refits, Work, fits_at_once
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.numerics import ceil_div, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, evolve
-from jaxstab._data.problem import Problem
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, take
 from jaxstab._refits.driver import map_indices
-from jaxstab._refits.groups import GroupRefits
+from jaxstab._refits.faults import prediction_status
+from jaxstab._refits.held_out import Prepared, TileValues
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import Prepared
-from jaxstab._refits.sources import prediction_status
+from jaxstab._refits.partition import Partition
+from jaxstab._refits.plans import Tile
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData
+from jaxstab._runtime.precision import HostData, to_host
 
 # What is held for all the points of one turn may take this many tiles' memory.
 _TILES_HELD = 4
-_CPU_TILE_ENTRIES, _FEWEST_FITS = 2**19, 16
+_CPU_TILE_ENTRIES = 2**19
+_FEWEST_FITS = 16
 
 
-class Removals(NamedTuple):
-    """Refit t lacks the `units[t]`, one or two, whose rows are `rows[t]`, padded with n.
+class PointValues(NamedTuple):
+    """For each refit: what it gives at the points, its status, and a value for each row that it lacks."""
 
-    `counts` lists how many rows a refit may lack; for one unit, twice if several units have that many.
-    """
-
-    units: np.ndarray
-    rows: np.ndarray
-    counts: tuple[int, ...]
-
-
-def each_unit(problem: Problem) -> list[Removals]:
-    """Every row, or every group by its class of sizes."""
-    if (grouping := problem.grouping) is None:
-        rows = np.arange(problem.units, dtype=np.int32)[:, None]
-        return [Removals(rows, rows, (1, 1))]
-    classes = zip(grouping.classes, grouping.tables(), grouping.sizes, strict=True)
-    return [Removals(np.asarray(units)[:, None], np.asarray(rows), sizes) for units, rows, sizes in classes]
-
-
-def each_pair(singles: list[Removals]) -> list[Removals]:
-    """Every two of those units."""
-    found = []
-    for a, b in itertools.combinations_with_replacement(singles, 2):
-        shape = (len(a.units), len(b.units))
-        i, j = np.triu_indices(shape[0], 1) if a is b else np.indices(shape).reshape(2, -1)
-        if len(i):
-            sizes = itertools.combinations(a.counts, 2) if a is b else itertools.product(a.counts, b.counts)
-            counts = tuple(map(sum, sizes))
-            found.append(
-                Removals(np.hstack([a.units[i], b.units[j]]), np.hstack([a.rows[i], b.rows[j]]), counts)
-            )
-    return found
-
-
-# A tile's result, from what was given, the rows removed, the `Predicted` and the full fit's predictions.
-Reader = Callable[[PyTree, Array, Predicted, Array], PyTree]
-
-
-class _Sweep(Module):
-    predictor: Predictor
-    rows: Array
-    points: PyTree
-    fitted: Array
-    reader: Reader
-    given: PyTree
-
-
-def _tile(sweep: _Sweep, i: Array) -> PyTree:
-    removed = sweep.rows[i]
-    found = Predicted(*sweep.predictor.without(removed, sweep.points))
-    return sweep.reader(sweep.given, removed, found, sweep.fitted)
-
-
-@functools.partial(staged, static_argnames=("counts",))
-def _predictor(refits: Refits, counts: tuple[int, ...]) -> Predictor:
-    # An output would be a second copy of the refits, so the caller puts its own back.
-    return evolve(refits.predictor(counts), refits=None)
-
-
-class _Read(Module):
-    points: PyTree
-    fitted: Array
+    values: PyTree
     status: Array
-    tile: int
+    of_rows: Array | None = None
 
 
-def _lacking(predictor: Predictor, units: int) -> Predictor:
-    refits = predictor.refits
-    return evolve(predictor, refits=evolve(refits, _metadata=less_groups(refits._metadata or {}, units)))
+class PointStatistic(Module):
+    """What is kept of the refits' predictions at new points."""
+
+    def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+        raise NotImplementedError
+
+
+class AtPoints(Module):
+    """A learner's refits, ready to predict at `points`. `work` has their tile."""
+
+    refits: Refits
+    partition: Partition | None
+    points: Points
+    work: Work = field(static=True)
+
+    def read(self, statistic: PointStatistic, removed: RowSets) -> PointValues:
+        found = Predicted(*self.refits.without(removed, self.points))
+        return _apply(statistic, removed, found, self.points._replace(rows=None, shared=None))
+
+    def read_pairs(self, tile: Tile, statistic: PointStatistic) -> TileValues:
+        """The statistic of the fit without each pair of a tile, as that of both its units."""
+
+        def read(removed: RowSets, i: Array, j: Array) -> TileValues:
+            found = self.read(statistic, removed)
+            return TileValues((found.values, found.values), found.status)
+
+        if self.partition is not None:
+            return self.partition.map_pairs(read, tile.i, tile.j).masked(tile.valid)
+        rows = namespace(tile).stack([tile.j, tile.i], axis=1)
+        return read(RowSets.of(rows, self.refits.n), tile.i, tile.j).masked(tile.valid)
 
 
 @staged
-def _read(predictor: Predictor, lacking: Predictor, X: PyTree) -> _Read:
-    points = predictor.read(X)
-    fitted, status = predictor.fitted(points)
-    device = Device.current()
-    size = min(lacking.tile(points), max(1, device.tile_bytes // (4 * fitted.size * fitted.dtype.itemsize)))
+def _apply(statistic: PointStatistic, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+    return statistic(removed, found, at)
+
+
+@staged
+def _at_points(refits: Refits, X: PyTree, widest: RowSets) -> AtPoints:
+    points = Points(*refits.read_points(X, widest.sizes))
+    fitted, device = points.fitted, Device.current()
+    size = max(1, device.tile_bytes // (4 * fitted.size * fitted.dtype.itemsize))
+    size = min(size, fits_at_once(refits, widest, points))
     if device.is_cpu:
         size = min(size, max(_FEWEST_FITS, _CPU_TILE_ENTRIES // fitted.size))
-    return _Read(points, fitted, prediction_status(status, fitted), size)
+    points = points._replace(status=prediction_status(namespace(fitted).asarray(points.status), fitted))
+    work = refits.cost(widest.width)._replace(single_tile=size, pair_tile=size)
+    # An output would be a second copy of the refits, so the caller puts its own back.
+    return AtPoints(None, None, points, work)  # type: ignore[arg-type]
 
 
-class Swept(NamedTuple):
-    """What the reader returned for each `Removals`, and the full fit's predictions with its status."""
-
-    parts: list[PyTree]
-    fitted: Array
-    status: Array
+def _ready(prepared: Prepared, X: PyTree, sets: RowSets) -> AtPoints:
+    found = _at_points(prepared.refits, X, take(sets, slice(1)))
+    return evolve(found, refits=prepared.refits, partition=prepared.partition)
 
 
-class Sweeper:
-    """One learner's refits without some `removals`, to be read at any points. Use it in `computing()`."""
-
-    def __init__(
-        self, problem: Problem, prepared: Prepared, removals: list[Removals], options: Options
-    ) -> None:
-        self.problem, self.removals, self.options, self.work = problem, removals, options, prepared.work
-        refits = prepared.refits.refits if isinstance(prepared.refits, GroupRefits) else prepared.refits
-        self.predictors = [
-            evolve(_predictor(refits, tuple(sorted(set(each.counts)))), refits=refits) for each in removals
-        ]
-
-    def turns(self, count: int, held: int = 0) -> Iterator[slice]:
-        """`count` points, in parts that leave room for the caller to hold so many numbers for each."""
-        each = (held + max(p.point_size for p in self.predictors) + 1) * self.problem.dtype.itemsize
-        most = max(1, _TILES_HELD * Device.current().tile_bytes // each)
-        size = ceil_div(count, ceil_div(count, most))
-        return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-    def sweep(self, X: PyTree, turn: slice, reader: Reader, given: PyTree, label: str) -> Swept:
-        """`reader` of every refit's predictions at the points `X[turn]`. Define it at module level."""
-        learner: Any = self.problem.learner
-
-        def cut(leaf: Any) -> Any:
-            if isinstance(leaf, HostData):
-                return HostData(learner.take_rows(leaf.table, np.arange(turn.start, turn.stop)))
-            return leaf[turn]
-
-        X, parts = jax.tree.map(cut, X), []
-        for predictor, (units, rows, _) in zip(self.predictors, self.removals, strict=True):
-            lacking = _lacking(predictor, units.shape[1])
-            read = _read(predictor, lacking, X)
-            operand = _Sweep(lacking, rows, read.points, read.fitted, reader, given)
-            size, options = self.options.tile or read.tile, self.work.options
-            parts.append(map_indices(_tile, operand, len(rows), size, self.options, label, 1.0, options))
-        return Swept(parts, read.fitted, read.status)
+def _each_unit(prepared: Prepared) -> list[RowSets]:
+    if prepared.partition is not None:
+        return prepared.partition.singles()
+    n = prepared.refits.n
+    return [RowSets.of(np.arange(n, dtype=np.int32)[:, None], n)]
 
 
-def in_order(removals: list[Removals], parts: list[PyTree]) -> PyTree:
-    """The parts of a sweep over `each_unit`, as arrays over the units."""
-    if len(parts) == 1:
-        return parts[0]
-    places = np.argsort(np.concatenate([each.units[:, 0] for each in removals]))
-    return jax.tree.map(lambda *leaves: namespace(leaves).concatenate(leaves)[places], *parts)
+def in_turns(prepared: Prepared, X: PyTree, held: int = 0) -> Iterator[tuple[slice, PyTree]]:
+    """The points X, in parts that leave room for the caller to hold so many numbers for each point."""
+    refits: Any = prepared.refits
+    count = jax.tree.leaves(X)[0].shape[0]
+    widest = 2 * _each_unit(prepared)[-1].width
+    most = max(1, _TILES_HELD * Device.current().tile_bytes // (8 * (held + refits.point_size(widest) + 1)))
+    size = ceil_div(count, ceil_div(count, most))
+
+    def cut(turn: slice, leaf: Any) -> Any:
+        if isinstance(leaf, HostData):
+            return HostData(refits.learner.take_rows(leaf.table, np.arange(count)[turn]))
+        return leaf[turn]
+
+    for start in range(0, count, size):
+        turn = slice(start, start + size)
+        yield turn, jax.tree.map(functools.partial(cut, turn), X)
+
+
+def _read_tile(operand: tuple[AtPoints, PointStatistic, RowSets], i: Array) -> PointValues:
+    refits, statistic, sets = operand
+    return refits.read(statistic, take(sets, i))
+
+
+def without_each_unit(
+    prepared: Prepared, X: PyTree, statistic: PointStatistic, options: Options, label: str
+) -> tuple[PointValues, Points]:
+    """The statistic at the points X of the fit without each unit, and the fit to all rows there."""
+    parts = []
+    for sets in _each_unit(prepared):
+        ready = _ready(prepared, X, sets)
+        size = options.tile or ready.work.single_tile
+        operand = (ready, statistic, sets)
+        parts.append(
+            map_indices(_read_tile, operand, len(sets.rows), size, options, label, 1.0, ready.work.options)
+        )
+    parts, points = to_host((parts, ready.points._replace(rows=None, shared=None)))
+    of_rows = parts[0].of_rows
+    if (partition := prepared.partition) is None:
+        return parts[0]._replace(of_rows=take(of_rows, np.s_[:, 0])), points
+    if of_rows is not None:
+        of_rows = to_host(partition.by_row([part.of_rows for part in parts]))
+    by_unit = jax.tree.map(lambda *each: partition.sets.joined(list(each)), *[part[:2] for part in parts])
+    return PointValues(*by_unit, of_rows), points  # type: ignore[call-arg]
+
+
+def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
+    """The refits without any two units, at the points X."""
+    first, second = np.arange(2, dtype=np.int32)[:, None]
+    if (partition := prepared.partition) is None:
+        return _ready(prepared, X, RowSets.of(np.stack([first, second], axis=1), prepared.refits.n))
+    return _ready(prepared, X, partition.pairs(partition.tiers[-1]._replace(above=0), first, second))

@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Refits
-from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, take
-from jaxstab._refits.groups import Groups
+from jaxstab._refits.candidates import Candidate
+from jaxstab._refits.faults import mark_failed
 from jaxstab._refits.readings import Reading, Statistic, Units
-from jaxstab._refits.sources import Rows, Source, mark_failed
+from jaxstab._refits.statistics import PairStatistic, Side
 from jaxstab._runtime.compilation import staged
 
 
-class HeldOut(NamedTuple):
+class FirstPass(NamedTuple):
     """What one learner's leave-one-out pass gave."""
 
     values: Array  # (rows, moving statistics)
@@ -27,26 +26,14 @@ class HeldOut(NamedTuple):
     null: tuple[Array, Array] | None
 
 
-class Side(NamedTuple):
-    """One unit of a pair, with an axis over its rows."""
-
-    y: PyTree
-    share: Array
-    values: Array
-    real: Array
-    kept: Array
-    null: tuple[Array, Array] | None
-
-
 class Readout(NamedTuple):
-    """Of the fit without units i and j. All is NaN if it failed."""
+    """Of the fit without units i and j."""
 
     on_j: Array  # the changes in the statistics
     on_i: Array
     contests: Array  # for each view, the weight of the partners ranked rightly; then that of all partners
     scores_j: Array  # (kept rows, views)
     scores_i: Array
-    status: Array
 
 
 def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
@@ -84,17 +71,16 @@ class Reader(Module):
             s.moving(reading, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
         ]
 
-    def held_out(self, source: Source) -> HeldOut:
-        assert isinstance(source, Rows | Groups)
-        by_row = isinstance(source, Rows)
-        refits = source.refits if isinstance(source, Rows) else source.refits.refits
-        predictions = source.singles.prediction if isinstance(source, Rows) else source.held_out
-        losses = source.losses if by_row else source.losses[self.units.grouping.codes]  # type: ignore[union-attr]
-        return self._held_out(refits._for_scoring(), predictions, losses)
+    def first_pass(self, candidate: Candidate) -> FirstPass:
+        held_out, losses = candidate.held_out, candidate.losses
+        if self.units.grouping is not None:
+            losses = losses[self.units.grouping.codes]
+        return self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
 
     @staged
-    def _held_out(self, refits: Refits, predictions: Array, losses: Array) -> HeldOut:
-        dtype, tie, null, nulls = self.units.share.dtype, refits.rounding(), None, None
+    def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
+        dtype = self.units.share.dtype
+        null = nulls = None
         if not self.reading.classes and self.keeps:
             least = 16 * float(jnp.finfo(dtype).eps)
             tie = jnp.maximum(least if tie is None else tie, least) * jnp.max(jnp.abs(self.y)).astype(dtype)
@@ -108,7 +94,7 @@ class Reader(Module):
         values = jax.vmap(self._values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
         values = [mark_failed(each, failed) for each in values]
         none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.reading.classes
-        return HeldOut(
+        return FirstPass(
             jnp.concatenate([none, *values], axis=1),
             tuple(self.units.mean_within(self.units.total(each)) for each in values),
             tuple(
@@ -120,37 +106,58 @@ class Reader(Module):
             null,
         )
 
-    def side(self, held: HeldOut, unit: Array, rows: Array) -> Side:
-        """Padding repeats the first row with no share, so that it adds no NaN to a value or a gradient."""
-        real = jnp.ones(1, bool) if self.units.grouping is None else rows < len(self.units.share)
-        y, share, values = take((self.y, self.units.share, held.values), jnp.where(real, rows, rows[0]))
-        null = None if held.null is None else (held.null[0][unit], held.null[1])
-        kept = np.zeros(1, np.int32) if self.units.grouping is None else self.units.kept_places()[unit]
-        return Side(y, jnp.where(real, share, 0), values, real, jnp.minimum(kept, len(rows) - 1), null)
 
-    def _change(self, tie: Array | None, side: Side, predictions: Array, null: Array | None) -> Array:
-        if not self.statistics:
-            return jnp.zeros(0, side.share.dtype)
-        after = jax.vmap(self._values, (None, 0, None, 0))(tie, predictions, null, side.y)
-        changes = jnp.concatenate(after, axis=1) - side.values
-        return jnp.sum(changes if self.units.plain else changes * side.share[:, None], axis=0)
+class PairReading(PairStatistic):
+    """What a reader takes from the refit without two units, given its `first` pass."""
 
-    def _contests(self, tie: Array | None, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
-        of_j, of_i = (self.reading.outcomes(side.y, scores_j.dtype) for side in (j, i))
-        order, first, second = jnp.sign(of_j[:, None] - of_i[None]), scores_j[:, None], scores_i[None]
-        partners = jnp.abs(order) * (j.share[:, None] * i.share[None])[:, :, None]
-        wins = partners * rightly_ranked(first - second, order, tie_between(first, second, tie))
+    reader: Reader
+    first: FirstPass
+
+    def _with_rows(self, side: Side) -> Side:
+        """A single row as a set of one."""
+        if side.is_row is not None:
+            return side
+        rows, y, after = take((side.rows, side.y, side.after), None)
+        return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
+
+    def _shares(self, side: Side) -> Array:
+        return jnp.where(side.is_row, self.reader.units.share[side.rows], 0)
+
+    def _change(self, side: Side, null: Array | None) -> Array:
+        if not self.reader.statistics:
+            return jnp.zeros(0, self.reader.units.share.dtype)
+        after = jax.vmap(self.reader._values, (None, 0, None, 0))(self.first.tie, side.after, null, side.y)
+        changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
+        return jnp.sum(changes if self.reader.units.plain else changes * self._shares(side)[:, None], axis=0)
+
+    def _contests(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
+        of_j, of_i = (self.reader.reading.outcomes(side.y, scores_j.dtype) for side in (j, i))
+        order = jnp.sign(of_j[:, None] - of_i[None])
+        first, second = scores_j[:, None], scores_i[None]
+        partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
+        wins = partners * rightly_ranked(first - second, order, tie_between(first, second, self.first.tie))
         return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
 
-    def pair(self, tie: Array | None, j: Side, i: Side, on_j: Array, on_i: Array, status: Array) -> Readout:
-        """From the predictions on the rows of j and of i."""
-        if self.units.grouping is not None:
-            on_j, on_i = (jnp.where(expand_to(s.real, p), p, p[:1]) for s, p in ((j, on_j), (i, on_i)))
-        null = None if j.null is None or i.null is None else _mean_of(j.null[1] - j.null[0] - i.null[0])
-        none = jnp.zeros(0, j.share.dtype)
-        found = [self._change(tie, j, on_j, null), self._change(tie, i, on_i, null), none, none, none]
-        if self.ranks or self.keeps:
-            scores = [jax.vmap(self.reading.scores)(each).astype(none.dtype) for each in (on_j, on_i)]
-            found[2] = self._contests(tie, j, i, *scores) if self.ranks else none
-            found[3:] = (scores[0][j.kept], scores[1][i.kept]) if self.keeps else (none, none)
-        return Readout._make([*(mark_failed(each, status) for each in found), status])
+    def _kept(self, side: Side, scores: Array) -> Array:
+        if self.reader.units.grouping is None:
+            return scores
+        return scores[jnp.minimum(self.reader.units.kept_places()[side.unit], len(scores) - 1)]
+
+    def of_pair(self, j: Side, i: Side) -> tuple[Readout, Array]:
+        reader = self.reader
+        j, i = self._with_rows(j), self._with_rows(i)
+        null = None
+        if self.first.null is not None:
+            own, total = self.first.null
+            null = _mean_of(total - own[j.unit] - own[i.unit])
+        none = jnp.zeros(0, reader.units.share.dtype)
+        found = Readout(self._change(j, null), self._change(i, null), none, none, none)
+        if reader.ranks or reader.keeps:
+            scores_j, scores_i = (
+                jax.vmap(reader.reading.scores)(side.after).astype(none.dtype) for side in (j, i)
+            )
+        if reader.ranks:
+            found = found._replace(contests=self._contests(j, i, scores_j, scores_i))
+        if reader.keeps:
+            found = found._replace(scores_j=self._kept(j, scores_j), scores_i=self._kept(i, scores_i))
+        return found, jnp.int32(0)

@@ -10,7 +10,7 @@ from jaxstab._core.numerics import expand_to, namespace, safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, row_count
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem
-from jaxstab._refits.singles import unit_weights
+from jaxstab._refits import units as _units
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import _predicted_class
 
@@ -87,7 +87,8 @@ class Units(Module):
     @staticmethod
     def of(problem: Problem) -> "Units":
         grouping, ones = problem.grouping, np.ones(row_count(problem.X), problem.dtype)
-        weights, within = to_host(unit_weights(problem))
+        found = to_host(_units.Units.of(problem))
+        weights, within = found.weights, found.within
         share = ones if weights is None else weights
         if grouping is not None:
             share = share[: grouping.count] / grouping.counts.astype(problem.dtype)

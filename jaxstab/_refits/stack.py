@@ -1,4 +1,4 @@
-"""Many candidates as one source, so that one pass over the pairs gives their moments and covariances."""
+"""Many candidates at once, so that one pass over the pairs gives their moments and covariances."""
 
 import functools
 import itertools
@@ -16,13 +16,18 @@ from jaxstab._core.numerics import for_each_row
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, row_count, take
 from jaxstab._data.problem import Problem
 from jaxstab._refits.anchors import Anchors
-from jaxstab._refits.driver import run
-from jaxstab._refits.full_fit import with_full_fit
-from jaxstab._refits.job import Options
-from jaxstab._refits.plans import Tile, Tiling
-from jaxstab._refits.reducers import Moments, PairJob, Reducer, Sums, tiling_of
-from jaxstab._refits.singles import source_of
-from jaxstab._refits.sources import Changes, Source, combined_work, relative
+from jaxstab._refits.candidates import (
+    Candidate,
+    Candidates,
+    candidate_of,
+    combined_sensitivities,
+    combined_work,
+    common_block_outputs,
+)
+from jaxstab._refits.job import Options, compiled_if_eager
+from jaxstab._refits.moments import Moments, Sums
+from jaxstab._refits.pairs import Accumulator, sum_over_pairs
+from jaxstab._refits.plans import Tile
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
@@ -36,51 +41,56 @@ _PADDING = 16
 
 
 class Family(Module):
-    """Candidates of one structure: a source whose leaves have a leading axis, unless it is `alone`."""
+    """Candidates of one structure: `members`, whose leaves have a leading axis, unless it is `alone`."""
 
-    source: Source
+    members: Candidate
     alone: bool
     in_turn: bool
 
     @property
     def size(self) -> int:
-        return 1 if self.alone else len(self.source.losses)
+        return 1 if self.alone else len(self.members.losses)
 
     def each(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
-        """Stack `function(source, *others)` over the candidates. `others` have a leading axis over them."""
+        """Stack `function(member, *others)` over the members. `others` have a leading axis over them."""
         if self.alone:
-            return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], function(self.source, *take(others, 0)))
+            return jax.tree.map(
+                lambda leaf: jnp.asarray(leaf)[None], function(self.members, *take(others, 0))
+            )
         if self.in_turn:
-            return jax.lax.map(lambda own: function(*own), (self.source, *others))
-        return jax.vmap(function)(self.source, *others)
+            return jax.lax.map(lambda own: function(*own), (self.members, *others))
+        return jax.vmap(function)(self.members, *others)
 
 
 @functools.partial(staged, static_argnames=("options", "in_turn"))
-def _sources(problem: Problem, learners: Learner, shared: PyTree, options: Options, in_turn: bool) -> Source:
-    def source(learner: Learner) -> Source:
-        return with_full_fit(source_of(evolve(problem, learner=learner), options, shared=shared))
+def _members(
+    problem: Problem, learners: Learner, shared: PyTree, options: Options, in_turn: bool
+) -> Candidate:
+    def member(learner: Learner) -> Candidate:
+        return candidate_of(evolve(problem, learner=learner), options, shared=shared)
 
-    sources = jax.lax.map(source, learners) if in_turn else jax.vmap(source)(learners)
-    size = 2.0 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(sources))
+    members = jax.lax.map(member, learners) if in_turn else jax.vmap(member)(learners)
+    size = 2.0 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(members))
     what = f"Holding {row_count(learners)} candidates at once"
     Device.current().require_room(what, size, "Use a coarser grid, or js.tune.")
-    return sources
+    return members
 
 
 def family_of(problem: Problem, learners: Learner | None, options: Options) -> Family:
     """`learners` stacks the candidates' leaves; None stands for the problem's own learner."""
     if learners is None:
-        return Family(with_full_fit(source_of(problem, options)), alone=True, in_turn=False)
+        return Family(candidate_of(problem, options), alone=True, in_turn=False)
     # Real refits are batched within a candidate already, and a larger batch could deadlock LAPACK.
-    in_turn, shared = learners.refits_are_fits or not serves(learners.refits, problem.metadata), None
+    in_turn = learners.refits_are_fits or not serves(learners.refits, problem.metadata)
+    shared = None
     if serves(learners.prepare_grid, problem.metadata):
         shared = learners.prepare_grid(
             problem.X, problem.y, **accepted(learners.prepare_grid, problem.metadata)
         )
-    sources = _sources(problem, learners, shared, options=options, in_turn=in_turn)
-    count, n = sources.losses.shape
+    members = _members(problem, learners, shared, options=options, in_turn=in_turn)
+    count, n = members.losses.shape
     in_turn |= Device.current().is_cpu and (n <= _FEW_ROWS or count > _MANY_CANDIDATES)
-    return Family(sources, alone=False, in_turn=in_turn)
+    return Family(members, alone=False, in_turn=in_turn)
 
 
 def _joined(parts: list[PyTree]) -> PyTree:
@@ -89,46 +99,43 @@ def _joined(parts: list[PyTree]) -> PyTree:
 
 @staged
 def _gathered(families: tuple[Family, ...]) -> tuple[Array, Flags]:
-    losses = _joined([family.each(lambda source: source.losses) for family in families])
+    losses = _joined([family.each(lambda member: member.losses) for family in families])
     # Every candidate gets every kind of flag, so that they stack.
-    kinds = {k: m for f in families for k, m in zip(f.source.flags.kinds, f.source.flags.masks, strict=True)}
+    kinds = {
+        k: m for f in families for k, m in zip(f.members.flags.kinds, f.members.flags.masks, strict=True)
+    }
     lowered = Flags(tuple(kinds), tuple(jnp.zeros(mask.shape[-1], bool) for mask in kinds.values()))
-    return losses, _joined([family.each(lambda source: lowered | source.flags) for family in families])
+    return losses, _joined([family.each(lambda member: lowered | member.flags) for family in families])
 
 
-class Stack(Source):
-    """Losses and flags gain a leading axis over the candidates. `reduce_jointly` visits its pairs."""
+class Stack(Candidates):
+    """Families of candidates. Losses and flags have a leading axis over the candidates."""
 
     families: tuple[Family, ...]
 
     @staticmethod
     def of(families: tuple[Family, ...]) -> "Stack":
         works = [
-            family.source.work._replace(
-                pair_tile=max(1, family.source.work.pair_tile // (1 if family.in_turn else family.size)),
-                pair_flops=family.source.work.pair_flops * family.size,
+            family.members.work._replace(
+                pair_tile=max(1, family.members.work.pair_tile // (1 if family.in_turn else family.size)),
+                pair_flops=family.members.work.pair_flops * family.size,
             )
             for family in families
         ]
         first, *others = families
         losses, flags = (
-            _gathered(families) if others or first.alone else (first.source.losses, first.source.flags)
+            _gathered(families) if others or first.alone else (first.members.losses, first.members.flags)
         )
-        weights = first.source.weights if first.alone else take(to_host(first.source.weights), 0)
-        return Stack(losses, flags, combined_work(works), families, weights=weights)
+        weights = first.members.weights if first.alone else take(to_host(first.members.weights), 0)
+        return Stack(losses, flags, combined_work(works), weights, families)
 
     @property
-    def has_blocks(self) -> bool:
-        return all(family.source.has_blocks for family in self.families)
-
-    @property
-    def outputs(self) -> int:
-        return max(family.source.outputs for family in self.families)
+    def block_outputs(self) -> int:
+        return common_block_outputs([family.members for family in self.families])
 
     @staged
-    def scores(self) -> Array:
-        scores = _joined([family.each(lambda source: source.scores()) for family in self.families])
-        return jnp.nansum(relative(scores), axis=0)
+    def sensitivities(self) -> Array:
+        return combined_sensitivities([family.each(Candidate.sensitivities) for family in self.families])
 
 
 class JointSums(NamedTuple):
@@ -139,46 +146,43 @@ class JointSums(NamedTuple):
     remainder: Array  # for each candidate, Σ ((E_ij + E_ji)/2)², where E is the part of D that anchors miss
 
 
-class _Showing(Reducer):
-    """Adds a tile to one candidate's sums, and returns its changes beside them."""
-
-    moments: Moments
-
-    def add(self, carry: Sums, index: Array, tile: Tile, changes: Changes) -> tuple[Sums, Array, Array]:
-        on_j, on_i = jax.lax.stop_gradient(changes[:2])
-        return self.moments.add(carry, index, tile, changes), on_j, on_i
+def _flat_changes(changes: PyTree) -> tuple[Array, Array]:
+    on_j, on_i = jax.lax.stop_gradient(changes.values)
+    return on_j.ravel(), on_i.ravel()
 
 
-class _Step(NamedTuple):
-    """One tile of a `PairJob`, for any candidate."""
-
-    tiling: Tiling
-    moments: Moments
-    tile: Array
-
-    def run(self, source: Source, sums: Sums) -> tuple[Sums, Array, Array]:
-        return PairJob(source, self.tiling, _Showing(self.moments)).step(sums, self.tile)
-
-    def weighted(self, values: Array) -> Array:
-        return values * for_each_row(jnp.asarray(self.tiling.tile(self.tile).weight, values.dtype), values)
+def _weighted(tile: Tile, values: Array) -> Array:
+    return values * for_each_row(jnp.asarray(tile.weight, values.dtype), values)
 
 
-@staged
-def _visit(family: Family, step: _Step, sums: Sums) -> tuple[Sums, Array, Array]:
-    sums, on_j, on_i = family.each(step.run, sums)
-    return sums, on_j.reshape(family.size, -1), on_i.reshape(family.size, -1)
+@compiled_if_eager
+def _add_each(family: Family, moments: Moments, tile: Tile, sums: Sums) -> tuple[Sums, Array, Array]:
+    """Each member's sums with a tile added, and its changes there."""
+
+    def add(member: Candidate, own: Sums) -> tuple[Sums, Array, Array]:
+        changes = member.changes(tile)
+        return moments.add_changes(own, tile, changes), *_flat_changes(changes)
+
+    return family.each(add, sums)
 
 
-@staged
-def _visit_beside(family: Family, step: _Step, anchored: Array, sums: Sums, weights: Array) -> PyTree:
+@compiled_if_eager
+def _changes_of_each(family: Family, tile: Tile) -> tuple[Array, Array]:
+    return family.each(lambda member: _flat_changes(member.changes(tile)))
+
+
+@compiled_if_eager
+def _add_beside_anchors(
+    family: Family, moments: Moments, tile: Tile, anchored: Array, sums: Sums, weights: Array
+) -> tuple[Sums, Array]:
     """The sums, and what the tile adds to the remainders. `anchored` holds each anchor's `D_ij + D_ji`."""
 
-    def visit(source: Source, own: Sums, weights: Array) -> tuple[Sums, Array]:
-        own, on_j, on_i = step.run(source, own)
-        missed = ((on_j + on_i).ravel() - weights @ anchored) / 2
-        return own, jnp.vdot(step.weighted(missed), missed)
+    def add(member: Candidate, own: Sums, weights: Array) -> tuple[Sums, Array]:
+        changes = member.changes(tile)
+        missed = (sum(_flat_changes(changes)) - weights @ anchored) / 2
+        return moments.add_changes(own, tile, changes), jnp.vdot(_weighted(tile, missed), missed)
 
-    return family.each(visit, sums, weights)
+    return family.each(add, sums, weights)
 
 
 def _across(
@@ -190,35 +194,37 @@ def _across(
     return _joined([visit(family, *shared, *share) for family, share in zip(families, shares, strict=True)])
 
 
-class _JointJob(PairJob):
-    """Gives each tile to the `PairJob` of every candidate. With anchors, only their changes are held."""
+class _JointMoments(Accumulator):
+    """Every candidate's moments, and the covariances of all. With `anchors`, only their changes are held."""
 
-    source: Stack
-    reducer: Moments
+    moments: Moments
     anchors: tuple[Family, ...] = ()
     weights: Array | None = None
 
-    def empty(self) -> JointSums:
-        count, dtype = len(self.source.losses), self.source.losses.dtype
-        each = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), super().empty())
+    def empty(self, stack: Stack) -> JointSums:
+        count, dtype = len(stack.losses), stack.losses.dtype
+        each = jax.tree.map(
+            lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), self.moments.empty(stack)
+        )
         side = count if self.weights is None else self.weights.shape[1]
         return JointSums(each, jnp.zeros((side, side), dtype), jnp.zeros(count, dtype))
 
     def merge(self, first: JointSums, second: JointSums) -> JointSums:
-        each = jax.vmap(self.reducer.merge)(first.each, second.each)
+        each = jax.vmap(self.moments.merge)(first.each, second.each)
         return JointSums(each, *jax.tree.map(jnp.add, first[1:], second[1:]))
 
-    def step(self, carry: JointSums, tile: Array) -> JointSums:
-        families, step = self.source.families, _Step(self.tiling, self.reducer, tile)
+    def add(self, carry: JointSums, stack: Stack, tile: Tile) -> JointSums:
+        remainder = carry.remainder
         if self.weights is None:
-            (each, on_j, on_i), missed = _across(families, _visit, (step,), carry.each), 0
+            each, on_j, on_i = _across(stack.families, _add_each, (self.moments, tile), carry.each)
         else:
-            unused = take(carry.each, np.zeros(len(carry.cross), int))
-            changes = _across(self.anchors, _visit, (step,), unused)[1:]
+            changes = _across(self.anchors, _changes_of_each, (tile,))
             # A failed anchor must not spoil the candidates that lean on it.
             on_j, on_i = (jnp.where(jnp.isfinite(half), half, 0) for half in changes)
-            each, missed = _across(families, _visit_beside, (step, on_j + on_i), carry.each, self.weights)
-        return JointSums(each, carry.cross + step.weighted(on_j) @ on_i.T, carry.remainder + missed)
+            shared = (self.moments, tile, on_j + on_i)
+            each, missed = _across(stack.families, _add_beside_anchors, shared, carry.each, self.weights)
+            remainder += missed
+        return JointSums(each, carry.cross + _weighted(tile, on_j) @ on_i.T, remainder)
 
 
 def _anchor_families(stack: Stack, index: Array) -> tuple[tuple[Family, ...], Array]:
@@ -232,25 +238,24 @@ def _anchor_families(stack: Stack, index: Array) -> tuple[tuple[Family, ...], Ar
             real.append(True)
         elif len(own):
             padded = np.resize(own, min(len(own) + -len(own) % _PADDING, family.size))
-            families.append(evolve(family, source=take(to_host(family.source), padded)))
+            families.append(evolve(family, members=take(to_host(family.members), padded)))
             real.extend(np.arange(len(padded)) < len(own))
     return tuple(families), np.array(real)
 
 
-def reduce_jointly(
+def sum_jointly(
     stack: Stack, plan: Pairs, moments: Moments, anchors: Anchors | None, options: Options
 ) -> JointSums:
     """One pass over the pairs, for each candidate's moments and what their errors' covariance needs."""
-    job = _JointJob(stack, tiling_of(stack, plan, options), moments)
     count, dtype = len(stack.losses), stack.losses.dtype
     if anchors is None:
         size = 10.0 * count**2 * dtype.itemsize
         Device.current().require_room(
             f"Comparing {count:,} candidates", size, "Use a coarser grid, or js.tune."
         )
-        return run(job, options, "leave two out")
+        return sum_over_pairs(stack, plan, _JointMoments(moments), options)
     families, real = _anchor_families(stack, anchors.index)
     weights = np.zeros((count, len(real)), dtype)
     weights[:, real] = anchors.weights
-    sums = to_host(run(evolve(job, anchors=families, weights=weights), options, "leave two out"))
+    sums = to_host(sum_over_pairs(stack, plan, _JointMoments(moments, families, weights), options))
     return sums._replace(cross=sums.cross[real][:, real])

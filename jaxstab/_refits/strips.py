@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Refits, Singles, overrides
+from jaxstab._contracts.learner import Refits, Singles, fit_and_predict, overrides
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.numerics import all_finite, ceil_div
 from jaxstab._core.pytree import Array, Module, PyTree
@@ -138,4 +138,4 @@ def strip_size(refits: Refits, singles: Singles) -> int:
 
 @staged
 def _one_model(refits: Refits) -> Array:
-    return refits._refit(jnp.zeros(1, jnp.int32), jnp.arange(refits.n, dtype=jnp.int32))[0]
+    return fit_and_predict(refits.learner, refits.X, refits.y, refits.inputs, refits._metadata)[0]

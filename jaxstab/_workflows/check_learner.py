@@ -22,7 +22,7 @@ from jaxstab._contracts.learner import (
     refits_of,
 )
 from jaxstab._contracts.metadata import Metadata, serves, with_offset
-from jaxstab._contracts.predictor import Predicted
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.pytree import Array, Module, PyTree, is_float, row_count, take
 from jaxstab._core.tracing import is_tracing
@@ -97,10 +97,11 @@ def _probe(
 
 @staged
 def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Array]:
-    """What the refits' own `Predictor` gives without the rows `removed`, on those and at the `new` points."""
-    predictor = learner.refits(X, y).predictor((removed.shape[1],))
-    points = predictor.read(new)
-    (fitted, status), found = predictor.fitted(points), Predicted(*predictor.without(removed, points))
+    """What the refits give without the rows `removed`, on those and at the `new` points."""
+    refits, sets = learner.refits(X, y), RowSets.of(removed, row_count(X))
+    points = Points(*refits.read_points(new, sets.sizes))
+    fitted, status = points.fitted, points.status
+    found = Predicted(*refits.without(sets, points))
     forms = {"after": found.after, "change": None if found.change is None else fitted[None] + found.change}
     given = {name: values for name, values in forms.items() if values is not None}
     return {
@@ -277,16 +278,16 @@ class _Checks:
     def predictor(self) -> str:
         self._require_jax()
         if not overrides(
-            jax.eval_shape(lambda m, X, y: m.refits(X, y), self.learner, self.X, self.y), Refits.predictor
+            jax.eval_shape(lambda m, X, y: m.refits(X, y), self.learner, self.X, self.y), Refits.without
         ):
-            raise _Skipped("the refits define no predictor, so those for new points are real")
+            raise _Skipped("the refits define no `without`, so those for new points are real")
         new, gaps = _between(jax.device_get(self.X)), []
         for removed in (self.i[:, None], np.stack([self.i, self.j], axis=1)):
             found = jax.device_get(_probe_points(self.learner, self.X, self.y, removed, new))
             if found.pop("status"):
-                raise _Failed("the predictor reports a bad refit where real refits are good")
+                raise _Failed("`without` reports a bad refit where real refits are good")
             if not {"after", "change"} & set(found):
-                raise _Failed("the predictor gives neither after nor change")
+                raise _Failed("at new points, `without` gives neither after nor change")
             after = np.array([self._without(*rows, at=new) for rows in removed])
             held_out = np.array([self._without(*rows)[rows] for rows in removed])
             expected = {
@@ -296,7 +297,7 @@ class _Checks:
                 "change": after,
             }
             gaps += [
-                self._require_close(found[k], expected[k], f"the predictor's {k}", "real refits")
+                self._require_close(found[k], expected[k], f"at new points, {k}", "real refits")
                 for k in found
             ]
         return f"within {max(gaps):.0e} of real refits"
@@ -396,7 +397,7 @@ _REMEDIES = {
     "symmetry": "Remove symmetric = True, or make the fit ignore the order of the rows.",
     "fit_weighted": "Make rows of weight 0 count for nothing, or remove fit_weighted.",
     "fast_path": "Correct refits, or remove it. For an iterative fit, tighten both or raise tolerance=.",
-    "predictor": "Correct the refits' predictor, or remove it.",
+    "predictor": "Correct the refits' `without` and `read_points`, or remove them.",
     "jit": "Use jax.numpy, and no Python branch on the value of an array or a float field.",
     "vmap": "Use only operations that JAX can batch.",
     "grad": "Use lax.scan or lax.custom_root for loops, and mask before dividing or taking roots.",

@@ -12,11 +12,10 @@ from jaxstab._data.candidates import prepare_each
 from jaxstab._data.problem import Problem
 from jaxstab._inference.approximate import default_interval, p_value_of_less
 from jaxstab._inference.stability import NEAR_ROUNDING, describe, measure
-from jaxstab._refits.full_fit import with_full_fit
+from jaxstab._refits.candidates import Difference, candidate_of
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import check_pairs
-from jaxstab._refits.singles import require_few_enough, source_of
-from jaxstab._refits.sources import Difference
+from jaxstab._refits.singles import require_few_enough
 from jaxstab._results import text
 from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
@@ -107,12 +106,12 @@ def _of_losses(
 ) -> Comparison:
     for problem in problems:
         require_few_enough(problem, pairs)
-    sources = [with_full_fit(source_of(problem, options, pairs)) for problem in problems]
-    description = describe(problems[0], sources[0], orders)
+    candidates = [candidate_of(problem, options, pairs) for problem in problems]
+    description = describe(problems[0], candidates[0], orders)
     length = description.range[1] - description.range[0]
     description = evolve(description, range=(-length, length), difference=True)
-    s = measure(Difference.of(*sources), description, pairs, key, options)
-    result = _conclude(s, delta, *(source.losses for source in sources))
+    s = measure(Difference.of(*candidates), description, pairs, key, options)
+    result = _conclude(s, delta, *(each.losses for each in candidates))
     return evolve(result, loss_name=text.describe(problems[0].loss))
 
 

@@ -11,12 +11,12 @@ from jaxstab._core.pytree import Array, PyTree, evolve, take
 from jaxstab._core.tracing import is_tracing
 from jaxstab._data.problem import prepare, require_loss
 from jaxstab._inference.stability import describe, plan_pairs, summarize
-from jaxstab._refits.full_fit import with_full_fit
-from jaxstab._refits.job import Options
+from jaxstab._refits.candidates import Candidates, candidate_of
+from jaxstab._refits.held_out import TileValues
+from jaxstab._refits.job import Options, compiled_if_eager
+from jaxstab._refits.moments import Moments
+from jaxstab._refits.pairs import Accumulator, sum_over_pairs
 from jaxstab._refits.plans import Tile, check_pairs
-from jaxstab._refits.reducers import Moments, Reducer, reduce_pairs
-from jaxstab._refits.singles import source_of
-from jaxstab._refits.sources import Changes, Source
 from jaxstab._results import text
 from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
@@ -25,15 +25,15 @@ from jaxstab._results.table import Table
 from jaxstab._runtime.precision import to_host
 
 
-class _MomentsAndLargest(Reducer):
+class _MomentsAndLargest(Accumulator):
     """The moments, and `(D_ij, i, j)` for the `count` entries of largest magnitude."""
 
     moments: Moments
     count: int
 
-    def empty(self, source: Source) -> PyTree:
+    def empty(self, candidates: Candidates) -> PyTree:
         rows = jnp.zeros(self.count, jnp.int32)
-        return self.moments.empty(source), (jnp.zeros(self.count, source.losses.dtype), rows, rows)
+        return self.moments.empty(candidates), (jnp.zeros(self.count, candidates.losses.dtype), rows, rows)
 
     def _keep_largest(self, *parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         entries = jax.tree.map(lambda *leaves: jnp.concatenate([leaf.ravel() for leaf in leaves]), *parts)
@@ -41,10 +41,15 @@ class _MomentsAndLargest(Reducer):
         sizes = jnp.nan_to_num(jnp.abs(entries[0]).astype(jnp.float32), nan=jnp.inf)
         return take(entries, jax.lax.top_k(sizes, self.count)[1])
 
-    def add(self, carry: PyTree, index: Array, tile: Tile, changes: Changes) -> PyTree:
-        i, j = jnp.meshgrid(tile.i, tile.j, indexing="ij") if changes.on_j.ndim == 2 else (tile.i, tile.j)
-        largest = self._keep_largest(carry[1], (changes.on_j, i, j), (changes.on_i, j, i))
-        return self.moments.add(carry[0], index, tile, changes), largest
+    def add(self, carry: PyTree, candidates: Candidates, tile: Tile) -> PyTree:
+        return self._add_changes(carry, tile, candidates.changes(tile))
+
+    @compiled_if_eager
+    def _add_changes(self, carry: PyTree, tile: Tile, changes: TileValues) -> PyTree:
+        on_j, on_i = changes.values
+        i, j = jnp.meshgrid(tile.i, tile.j, indexing="ij") if on_j.ndim == 2 else (tile.i, tile.j)
+        largest = self._keep_largest(carry[1], (on_j, i, j), (on_i, j, i))
+        return self.moments.add_changes(carry[0], tile, changes), largest
 
     def merge(self, first: PyTree, second: PyTree) -> PyTree:
         return self.moments.merge(first[0], second[0]), self._keep_largest(first[1], second[1])
@@ -116,10 +121,14 @@ def diagnose(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
     with problem.computing():
-        source = with_full_fit(source_of(problem, options, pairs))
-        description, plan = describe(problem, source, DEFAULT_ORDERS), plan_pairs(source, pairs, key)
-        sums, largest = reduce_pairs(source, plan, _MomentsAndLargest(description.moments, int(top)), options)
-        s, largest = to_host((summarize(source.losses, source.flags, sums, plan, description), largest))
+        candidates = candidate_of(problem, options, pairs)
+        description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
+        sums, largest = sum_over_pairs(
+            candidates, plan, _MomentsAndLargest(description.moments, int(top)), options
+        )
+        s, largest = to_host(
+            (summarize(candidates.losses, candidates.flags, sums, plan, description), largest)
+        )
 
     labels = range(s.n) if problem.labels is None else problem.labels
     rows = np.argsort(-np.nan_to_num(np.abs(s.influence), nan=np.inf), kind="stable")[:top]

@@ -19,8 +19,7 @@ from jaxstab._data.checks import ABOUT_REFITS
 from jaxstab._data.problem import clean_inputs, prepare
 from jaxstab._data.weights import clean_offset
 from jaxstab._inference.jackknife import probabilities
-from jaxstab._refits.faults import fit_flags
-from jaxstab._refits.sources import prediction_status
+from jaxstab._refits.faults import fit_flags, prediction_status
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import cast, computing_in, interruptibly, to_host, working_dtype

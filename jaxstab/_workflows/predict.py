@@ -9,19 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Learner, require_class_scores
-from jaxstab._contracts.predictor import Predicted
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import expand_to, held, namespace, unless_failed
-from jaxstab._core.pytree import Array, Module, PyTree, known, row_count
+from jaxstab._core.numerics import held, namespace, unless_failed
+from jaxstab._core.pytree import Array, PyTree, known, row_count, take
 from jaxstab._data.points import read_points
 from jaxstab._data.problem import Problem, prepare
 from jaxstab._data.weights import as_weights
 from jaxstab._inference.jackknife import Votes, kept_labels, limits, oddness, spare
-from jaxstab._refits.faults import fit_flags, single_flags
+from jaxstab._refits.faults import fit_flags, prediction_status, single_flags
 from jaxstab._refits.job import Options
-from jaxstab._refits.points import Reader, Removals, Sweeper, each_unit, in_order
-from jaxstab._refits.singles import prepare_refits
-from jaxstab._refits.sources import prediction_status
+from jaxstab._refits.points import PointStatistic, PointValues, in_turns, without_each_unit
+from jaxstab._refits.singles import held_out_status, prepare_refits
 from jaxstab._results import text
 from jaxstab._results.interval import BAD_DELTA, check_delta
 from jaxstab._results.prediction import PredictionInterval, PredictionSet
@@ -36,34 +35,34 @@ TOO_FEW = Kind(
 )
 
 
-class _Scored(NamedTuple):
-    """For each refit: a score for each row that it lacks, what it gives at the points, and its status."""
-
-    own: Array
-    table: Array
-    status: Array
-
-
-def _checked(removed: Array, n: int, found: Predicted, fitted: Array) -> tuple[Array, Array, Array]:
+def _checked(removed: RowSets, found: Predicted, at: Points) -> tuple[Array, Array, Array]:
     """The predictions on the rows removed and at the points, and the status."""
-    after = fitted[None] + known(found.change) if found.after is None else found.after
-    held_out = jnp.where(expand_to(removed < n, found.held_out), found.held_out, 0)
-    status = jnp.broadcast_to(jnp.asarray(found.status), len(removed))
+    held_out, status = held_out_status(removed, found)
+    after = found.at(at)
     # A mean is finite just if its terms are, and XLA:CPU's matrix kernels take it fastest.
-    means = after.reshape(len(after), -1) @ jnp.full(fitted.size, 1 / fitted.size, after.dtype)
-    return held_out, after, prediction_status(status, held_out, means)
+    means = after.reshape(len(after), -1) @ jnp.full(at.fitted.size, 1 / at.fitted.size, after.dtype)
+    return held_out, after, prediction_status(status, means)
 
 
-@staged
-def _residuals(y: Array, removed: Array, found: Predicted, fitted: Array) -> _Scored:
-    if fitted[0].size != y[0].size:
-        raise ValueError(f"A prediction has shape {fitted.shape[1:]}, but a row of y has {y.shape[1:]}.")
-    held_out, after, status = _checked(removed, len(y), found, fitted)
-    return _Scored(jnp.abs(y[removed % len(y)].reshape(held_out.shape) - held_out), after, status)
+class _Residuals(PointStatistic):
+    """The predictions at the points, and the absolute residuals of the rows removed."""
+
+    y: Array
+
+    def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+        if at.fitted[0].size != self.y[0].size:
+            raise ValueError(
+                f"A prediction has shape {at.fitted.shape[1:]}, but a row of y has {self.y.shape[1:]}."
+            )
+        held_out, after, status = _checked(removed, found, at)
+        return PointValues(after, status, jnp.abs(self.y[removed.indices].reshape(held_out.shape) - held_out))
 
 
-class _Labels(Module):
-    """The adaptive score needs a uniform share for each row and each point."""
+class _Nonconformity(PointStatistic):
+    """The score of every label at the points, and of their own for the rows removed.
+
+    The adaptive score needs a uniform share for each row and each point.
+    """
 
     y: Array
     output: str
@@ -71,21 +70,12 @@ class _Labels(Module):
     row_shares: Array | None
     point_shares: Array | None
 
-
-@staged
-def _oddities(labels: _Labels, removed: Array, found: Predicted, fitted: Array) -> _Scored:
-    n = len(labels.y)
-    (held_out, after, status), rows = _checked(removed, n, found, fitted), removed % n
-    score = jax.vmap(lambda prediction, share: oddness(prediction, labels.output, labels.classes, share))
-    own = jax.vmap(score)(held_out, None if labels.row_shares is None else labels.row_shares[rows])
-    own = jnp.take_along_axis(own, labels.y[rows][..., None], axis=-1)[..., 0]
-    return _Scored(own, jax.vmap(score, (0, None))(after, labels.point_shares), status)
-
-
-def _by_row(removals: list[Removals], parts: list[_Scored], n: int) -> Array:
-    xp = namespace(parts)
-    places = np.argsort(np.concatenate([each.rows.ravel() for each in removals]), kind="stable")[:n]
-    return xp.concatenate([part.own.reshape(-1, *part.own.shape[2:]) for part in parts])[places]
+    def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+        held_out, after, status = _checked(removed, found, at)
+        score = jax.vmap(lambda prediction, share: oddness(prediction, self.output, self.classes, share))
+        own = jax.vmap(score)(held_out, take(self.row_shares, removed.indices))
+        own = jnp.take_along_axis(own, self.y[removed.indices][..., None], axis=-1)[..., 0]
+        return PointValues(jax.vmap(score, (0, None))(after, self.point_shares), status, own)
 
 
 class _Request(NamedTuple):
@@ -117,8 +107,7 @@ def _jackknife(
     points: PyTree,
     flags: Flags,
     request: _Request,
-    reader: Reader,
-    given: Callable[[slice], PyTree],
+    statistic: Callable[[slice], PointStatistic],
     conclude: Callable[..., PyTree],
 ) -> tuple[PyTree, Array, dict[str, Any]]:
     """What `conclude` finds for each point, the full fit's predictions, and the fields of a `Prediction`."""
@@ -126,20 +115,20 @@ def _jackknife(
     level = delta / 2 if request.proved else delta
     beyond = spare(held(level), problem.units)
     votes = Votes.of(None if request.whole_groups else grouping)
-    prepared, removals = prepare_refits(problem, request.options), each_unit(problem)
-    sweeper = Sweeper(problem, prepared, removals, request.options)
-    flags, found = to_host(problem.flags | flags | prepared.flags), []
+    prepared = prepare_refits(problem, request.options)
+    flags = to_host(flags | prepared.flags)
+    found = []
     outputs = problem.y[0].size if learner.classes is None else len(learner.classes)
-    for turn in sweeper.turns(row_count(points), held=n * outputs):
-        parts, fitted, full = to_host(sweeper.sweep(points, turn, reader, given(turn), "jackknife+"))
-        require_class_scores(learner, fitted.shape[1:])
-        own = _by_row(removals, parts, n)
+    for turn, part in in_turns(prepared, points, held=n * outputs):
+        (table, status, own), at = without_each_unit(
+            prepared, part, statistic(turn), request.options, "jackknife+"
+        )
+        require_class_scores(learner, at.fitted.shape[1:])
         own = known(grouping).reduce(own, "max", initial=-np.inf) if request.whole_groups else own
-        table, status = in_order(removals, [part[1:] for part in parts])
-        flags |= fit_flags(full).where(flags.ok)
+        flags |= fit_flags(at.status).where(flags.ok)
         flags |= single_flags(status).where(flags.ok)
         with np.errstate(all="ignore"):
-            found.append((conclude(table, own, votes, beyond), fitted))
+            found.append((conclude(table, own, votes, beyond), at.fitted))
     xp = namespace(found, delta)
     flags = flags.add(BAD_DELTA, xp.logical_not((delta > 0) & (delta < 1))).add(TOO_FEW, beyond < 0)
     fields = {
@@ -197,7 +186,7 @@ def predict_interval(
     points, flags = read_points(problem, X, X_new, offset_new, "new")
     with problem.computing():
         (lower, upper), fitted, fields = _jackknife(
-            problem, points, flags, request, _residuals, lambda _: problem.y, limits
+            problem, points, flags, request, lambda _: _Residuals(problem.y), limits
         )
         ok = fields["_flags"].ok
         band = PredictionInterval(
@@ -267,10 +256,10 @@ def predict_set(
     with problem.computing():
         shares = _shares(key, n + row_count(points), problem.dtype) if adaptive else None
 
-        def given(turn: slice) -> _Labels:
+        def statistic(turn: slice) -> _Nonconformity:
             own, new = (None, None) if shares is None else (shares[:n], shares[n:][turn])
-            return _Labels(problem.y, output, len(labels), own, new)
+            return _Nonconformity(problem.y, output, len(labels), own, new)
 
-        kept, _, fields = _jackknife(problem, points, flags, request, _oddities, given, kept_labels)
+        kept, _, fields = _jackknife(problem, points, flags, request, statistic, kept_labels)
         sets = PredictionSet(contains=kept | ~fields["_flags"].ok, classes=labels, **fields)
         return problem.named(to_host(sets))

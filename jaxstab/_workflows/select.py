@@ -24,7 +24,7 @@ from jaxstab._refits.anchors import Anchors, choose_anchors
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
-from jaxstab._refits.stack import JointSums, Stack, family_of, reduce_jointly
+from jaxstab._refits.stack import JointSums, Stack, family_of, sum_jointly
 from jaxstab._results import text
 from jaxstab._results.interval import BAD_DELTA, check_delta
 from jaxstab._results.moments import Pairs, Stability
@@ -165,7 +165,7 @@ def _joint_pass(
 ) -> tuple[JointSums, Anchors | None]:
     def through_anchors_of(losses: Array) -> tuple[JointSums, Anchors | None]:
         anchors = None if is_tracing() else choose_anchors(losses, description.zero_one)
-        return reduce_jointly(stack, plan, description.moments, anchors, options), anchors
+        return sum_jointly(stack, plan, description.moments, anchors, options), anchors
 
     sums, anchors = through_anchors_of(stack.losses)
     if anchors is None:

@@ -16,7 +16,7 @@ from jaxstab._inference.stability import describe, plan_pairs, summarize
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
-from jaxstab._refits.stack import reduce_jointly
+from jaxstab._refits.stack import sum_jointly
 from jaxstab._refits.stages import stages_of
 from jaxstab._results import text
 from jaxstab._results.interval import check_delta
@@ -129,7 +129,7 @@ def training_path(
         require_few_enough(problem, pairs)
         stack = stages_of(problem, steps, options)
         description, plan = describe(problem, stack, orders), plan_pairs(stack, pairs, key)
-        sums = reduce_jointly(stack, plan, description.moments, None, options)
+        sums = sum_jointly(stack, plan, description.moments, None, options)
         s = for_each(summarize, to_host((stack.losses, stack.flags, sums.each)), to_host(plan), description)
         intervals = for_each(default_interval, (s,), cast(delta, problem.dtype))
         ok = namespace(intervals).broadcast_to(intervals.ok, (len(steps),))

@@ -1,25 +1,35 @@
 """`value_rows`: what each row does to the loss on a validation set."""
 
-from typing import Any, NamedTuple
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import NOT_FINITE, Learner, require_class_scores
+from jaxstab._contracts.learner import Learner, require_class_scores
 from jaxstab._contracts.loss import Loss
-from jaxstab._contracts.predictor import Predicted
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import all_finite, namespace, unless_failed
+from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, PyTree, evolve, field, known, take
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.points import Validation, read_validation
 from jaxstab._data.problem import Problem, prepare, require_loss
-from jaxstab._refits.faults import BITS, first_cause, fit_flags, pair_flags, single_flags
+from jaxstab._refits.faults import (
+    fit_flags,
+    loss_status,
+    prediction_status,
+    single_flags,
+)
+from jaxstab._refits.held_out import Prepared
 from jaxstab._refits.job import Options
-from jaxstab._refits.points import Removals, Sweeper, each_pair, each_unit, in_order
-from jaxstab._refits.singles import Prepared, prepare_refits
-from jaxstab._refits.sources import loss_status
+from jaxstab._refits.points import PointStatistic, PointValues, in_turns, ready_for_pairs, without_each_unit
+from jaxstab._refits.singles import prepare_refits
+from jaxstab._refits.statistics import change_in_loss
+from jaxstab._refits.table import table_of_pairs
 from jaxstab._results import text
 from jaxstab._results.record import Record
 from jaxstab._results.table import Table, plain_label
@@ -75,89 +85,74 @@ class RowValues(Record):
         return "\n".join(lines + text.verdict_lines(self.findings))
 
 
-class _Effects(NamedTuple):
-    """For each refit: the mean change in loss, its status, and whether that is a subtraction."""
+class _Effect(PointStatistic):
+    """The change in the validation loss over some of the points, whose `shares` weigh them."""
 
-    total: Array
-    status: Array
-    subtracted: Array
+    loss: Loss
+    y: PyTree
+    shares: Array
 
+    def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+        before = jax.vmap(self.loss)(at.fitted, self.y)
+        at_points = jax.vmap(functools.partial(change_in_loss, self.loss))
+        changes = jax.vmap(at_points, (None, None, None, 0, 0))(
+            self.y, at.fitted, before, found.after, found.change
+        )
+        total = changes.astype(at.fitted.dtype) @ self.shares
+        predictions = found.change if found.after is None else found.after
+        status = prediction_status(jnp.broadcast_to(found.status, total.shape), predictions, total)
+        if self.loss.range is not None:
+            status |= jnp.max(loss_status(before[None] + changes, self.loss), axis=1)
+        is_subtracted = jnp.full((len(total), removed.width), found.change is None, jnp.int32)
+        return PointValues(total, status, is_subtracted)
 
-def _change(loss: Loss, fitted: Array, y: PyTree, after: Array | None, change: Array | None) -> Array:
-    """In the loss at one point; NaN for a prediction that is not finite, which a 0-1 loss would score."""
-    if after is None:
-        found = loss.change(fitted, known(change), y)
-    else:
-        found = jnp.where(jnp.all(after == fitted), 0, loss(after, y) - loss(fitted, y))
-        if change is not None:
-            is_small = jnp.all(jnp.abs(change) <= jnp.abs(after))
-            found = jnp.where(is_small, loss.change(fitted, jnp.where(is_small, change, 0), y), found)
-    return jnp.where(all_finite(known(change) if after is None else after, 0), found, jnp.nan)
-
-
-@staged
-def _effects(given: tuple[Loss, PyTree, Array], removed: Array, found: Predicted, fitted: Array) -> _Effects:
-    loss, y, shares = given
-    at_points = jax.vmap(_change, (None, 0, 0, 0, 0))
-    changes = jax.vmap(at_points, (None, None, None, 0, 0))(loss, fitted, y, found.after, found.change)
-    total = changes.astype(fitted.dtype) @ shares
-    status = jnp.where(jnp.isfinite(total), jnp.int32(0), jnp.int32(NOT_FINITE))
-    if loss.range is not None:
-        after = fitted[None] + known(found.change) if found.after is None else found.after
-        status |= jnp.max(loss_status(jax.vmap(jax.vmap(loss), (0, None))(after, y), loss), axis=1)
-    subtracted = jnp.full(len(total), found.change is None, jnp.int32)
-    return _Effects(total, status | jnp.asarray(found.status, jnp.int32), subtracted)
+    @staged
+    def of_full_fit(self, at: Points) -> PointValues:
+        losses = jax.vmap(self.loss)(at.fitted, self.y).astype(at.fitted.dtype)
+        return PointValues(losses @ self.shares, at.status | jnp.max(loss_status(losses, self.loss)))
 
 
-@staged
-def _full_fit(loss: Loss, y: PyTree, shares: Array, fitted: Array, status: Array) -> _Effects:
-    losses = jax.vmap(loss)(fitted, y).astype(fitted.dtype)
-    return _Effects(losses @ shares, status | jnp.max(loss_status(losses, loss)), jnp.int32(0))
+def _turns(problem: Problem, prepared: Prepared, valid: Validation) -> Iterator[tuple[PyTree, _Effect]]:
+    loss = prepared.scored_by(known(problem.loss))
+    for turn, points in in_turns(prepared, valid.points):
+        yield points, _Effect(loss, *take((valid.y, valid.shares), turn))
 
 
-def _added(first: _Effects, second: _Effects) -> _Effects:
-    return _Effects(first.total + second.total, first.status | second.status, first.subtracted)
+def _total(parts: Sequence[PointValues]) -> PointValues:
+    status = functools.reduce(operator.or_, [part.status for part in parts])
+    return PointValues(sum(part.values for part in parts), status, parts[0].of_rows)
 
 
-def _sweep(
-    problem: Problem, prepared: Prepared, removals: list[Removals], valid: Validation, options: Options
-) -> list[_Effects]:
-    """Those of the fit to all rows, and then of each of the `removals`."""
-    sweeper, loss = Sweeper(problem, prepared, removals, options), prepared.scored_by(known(problem.loss))
-    sums: list[_Effects] = []
-    for turn in sweeper.turns(len(valid.shares)):
-        given = loss, *take((valid.y, valid.shares), turn)
-        parts, fitted, status = sweeper.sweep(valid.points, turn, _effects, given, "value rows")
-        require_class_scores(problem.learner, fitted.shape[1:])
-        found = to_host([_full_fit(*given, fitted, status), *parts])
-        sums = list(map(_added, sums, found)) if sums else found
-    return sums
+def _values(
+    problem: Problem, prepared: Prepared, valid: Validation, options: Options
+) -> tuple[PointValues, PointValues]:
+    """The loss of the fit to all rows, and each unit's effect on it."""
+    full, alone = [], []
+    for points, effect in _turns(problem, prepared, valid):
+        found, at = without_each_unit(prepared, points, effect, options, "value rows")
+        require_class_scores(problem.learner, at.fitted.shape[1:])
+        full.append(to_host(effect.of_full_fit(at)))
+        alone.append(found)
+    return _total(full), _total(alone)
 
 
 def _interactions(
-    pairs: list[Removals], parts: list[_Effects], alone: _Effects
-) -> tuple[Array, Array, Flags]:
-    """The table, where it is sound, and the pairs' own failures."""
-    xp, n = namespace(parts, alone), len(alone.total)
-    i, j = np.concatenate([each.units for each in pairs]).T
-    both = _Effects(*(xp.concatenate(each) for each in zip(*parts, strict=True)))
-    # The diagonal reads a last entry of 0.
-    place = np.full((n, n), len(i), np.int32)
-    place[i, j] = place[j, i] = np.arange(len(i))
-    table, status = (
-        xp.pad(each, (0, 1))[place] for each in (both.total - alone.total[i] - alone.total[j], both.status)
-    )
-    inherited = (alone.status != 0)[:, None] | (alone.status != 0)[None]
-    own = xp.where(inherited, 0, status)
-    causes = xp.stack([cause.sum() for cause in first_cause(own)]).reshape(len(BITS))
-    return table, (status == 0) & ~inherited, pair_flags((own != 0).sum(axis=1), causes)
+    problem: Problem, prepared: Prepared, valid: Validation, values: Array, options: Options
+) -> tuple[Array, Flags]:
+    """The effect of removing two units, less their own `values`; and the pairs' failures."""
+    xp = namespace(values)
+    table, flags = -values[:, None] - values[None], Flags()
+    for points, effect in _turns(problem, prepared, valid):
+        both, more = to_host(table_of_pairs(ready_for_pairs(prepared, points), effect, values, options))
+        table, flags = table + both, flags | more
+    return xp.where(np.eye(len(values), dtype=bool), 0 * values[None], table), flags
 
 
-def _is_noise(full: _Effects, alone: _Effects) -> Array:
-    xp = namespace(full, alone)
-    sizes = xp.abs(alone.total)
-    small = sizes < _NOISE * float(np.finfo(sizes.dtype).eps) * xp.abs(full.total)
-    return 2 * xp.sum(small & (sizes > 0) & (alone.subtracted != 0)) > xp.sum(sizes > 0)
+def _is_noise(loss: Array, values: Array) -> Array:
+    xp = namespace(loss, values)
+    sizes = xp.abs(values)
+    small = sizes < _NOISE * float(np.finfo(sizes.dtype).eps) * xp.abs(loss)
+    return 2 * xp.sum(small & (sizes > 0)) > xp.sum(sizes > 0)
 
 
 def value_rows(
@@ -199,28 +194,27 @@ def value_rows(
     if problem.risk_weights is not None:
         raise ValueError("With fit=False these weights would weigh nothing. Pass weights_valid.")
     valid, flags = read_validation(problem, X, X_valid, y_valid, weights_valid, offset_valid)
-    n, singles = problem.units, each_unit(problem)
+    n = problem.units
     with problem.computing():
         if interactions:
-            size = n**2 * (64.0 + 8 * max(each.rows.shape[1] for each in singles))
             remedy = "Leave interactions out, or put the rows in groups."
-            Device.current().require_room(f"The {n:,}×{n:,} table of interactions", size, remedy)
+            Device.current().require_room(f"The {n:,}×{n:,} table of interactions", 48.0 * n**2, remedy)
         prepared = prepare_refits(problem, options)
-        full, *parts = _sweep(problem, prepared, singles, valid, options)
-        alone, table = in_order(singles, parts), None
-        flags = to_host(problem.flags | flags | prepared.flags)
+        full, alone = _values(problem, prepared, valid, options)
+        flags = to_host(flags | prepared.flags)
         flags |= fit_flags(full.status).where(flags.ok)
         sound = flags.ok
-        flags |= single_flags(alone.status).where(sound).add(NEAR_ROUNDING, _is_noise(full, alone))
+        flags |= single_flags(alone.status).where(sound)
+        flags = flags.add(NEAR_ROUNDING, known(alone.of_rows).any() & _is_noise(full.values, alone.values))
+        values = unless_failed(sound & (alone.status == 0), alone.values, np.nan)
+        table = None
         if interactions:
-            pairs = each_pair(singles)
-            table, good, more = _interactions(
-                pairs, _sweep(problem, prepared, pairs, valid, options)[1:], alone
-            )
-            table, flags = unless_failed(sound & good, table, np.nan), flags | more.where(sound)
+            table, more = _interactions(problem, prepared, valid, values, options)
+            table = unless_failed(~namespace(table).isnan(table), table, np.nan)
+            flags |= more
         result = RowValues(
-            unless_failed(sound & (alone.status == 0), alone.total, np.nan),
-            unless_failed(sound, full.total, np.nan),
+            values,
+            unless_failed(sound, full.values, np.nan),
             table,
             unit=problem.unit,
             learner_name=text.describe(learner),

@@ -16,8 +16,8 @@ from jaxstab._inference.approximate import _extremes, _reach, default_interval, 
 from jaxstab._inference.metrics.limits import quantile
 from jaxstab._inference.metrics.measuring import Need
 from jaxstab._inference.metrics.spread import Spread
+from jaxstab._refits.faults import loss_status, mark_failed
 from jaxstab._refits.readings import Reading, Statistic, Units
-from jaxstab._refits.sources import loss_status, mark_failed
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
 from jaxstab._runtime.compilation import staged

@@ -8,6 +8,7 @@ from reference import classification, regression
 from sklearn import linear_model
 
 import jaxstab as js
+from jaxstab.extend import RowSets
 
 # The wide table has more columns than a refit's screen holds.
 TALL, WIDE = (24, 8), (20, 300)
@@ -20,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 def probe(learner, X, y, weights):
     """Without each pair: the predictions on it, the status, and whether the solver was not needed."""
     refits = learner.refits(X, y, weights)
-    return *refits.without_groups(PAIRS, (2,)), refits._followed(PAIRS).optimal, refits.model
+    return *refits.without(RowSets.of(PAIRS, refits.n))[:2], refits._followed(PAIRS).optimal, refits.model
 
 
 def sample(shape, kind="plain", seed=0):
@@ -115,7 +116,7 @@ def saga(learner, X, y, weights, at):
 
 @jax.jit
 def logistic_pairs(learner, X, y, weights):
-    return learner.refits(X, y, weights).without_groups(PAIRS[:2], (2,))
+    return learner.refits(X, y, weights).without(RowSets.of(PAIRS[:2], len(X)))[:2]
 
 
 @pytest.mark.parametrize(("d", "classes"), [(70, 2), pytest.param(4, 3, marks=pytest.mark.slow)])

@@ -20,7 +20,7 @@ def probe(learner, X, y, weights):
     """Without each pair: the predictions on it, the status, and whether no fit from the start was needed."""
     refits = learner.refits(X, y, weights)
     rotated = jax.vmap(lambda pair: refits.rotation.fit_without(pair, learner.components)[1])(PAIRS)
-    return *refits.without_groups(PAIRS, (2,)), rotated
+    return *refits.without(js.extend.RowSets.of(PAIRS, refits.n))[:2], rotated
 
 
 def nipals(components):

@@ -14,8 +14,9 @@ from sklearn import linear_model
 
 import jaxstab as js
 from jaxstab._data.problem import prepare
+from jaxstab._refits.candidates import candidate_of
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import source_of
+from jaxstab._refits.plans import Tile
 
 SQUARED = js.losses.Squared()
 
@@ -82,7 +83,9 @@ def test_float32_changes_keep_their_digits_at_100000_rows():
     X, y = (values.astype(np.float32) for values in regression(n, d))
     i, j = np.random.default_rng(1).choice(n, (2, 500), replace=False)
     with jax.default_matmul_precision("highest"):
-        changes = source_of(prepare(js.Ridge(), X, y, SQUARED), Options()).pairs(i, j).on_j
+        changes = (
+            candidate_of(prepare(js.Ridge(), X, y, SQUARED), Options()).changes(Tile(i, j, i != j)).values[0]
+        )
     assert changes.dtype == np.float32
 
     # Real refits in float64, each solving its own normal equations.

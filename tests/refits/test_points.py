@@ -58,9 +58,9 @@ QUICK = {"wide ridge groups", "kernel rows", "wide logistic rows", "neighbours g
 
 
 def predicted(learner, X, y, new, removed, counts, **metadata):
-    predictor = refits_of(learner, X, y, metadata).predictor(counts)
-    points = predictor.read(new)
-    fitted, found = predictor.fitted(points)[0], predictor.without(removed, points)
+    refits = refits_of(learner, X, y, metadata)
+    points = refits.read_points(new, counts)
+    fitted, found = points.fitted, refits.without(js.extend.RowSets(removed, N, counts), points)
     forms = [found.after, None if found.change is None else fitted[None] + found.change]
     return fitted, found.held_out, found.status, [form for form in forms if form is not None]
 
@@ -123,16 +123,11 @@ def test_with_weights_and_offsets_so_do_values_and_gradients(name, x64):
         np.testing.assert_allclose(found, expected, atol=1e-7)
 
 
-class MeanAt(js.extend.Predictor):
-    def without(self, removed, points):
-        y, width = self.refits.y, self.refits.learner.width or removed.shape[1]
-        mean = ((y.sum() - y[removed].sum(axis=1)) / (len(y) - width))[:, None]
-        return jnp.repeat(mean, removed.shape[1], 1), 0, jnp.repeat(mean, len(points), 1)
-
-
 class MeanRefits(js.Refits):
-    def predictor(self, counts):
-        return MeanAt(self, counts) if len(counts) == 1 else super().predictor(counts)
+    def without(self, removed, at=None):
+        width = self.learner.width or removed.is_row.sum(axis=1)
+        total = self.y.sum() - jnp.sum(self.y[removed.indices], axis=1, where=removed.is_row)
+        return self.predictions_of(total / jnp.asarray(self.n - width, total.dtype), removed, at)
 
 
 class Mean(js.Learner):
@@ -148,7 +143,7 @@ class Mean(js.Learner):
         return MeanRefits(self, X, y)
 
 
-def test_check_learner_tests_a_predictor():
+def test_check_learner_tests_a_fast_path_at_new_points():
     assert js.check_learner(Mean(), X, Y, checks="predictor")["predictor"] == "passed"
-    with pytest.raises(js.ResultError, match="the predictor's after differs from real refits"):
+    with pytest.raises(js.ResultError, match="at new points, after differs from real refits"):
         js.check_learner(Mean(width=1), X, Y, checks="predictor").check()

@@ -11,8 +11,8 @@ from jaxstab._contracts.learner import NOT_FINITE, OUT_OF_RANGE, Learner, requir
 from jaxstab._core.numerics import all_finite
 from jaxstab._core.pytree import Array, PyTree
 from jaxstab._inference.certificates.order import Units
+from jaxstab._refits.faults import loss_status
 from jaxstab._refits.prefixes import Reader
-from jaxstab._refits.sources import loss_status
 from jaxstab._results import text
 from jaxstab._runtime.compilation import staged
 from jaxstab.losses import Loss

@@ -12,12 +12,12 @@ from jaxstab._inference.metrics.scores import joined, terms_of
 from jaxstab._inference.metrics.spread import Spread, heavy_count
 from jaxstab._inference.stability import plan_pairs
 from jaxstab._refits.band import Band
+from jaxstab._refits.candidates import Candidates
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import pair_count
-from jaxstab._refits.reader import HeldOut, Reader
+from jaxstab._refits.reader import FirstPass, Reader
 from jaxstab._refits.readings import Reading, Statistic, Units
 from jaxstab._refits.readout import Panel, Tally, read_pairs
-from jaxstab._refits.sources import Source
 from jaxstab._refits.stack import Family, Stack
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import staged
@@ -55,24 +55,24 @@ def _distinct(needs: Sequence[Need]) -> list[int]:
 
 
 @staged
-def _held_out(family: Family, reader: Reader) -> HeldOut:
-    return family.each(reader.held_out)
+def _held_out(family: Family, reader: Reader) -> FirstPass:
+    return family.each(reader.first_pass)
 
 
-def _first_pass(family: Family, reader: Reader) -> HeldOut:
+def _first_pass(family: Family, reader: Reader) -> FirstPass:
     if family.alone:
-        return take(to_host(reader.held_out(family.source)), None)
+        return take(to_host(reader.first_pass(family.members)), None)
     return to_host(_held_out(family, reader))
 
 
-def _plan(source: Source, ranks: bool, pairs: Any, key: Any) -> Pairs:
+def _plan(candidates: Candidates, ranks: bool, pairs: Any, key: Any) -> Pairs:
     if ranks and isinstance(pairs, str):
-        count = pair_count(pairs, source.n, source.work.pair_flops, sparse=False)
-        pairs = max(count, _FEWEST_FOR_RANKING * source.n)
-    return plan_pairs(source, pairs, key)
+        count = pair_count(pairs, candidates.n, candidates.work.pair_flops, sparse=False)
+        pairs = max(count, _FEWEST_FOR_RANKING * candidates.n)
+    return plan_pairs(candidates, pairs, key)
 
 
-def _of_means(held: Sequence[HeldOut], tally: Tally, k: int, shared: dict[str, Any]) -> Spread:
+def _of_means(held: Sequence[FirstPass], tally: Tally, k: int, shared: dict[str, Any]) -> Spread:
     """Of the k-th statistic. Its fixed part does not move, so its sums are those of a channel of zeros."""
     xp, (learners, channels) = namespace(held, tally), (len(shared["defined"]), len(tally.cross))
     values = xp.concatenate([xp.concatenate([each.moving[k], each.fixed[k]], axis=2) for each in held])
@@ -121,22 +121,22 @@ def measure_metrics(
         for each in entrants
     )
     panel = Panel(families, readers, tuple(map(_first_pass, families, readers)))
-    source: Source
+    candidates: Candidates
     if panel.learners == 1:
-        source, flags = families[0].source, take(to_host(families[0].source.flags), None)
+        candidates, flags = families[0].members, take(to_host(families[0].members.flags), None)
         # A pair that leaves every prediction as it is still has a contest, and moves the null learner.
         if kinds or any(each.needs_null for each in readers[0].statistics):
-            source = evolve(source, changing=None)
+            candidates = evolve(candidates, changing=None)
     else:
-        source = Stack.of(families)
-        flags = to_host(source.flags)
-    plan = _plan(source, "ranking" in kinds, pairs, key)
+        candidates = Stack.of(families)
+        flags = to_host(candidates.flags)
+    plan = _plan(candidates, "ranking" in kinds, pairs, key)
     per_triple = panel.learners * units.kept_count**2 * readers[0].reading.views
     band = Band.within(to_host(plan), per_triple, key) if kinds else None
-    tally, plan = to_host((read_pairs(source, panel, plan, band, options), plan))
+    tally, plan = to_host((read_pairs(candidates, panel, plan, band, options), plan))
     shared = {
         "flags": flags,
-        "failures": tally.failures.T,
+        "failures": tally.failures,
         "causes": tally.causes,
         "defined": np.ones(panel.learners, bool),
         "plan": plan,

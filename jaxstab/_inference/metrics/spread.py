@@ -9,7 +9,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve
 from jaxstab._inference.stability import Description, summarize
-from jaxstab._refits.reducers import Sums
+from jaxstab._refits.moments import Sums
 from jaxstab._results.moments import Pairs, Stability
 from jaxstab._runtime.precision import to_host
 

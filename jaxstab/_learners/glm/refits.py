@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import NOT_CONVERGED, Doubles, Refits, Singles, Work
-from jaxstab._contracts.predictor import Predictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.numerics import tie_width
-from jaxstab._core.pytree import Array, take
+from jaxstab._core.pytree import Array, PyTree, take
 from jaxstab._learners.glm.newton import Objective
-from jaxstab._learners.glm.points import Coordinates, LinearModelPredictor
+from jaxstab._learners.glm.points import Coordinates, PointDesign
 from jaxstab._learners.glm.removal import Removal, in_chunks, weighted
 from jaxstab._runtime.compilation import BRISK
 from jaxstab._runtime.device import Device
@@ -20,6 +20,8 @@ _FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to comp
 _TYPICAL_ROUNDS = 4
 # Every pair starts from two leave-one-out fits and is measured against them, so those are solved further.
 _SINGLES_MARGIN = 1e-2
+# Sets of other sizes take real fits.
+_SOLVED_SIZES = ((1,), (2,))
 
 
 def chunk_width(objective: Objective) -> int:
@@ -123,14 +125,54 @@ class LinearModelRefits(Refits):
         scores = scores if objective.offset is None else scores + objective.offset[rows][None]
         return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return LinearModelPredictor(self, counts) if counts in ((1,), (2,)) else super().predictor(counts)
+    def _residuals(self, theta: Array, removed: Array) -> Array:
+        objective = self.removal.objective
+        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed))
+
+    def _full_fit(self) -> tuple[Array, Array]:
+        """θ and the residuals, with a last axis of one fit."""
+        theta = self.removal.theta[..., None]
+        return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
+
+    def _scores_at(self, points: PointDesign) -> Array:
+        theta, residuals = self._full_fit()
+        return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
+
+    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
+        if sizes not in _SOLVED_SIZES:
+            return super().read_points(X, sizes)
+        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)  # type: ignore[attr-defined]
+        fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
+        return Points(X, fitted, self.status, points)
+
+    def point_size(self, width: int) -> int:
+        return 2 * len(self.removal.theta)
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        is_solved = removed.sizes == (removed.width,) in _SOLVED_SIZES
+        if not is_solved or (at is not None and at.shared is None):
+            return super().without(removed, at)
+        shifts, _, status = self.set_shifts(removed.rows)
+        held_out = jnp.stack([self._predictions(shifts, rows) for rows in removed.rows.T], axis=1)
+        if at is None:
+            return Predicted(held_out, status)
+        family = self.removal.objective.family
+        theta, residuals = self._full_fit()
+        shifts = shifts.T.reshape(*theta.shape[:2], -1)
+        before = self._scores_at(at.shared)
+        moves = at.shared.scores(
+            family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
+        )
+        change = family.prediction_change(family.predict(before), moves)
+        return Predicted(held_out, status, family.predict(before + moves), change)
 
     def fitted(self) -> Array:
         objective = self.removal.objective
         return objective.family.predict(objective.scores(self.removal.theta))
 
-    def refit_cost(self) -> Work:
+    def cost(self, width: int) -> Work:
+        if width > 2:
+            return super().cost(width)
         removal, size = self.removal, self.removal.theta.size
         n, outputs = removal.objective.targets.shape
         flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.theta) + 8) + 2 * size**2)

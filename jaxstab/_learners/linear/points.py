@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.predictor import Predictor
-from jaxstab._contracts.shortcuts import SmootherPredictor
+from jaxstab._contracts.removals import Points
 from jaxstab._contracts.smoother import WIDEST_CLOSED_FORM, FactoredSmoother, SmootherRefits, StoredSmoother
 from jaxstab._core.pytree import Array
 from jaxstab._learners.class_weights import with_class_weights
@@ -21,33 +20,25 @@ class Weighing(NamedTuple):
     state: Array | None = None
 
 
-class _Predictor(SmootherPredictor):
-    centre: Array
-    state: Array | None
-
-    def read(self, X: Array) -> Array:
-        learner: Any = self.refits.learner
-        features = learner._features(X - self.centre[None], self.state)
-        return jnp.pad(features, ((0, 0), (0, 1)), constant_values=1)
-
-
 class _Extended(SmootherRefits):
     """Of a learner with `_weighing` and `_features`. Only a call with new points pays for them."""
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        if max(counts) > WIDEST_CLOSED_FORM:
-            return super().predictor(counts)
+    def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
+        if max(sizes) > WIDEST_CLOSED_FORM:
+            return super().read_points(X, sizes)
         learner: Any = self.learner
-        weights = (self._metadata or {}).get("weights")
-        weights = with_class_weights(learner, self.y, weights, self.t.dtype)
+        weights = with_class_weights(learner, self.y, self._metadata.get("weights"), self.t.dtype)
         slopes, levels, centre, state = learner._weighing(jnp.asarray(self.X, self.t.dtype), weights)
-        origin = jax.lax.stop_gradient(jnp.average(self.targets, 0, weights)) * float(learner.intercept)
-        return _Predictor(self, counts, jnp.column_stack([slopes, levels]), origin, centre, state)
+        features = jnp.pad(learner._features(X - centre[None], state), ((0, 0), (0, 1)), constant_values=1)
+        origin = jax.lax.stop_gradient(jnp.average(self.targets, 0, weights)) if learner.intercept else 0.0
+        return self.points_from(X, jnp.column_stack([slopes, levels]), features, origin)
 
 
 class Factored(_Extended, FactoredSmoother):
-    pass
+    def point_size(self, width: int) -> int:
+        return self.U.shape[1] + 1
 
 
 class Stored(_Extended, StoredSmoother):
-    pass
+    def point_size(self, width: int) -> int:
+        return max(self.X.shape) + 1

@@ -18,15 +18,21 @@ from jaxstab._contracts.learner import (
     predict_rows,
     require_class_room,
 )
-from jaxstab._contracts.predictor import Predictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import require_matrix
 from jaxstab._core.numerics import expand_to
 from jaxstab._core.outliers import bulk_size, central_row
 from jaxstab._core.pytree import Array
 from jaxstab._core.weights import read_weights
-from jaxstab._learners.neighbours.points import NeighbourPredictor
-from jaxstab._learners.neighbours.search import Table, nearest, queries_in_tile, search, table_of
+from jaxstab._learners.neighbours.search import (
+    Table,
+    nearest,
+    queries_in_tile,
+    search,
+    search_in_tiles,
+    table_of,
+)
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
 
@@ -191,8 +197,43 @@ class NeighbourRefits(SparseRefits):
 
         return jax.vmap(on, out_axes=1)(rows)
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return NeighbourPredictor(self, counts)
+    def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
+        """One search reaches past the rows removed. It shares the nearest rows and their targets, by rank."""
+        k = self.learner.k
+        self.learner._require_rows(self.n, max(sizes))
+        rows, distances = search_in_tiles(self.X, self.table.present, X, k + max(sizes))
+        targets = self.targets[rows.T]
+        mean = self.learner._mean(targets[:k].sum(axis=0))
+        fitted = jnp.where(expand_to(jnp.isfinite(distances[:, -1]), mean), mean, jnp.nan)
+        return Points(X, fitted, jnp.int32(0), (rows.T, targets))
+
+    def point_size(self, width: int) -> int:
+        return (self.learner.k + width) * (2 + self.targets[0].size)
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        k = self.learner.k
+        self.learner._require_rows(self.n, max(removed.sizes))
+        if removed.width == 1:
+            singles = self.without_one(removed.rows[:, 0])
+            found = Predicted(singles.prediction[:, None], singles.status)
+        else:
+            found = super().without(removed)
+        if at is None:
+            return found
+        nearest_rows, targets = at.shared
+
+        def predict(rows: Array) -> Array:
+            votes = jnp.all(nearest_rows[None] != rows[:, None, None], axis=0)
+            same = jnp.all(votes[:k], axis=0)
+            # Of k + 1 rows, either k are left or nothing changes.
+            if len(nearest_rows) > k + 1:
+                votes &= jnp.cumsum(votes, axis=0, dtype=jnp.int32) <= k
+            total = jnp.sum(targets, axis=0, where=expand_to(votes, targets))
+            return jnp.where(expand_to(same, total), at.fitted, self.learner._mean(total))
+
+        held = (targets.size + removed.width * nearest_rows.size) * targets.dtype.itemsize
+        size = max(1, min(len(removed.rows), Device.current().tile_bytes // held))
+        return found._replace(after=jax.lax.map(predict, removed.rows, batch_size=size))
 
     def fitted(self) -> Array:
         return predict_rows(self.learner, NeighboursModel(self.X, self.targets, self.table.present), self.X)
@@ -206,20 +247,12 @@ class NeighbourRefits(SparseRefits):
         mutual = (distance < reach) | ((distance == reach) & (row <= last))
         return voter.ravel(), row.ravel(), (~mutual | (voter < row)).ravel()
 
-    def refit_cost(self) -> Work:
-        entries = self.learner.k + self.targets[0].size
-        return Work(
-            queries_in_tile(self.table),
-            max(1, Device.current().tile_bytes // (256 * entries)),
-            16.0 * entries,
-        )
-
-    def group_cost(self, width: int) -> Work:
+    def cost(self, width: int) -> Work:
+        if width == 1:
+            entries = self.learner.k + self.targets[0].size
+            pairs = max(1, Device.current().tile_bytes // (256 * entries))
+            return Work(queries_in_tile(self.table), pairs, 16.0 * entries)
         n, d = self.X.shape
         entries = width * n * (2 * d + 4)
         tile = max(1, Device.current().tile_bytes // (entries * self.X.dtype.itemsize))
         return Work(tile, tile, 4.0 * entries + 8.0 * width * n * self.learner.k)
-
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        self.learner._require_rows(self.n, max(counts))
-        return super().without_groups(removed, counts)

@@ -9,9 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import Doubles, Refits, Singles, Work, predict_rows
-from jaxstab._contracts.predictor import Predictor
-from jaxstab._contracts.shortcuts import ModelPredictor
+from jaxstab._contracts.learner import Refits, Work
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.pytree import Array
 from jaxstab._learners.transforms.standardize import Scaling
 from jaxstab._runtime.compilation import BRISK, staged
@@ -79,6 +78,7 @@ class NetworkRefits(Refits):
             values = block[:, :-1] @ jax.vmap(self.learner.activation, 1, 1)(values) + block[:, -1:]
         return values.T
 
+    @staged
     def _model(self, rows: Array) -> Any:
         """The fit without the first and the last of `rows`, which may be the same."""
         index = jnp.arange(self.n, dtype=rows.dtype)
@@ -88,30 +88,17 @@ class NetworkRefits(Refits):
         layers = [(block[:, :-1].T, block[:, -1]) for block in model.network.params]
         return model._replace(network=model.network._holding(layers))
 
-    def _models(self, removed: Array) -> Any:
-        return jax.vmap(self._model)(removed)
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        if removed.width > 2:
+            return super().without(removed, at)
+        # One trace of `_model` then serves single rows and pairs.
+        ends = jnp.where(removed.is_row, removed.rows, removed.rows.min(axis=1, keepdims=True))[:, [0, -1]]
+        return self.predictions_of(jax.vmap(self._model)(ends), removed, at)
 
-    @staged
-    def _without(self, rows: Array) -> tuple[Array, Array]:
-        """The predictions of `_model` on its two rows, and its status."""
-        model = self._model(rows)
-        return predict_rows(self.learner, model, jnp.asarray(self.X)[rows]), self.learner.fit_status(model)
-
-    def without_one(self, i: Array) -> Singles:
-        predictions, status = jax.vmap(self._without)(jnp.stack([i, i], axis=1))
-        return Singles(predictions[:, 0], status)
-
-    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        predictions, status = jax.vmap(self._without)(jnp.stack([j, i], axis=1))
-        return Doubles(predictions[:, 0], predictions[:, 1], status)
-
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        if max(counts) > 2:
-            return super().predictor(counts)
-        return ModelPredictor(self, counts, NetworkRefits._models)
-
-    def refit_cost(self) -> Work:
-        cost = cost_of(self._without, jax.ShapeDtypeStruct((2,), jnp.int32))
+    def cost(self, width: int) -> Work:
+        if width > 2:
+            return super().cost(width)
+        cost = cost_of(self._model, jax.ShapeDtypeStruct((2,), jnp.int32))
         tile = batch_size(cost)
         if Device.current().is_cpu:
             layer_bytes = self.n * max(map(len, self.start)) * self.columns.dtype.itemsize

@@ -3,11 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import Singles, Work, predict_rows
-from jaxstab._contracts.predictor import Predicted, Predictor
+from jaxstab._contracts.learner import Refits, Work, predict_rows
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.batching import map_where
 from jaxstab._core.pytree import Array, Module
-from jaxstab._learners.groupwise import GroupwiseRefits
 from jaxstab._learners.linear_model import LinearModel
 from jaxstab._learners.pls.components import fit_pls
 from jaxstab._learners.pls.rotation import Rotation
@@ -67,45 +66,30 @@ def _refit_each_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     return _refit_each(*primals), jax.lax.map(each, primals[3], batch_size=_DIFFERENTIATED_AT_ONCE)
 
 
-class _Predictor(Predictor):
-    def fitted(self, points: Array) -> tuple[Array, Array]:
-        return predict_rows(self.refits.learner, self.refits.model, points), self.refits.model.status
-
-    def without(self, removed: Array, points: Array) -> Predicted:
-        predictions, status = self.refits.without(removed, points)
-        return Predicted(predictions[:, : removed.shape[1]], status, predictions[:, removed.shape[1] :])
-
-    def tile(self, points: Array) -> int:
-        return self.refits.group_cost(max(self.counts)).single_tile
-
-
-class PLSRefits(GroupwiseRefits):
+class PLSRefits(Refits):
     sample: Sample
     rotation: Rotation
     model: LinearModel
 
-    def without(self, removed: Array, new: Array) -> tuple[Array, Array]:
-        """The predictions on each set of `removed` rows and then on `new`, and the status."""
-        new = jnp.asarray(new, self.sample.X.dtype)
-        predictions, status = _refit_each(self.sample, new, self.rotation, removed)
-        return predictions if self.y.ndim == 2 else predictions[..., 0], status
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        new = self.sample.X[:0] if at is None else at.shared
+        predictions, status = _refit_each(self.sample, new, self.rotation, removed.rows)
+        if self.y.ndim == 1:
+            predictions = predictions[..., 0]
+        held_out, after = jnp.split(predictions, [removed.width], axis=1)
+        return Predicted(held_out, status, None if at is None else after)
 
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        return self.without(removed, self.sample.X[:0])
-
-    def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        return self.without(i[:, None], self.sample.X[rows])[0][:, 1:]
+    def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
+        floats = jnp.asarray(X, self.sample.X.dtype)
+        return Points(X, predict_rows(self.learner, self.model, X), self.model.status, floats)
 
     def fitted(self) -> Array:
         return predict_rows(self.learner, self.model, self.sample.X)
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return _Predictor(self, counts)
-
-    def group_cost(self, width: int) -> Work:
+    def cost(self, width: int) -> Work:
         (rows, columns), device = self.rotation.table.shape, Device.current()
-        rows, components, outputs = rows + width, self.sample.components, self.sample.y.shape[1]
-        held = (components + outputs) * (rows + columns) + width * columns
+        rows, components, outputs = rows + max(width, 2), self.sample.components, self.sample.y.shape[1]
+        held = (components + outputs) * (rows + columns) + max(width, 2) * columns
         room = _CPU_TILE_BYTES if device.is_cpu else device.tile_bytes // 8
         tile = min(max(8, room // (held * self.sample.X.dtype.itemsize)), 2**14)
         flops = components * rows * (2 * (outputs + 1) * columns + 20 * components)

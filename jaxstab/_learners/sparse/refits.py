@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import Doubles, Learner, Refits, Singles, Work
-from jaxstab._contracts.predictor import Predicted, Predictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.batching import map_where
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array
@@ -42,24 +42,6 @@ def _with_slope(value: Array, twin: Array) -> Array:
 
 
 _with_slope.defjvp(lambda primals, tangents: (_with_slope(*primals), tangents[1]))
-
-
-class _Predictor(Predictor):
-    def read(self, X: Array) -> Array:
-        return self.refits.design_at(X)
-
-    def fitted(self, points: Array) -> tuple[Array, Array]:
-        model = self.refits.model
-        return points[:, : len(model.coef)] @ model.coef + model.level, model.status
-
-    def without(self, removed: Array, points: Array) -> Predicted:
-        refits = self.refits
-        thetas, moves, status = refits.without(removed, anywhere=True)
-        change = (thetas - refits.fit.theta.T) @ points.T
-        return Predicted(refits.fitted_at(removed % refits.n) + moves, status, change=change)
-
-    def tile(self, points: Array) -> int:
-        return self.refits.group_cost(max(self.counts)).single_tile
 
 
 class LassoRefits(Refits):
@@ -129,7 +111,7 @@ class LassoRefits(Refits):
         )
         return jnp.concatenate([coef, level[:, None]], axis=1)[:, : len(self.fit.theta)], moves, status
 
-    def without(self, removed: Array, anywhere: bool = False) -> tuple[Array, Array, Array]:
+    def optima(self, removed: Array, anywhere: bool = False) -> tuple[Array, Array, Array]:
         """`_optima`, differentiable. With `anywhere`, θ also holds at points that are no rows."""
         thetas, moves, status = jax.lax.stop_gradient(self)._optima(removed, anywhere)
         thetas = differentiable(self.fit.objective, thetas[..., None], removed)[..., 0]
@@ -142,25 +124,28 @@ class LassoRefits(Refits):
         return (offsets @ self.model.coef + self.model.level).reshape(rows.shape)
 
     def without_one(self, i: Array) -> Singles:
-        thetas, moves, status = self.without(i[:, None])
+        thetas, moves, status = self.optima(i[:, None])
         return Singles(self.fitted_at(i) + moves[:, 0], status, (thetas, moves[:, 0]))
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        (_, moves, status), alone = self.without(jnp.stack([j, i], axis=1)), singles.state[1]
+        (_, moves, status), alone = self.optima(jnp.stack([j, i], axis=1)), singles.state[1]
         return Doubles(moves[:, 0] - alone[j], moves[:, 1] - alone[i], status)
 
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        if removed.shape[1] > _MOST_REMOVED:
-            return super().without_groups(removed, counts)
-        _, moves, status = self.without(removed)
-        return self.fitted_at(removed % self.n) + moves, status
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        if removed.width > _MOST_REMOVED:
+            return super().without(removed, at)
+        thetas, moves, status = self.optima(removed.rows, anywhere=at is not None)
+        change = None if at is None else (thetas - self.fit.theta.T) @ at.shared.T
+        return Predicted(self.fitted_at(removed.indices) + moves, status, change=change)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         moves = (singles.state[0][i] - self.fit.theta.T) @ self.design_at(self.data[0][rows]).T
         return jnp.where(singles.status[i][:, None] == 0, self.fitted_at(rows)[None] + moves, jnp.nan)
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return _Predictor(self, counts) if max(counts) <= _MOST_REMOVED else super().predictor(counts)
+    def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
+        design = self.design_at(X)
+        fitted = design[:, : len(self.model.coef)] @ self.model.coef + self.model.level
+        return Points(X, fitted, self.model.status, design)
 
     def fitted(self) -> Array:
         return self.fitted_at(jnp.arange(self.n))
@@ -168,12 +153,10 @@ class LassoRefits(Refits):
     def rounding(self) -> Array:
         return jnp.asarray(16 * jnp.finfo(self.fit.theta.dtype).eps, self.fit.theta.dtype)
 
-    def refit_cost(self) -> Work:
-        return self.group_cost(2)
-
-    def group_cost(self, width: int) -> Work:
+    def cost(self, width: int) -> Work:
         if width > _MOST_REMOVED:
-            return self.real_cost()
+            return super().cost(width)
+        width = max(width, 2)
         size, tile = len(self.downdate.screen) + width, _CHUNKS_IN_TILE * self._chunk(width)
         bends = width + 2 + min(size, self.n) // 4
         flops = bends * size * (bends + 100) + 2 * sum(factor.size for factor in self.downdate.gram)

@@ -1,18 +1,17 @@
 """The SVM's refits: solved from the full fit, and only where a removal can change the solution."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import Doubles, Refits, Singles, Work
-from jaxstab._contracts.predictor import Predictor
+from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.batching import map_where
 from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve
 from jaxstab._learners.svm.machine import Machine, by_class, margin_rounding
-from jaxstab._learners.svm.points import SVMPredictor
 from jaxstab._learners.svm.solver import Iterate, Solution
 from jaxstab._runtime.compilation import LIGHT
 from jaxstab._runtime.device import Device
@@ -103,20 +102,38 @@ class SVMRefits(Refits):
         margins, status = jax.lax.map(of_machine, (jnp.arange(len(self.full.signs)), self.full))
         return Doubles(by_class(margins[..., 0]), by_class(margins[..., 1]), jnp.max(status, axis=0))
 
-    def without_groups(self, removed: Array, counts: tuple[int, ...]) -> tuple[Array, Array]:
-        def of_machine(full: FullFit) -> tuple[Array, Array]:
-            needed = jnp.any(full.matters[removed % self.n] & (removed < self.n), axis=1)
-            same = full.margins[removed % self.n], jnp.broadcast_to(full.status, needed.shape)
-            return self._refit_where(full, needed, removed, _on_rows, same)
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        def of_machine(full: FullFit) -> Predicted:
+            def read(machine: Machine, solution: Solution, rows: Array) -> tuple[Any, ...]:
+                coef, offset = machine.parameters(solution)
+                moves = () if at is None else (coef - full.coef, offset - full.offset)
+                return *_on_rows(machine, solution, rows), *moves
 
-        margins, status = jax.lax.map(of_machine, self.full)
-        return by_class(margins), jnp.max(status, axis=0)
+            needed = jnp.any(full.matters[removed.indices] & removed.is_row, axis=1)
+            zeros = jnp.zeros((len(needed), self.n), full.coef.dtype)
+            unmoved = () if at is None else (zeros, zeros[:, 0])
+            same = full.margins[removed.indices], jnp.broadcast_to(full.status, needed.shape), *unmoved
+            held_out, status, *moves = self._refit_where(full, needed, removed.rows, read, same)
+            change = None if at is None else moves[0] @ at.shared + moves[1][:, None]
+            return Predicted(held_out, status, change=change)
+
+        found = jax.lax.map(of_machine, self.full)
+        held_out, change = jax.tree.map(by_class, (found.held_out, found.change))
+        return Predicted(held_out, jnp.max(found.status, axis=0), change=change)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         return by_class(_swap(singles.state.margins[i][:, :, rows]))
 
-    def predictor(self, counts: tuple[int, ...]) -> Predictor:
-        return SVMPredictor(self, counts)
+    def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
+        """The points share their kernel with the rows, of shape (rows, points)."""
+        learner: Any = self.learner
+        rows, origin = learner._read(self.X, self.y, None)
+        kernel = jax.vmap(lambda x: learner._similarities(x - origin, rows), out_axes=1)(X)
+        fitted = by_class(self.full.coef @ kernel + self.full.offset[:, None])
+        return Points(X, fitted, jnp.max(self.full.status), kernel)
+
+    def point_size(self, width: int) -> int:
+        return self.n
 
     def fitted(self) -> Array:
         return by_class(self.full.margins)
@@ -127,22 +144,18 @@ class SVMRefits(Refits):
     def preparation_flags(self) -> Flags:
         return self.flags
 
-    def refit_cost(self) -> Work:
+    def cost(self, width: int) -> Work:
         # Shapes cannot tell how many pairs need solving. This assumes that a quarter of the rows matter, and
         # counts a solve's many small steps by their measured time.
         flops = len(self.full.signs) * self.n * (2.0 * self.n + 6e3)
+        if width > 1:
+            fits = Device.current().tile_bytes // (width * self.n * self.machine.K.dtype.itemsize)
+            tile = max(1, min(self._chunk, fits))
+            return Work(tile, tile, 16 * flops + 1e3 * width * self.n)
         if not Device.current().is_cpu:
             return Work(self.n, 64 * self._chunk, flops)
-        return Work(
-            4 * _CPU_CHUNK, int(min(4096, max(256, 2e10 / flops))), flops, single_cost=4, options=LIGHT
-        )
-
-    def group_cost(self, width: int) -> Work:
-        tile = max(
-            1,
-            min(self._chunk, Device.current().tile_bytes // (width * self.n * self.machine.K.dtype.itemsize)),
-        )
-        return Work(tile, tile, 16 * self.refit_cost().pair_flops + 1e3 * width * self.n)
+        pairs = int(min(4096, max(256, 2e10 / flops)))
+        return Work(4 * _CPU_CHUNK, pairs, flops, single_cost=4, options=LIGHT)
 
 
 def _on_rows(machine: Machine, solution: Solution, rows: Array) -> tuple[Array, Array]:

@@ -15,10 +15,9 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, field, row_count, take
 from jaxstab._data.problem import Problem
 from jaxstab._inference.stability import measure_problem
-from jaxstab._refits.faults import _kinds, first_cause
+from jaxstab._refits.faults import _kinds, first_cause, loss_status, prediction_status
 from jaxstab._refits.job import Options
 from jaxstab._refits.once import computed_once
-from jaxstab._refits.sources import loss_status, prediction_status
 from jaxstab._results.confidence import weighted_norm
 from jaxstab._results.curves import beyond_rounding, loss_change
 from jaxstab._runtime.compilation import staged

@@ -110,7 +110,7 @@ def _deletion_plan(experiment: Experiment, rows: PyTree, pairs: Any) -> tuple[An
     """Which pairs a repeat's V_DEL uses, and about how many operations it takes."""
     n, total = experiment.n, math.comb(experiment.n, 2)
     sample = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), _shaped(rows, n))
-    each = experiment.learner.refits(*sample).refit_cost().pair_flops
+    each = experiment.learner.refits(*sample).cost(1).pair_flops
     if pairs == "auto":
         pairs = "all" if total * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
     return pairs, each * (n + (total if pairs == "all" else min(pairs, total)))

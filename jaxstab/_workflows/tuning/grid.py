@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jaxstab import losses
 from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner, fit_rows
+from jaxstab._contracts.metadata import Metadata
 from jaxstab._core.numerics import held, namespace, tie_width
 from jaxstab._core.parameters import float_parameters
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, plain_values
@@ -20,8 +21,9 @@ from jaxstab._core.tracing import is_concrete
 from jaxstab._core.weights import weighted_mean
 from jaxstab._data.problem import Problem, bind_loss
 from jaxstab._data.weights import require_taken
+from jaxstab._refits.candidates import scored
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import source_of
+from jaxstab._refits.singles import leave_each_out
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast
 
@@ -197,12 +199,14 @@ class OneOf(Learner):
 
 def estimate_of(problem: Problem) -> Array:
     """The leave-one-out estimate of its learner, or inf if that fails."""
-    for name in {"weights", "offset"} & problem.metadata.keys():
-        require_taken(problem.learner, name)
-    source = source_of(problem, Options(progress=False))
-    return namespace(source.losses).where(
-        source.flags.ok, weighted_mean(source.losses, source.weights), np.inf
-    )
+    found = scored(problem, leave_each_out(problem, Options(progress=False)))
+    return namespace(found.losses).where(found.flags.ok, weighted_mean(found.losses, found.weights), np.inf)
+
+
+def require_taken_by_all(learners: Iterable[Learner], metadata: Metadata) -> None:
+    """A grid may hold other learners than the one that the weights and the offset were offered to."""
+    for learner, name in itertools.product(learners, {"weights", "offset"} & metadata.keys()):
+        require_taken(learner, name)
 
 
 def first_best(estimates: Array) -> Array:

@@ -22,8 +22,9 @@ from jaxstab._core.weights import weighted_mean
 from jaxstab._data.problem import Problem
 from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.stability import measure_problem, plan_pairs
+from jaxstab._refits.candidates import scored
 from jaxstab._refits.job import Options, progress_bar
-from jaxstab._refits.singles import source_of
+from jaxstab._refits.singles import leave_each_out
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
@@ -72,8 +73,8 @@ class Goal(Module):
     def value(self, point: Array, problem: Problem, plan: Pairs | None) -> Array:
         problem = evolve(problem, learner=self.learner_at(problem.learner, point))
         if plan is None:
-            source = source_of(problem, self.options)
-            return unless_failed(source.flags.ok, weighted_mean(source.losses, source.weights), jnp.inf)
+            found = scored(problem, leave_each_out(problem, self.options))
+            return unless_failed(found.flags.ok, weighted_mean(found.losses, found.weights), jnp.inf)
         s = measure_problem(problem, DEFAULT_ORDERS, plan, None, self.options, reported=False)
         if isinstance(self.objective, str):
             return default_interval(s, self.delta).upper
@@ -134,7 +135,7 @@ def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | No
     """One plan for the whole search, or the objective would jump between steps."""
     if isinstance(goal.objective, str) and goal.objective == "estimate":
         return None
-    return plan_pairs(source_of(problem, goal.options), pairs, key)
+    return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
 
 
 @staged

@@ -19,6 +19,7 @@ from jaxstab._workflows.tuning.grid import (
     estimate_of,
     first_best,
     require_groups,
+    require_taken_by_all,
     tuning_loss,
 )
 
@@ -122,6 +123,7 @@ class HostTuned(_Around):
             grouping, _ = encode_groups(metadata["groups"], table.shape[0])
             require_groups(grouping.count, 2)
         candidates: list[Any] = list(self.grid.families(self.inner))
+        require_taken_by_all(candidates, metadata)
         if "targets" in metadata:
             candidates = [candidate.for_targets(metadata["targets"]) for candidate in candidates]
         given, dtype = {name: HostData(value) for name, value in metadata.items()}, working_dtype(())

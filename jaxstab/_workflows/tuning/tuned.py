@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.host import HostLearner
-from jaxstab._contracts.learner import Learner, fit_rows, float_dtype, requested
-from jaxstab._contracts.metadata import RowGroups
+from jaxstab._contracts.learner import Learner, fit_rows, float_dtype, overrides, requested
+from jaxstab._contracts.metadata import Metadata, RowGroups
 from jaxstab._contracts.wrapper import Wrapper
 from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve, field
@@ -15,7 +15,15 @@ from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem, check_learner_type
 from jaxstab._refits.job import Options
 from jaxstab._runtime.precision import cast
-from jaxstab._workflows.tuning.grid import Grid, GridModel, OneOf, fit_best, require_groups, tuning_loss
+from jaxstab._workflows.tuning.grid import (
+    Grid,
+    GridModel,
+    OneOf,
+    fit_best,
+    require_groups,
+    require_taken_by_all,
+    tuning_loss,
+)
 from jaxstab._workflows.tuning.objective import (
     Goal,
     as_names,
@@ -91,8 +99,7 @@ class Tuned(Wrapper):
 
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
-        learners = [self.learner] if self.grid is None else self.grid.families(self.learner)
-        return all(learner.symmetric for learner in learners) and self.objective == "estimate"
+        return all(learner.symmetric for learner in self._families) and self.objective == "estimate"
 
     @property
     def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -105,10 +112,35 @@ class Tuned(Wrapper):
         require_groups(groups.count, fewest)
         return Grouping.of_kept(groups)
 
+    @property
+    def _families(self) -> list[Learner]:
+        return [self.learner] if self.grid is None else list(self.grid.families(self.learner))
+
+    @property
+    def has_fit_weighted(self) -> bool:
+        """Masks serve only a search by the estimate: the pairs of a limit depend on the count of rows."""
+        by_estimate = isinstance(self.objective, str) and self.objective == "estimate"
+        inner = all(each.has_fit_weighted and "groups" not in each.fit_metadata for each in self._families)
+        return overrides(self, Learner.fit_weighted) and by_estimate and inner
+
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> TunedModel | GridModel:
+        require_taken_by_all(self._families, metadata)
+        return self._tune(X, y, metadata)
+
+    def fit_weighted(
+        self, X: PyTree, y: PyTree, weights: Array, groups: RowGroups | None = None, **metadata: Any
+    ) -> TunedModel | GridModel:
+        """One compilation then serves groups of every size."""
+        return self._tune(
+            X, y, {**metadata, "weights": weights} | ({} if groups is None else {"groups": groups})
+        )
+
+    def _tune(self, X: PyTree, y: PyTree, metadata: Metadata) -> TunedModel | GridModel:
         classes = self.classes if self.output == "value" else self.classes or self.class_count(y)
         learner, dtype = evolve(self.learner, classes=classes), np.dtype(float_dtype(X))
-        grouping, metadata = self._grouping(metadata.get("groups")), requested(learner, metadata)
+        grouping = self._grouping(metadata.get("groups"))
+        masks = {"weights": metadata["weights"]} if "weights" in metadata else {}
+        metadata = masks | requested(learner, metadata)
         loss = tuning_loss(self.loss, learner)
         problem = cast(Problem(learner, loss, X, y, dtype, Flags(), grouping, metadata=metadata), dtype)
         if self.grid is not None:
