@@ -456,8 +456,8 @@ def _rows_kept(removed: Array, size: int, n: int) -> Array:
     kept = jnp.arange(n - size, dtype=removed.dtype)
     # XLA sorts and searches slowly, and most refits lack one row or two.
     if len(removed) == size <= 2:
-        skips = [jnp.min(removed), jnp.max(removed) - 1][:size]
-        return kept + sum((kept >= skip).astype(kept.dtype) for skip in skips)
+        ends = [jnp.min(removed), jnp.max(removed) - 1][:size]
+        return kept + sum((kept >= end).astype(kept.dtype) for end in ends)
     skips = jnp.sort(removed)[:size] - jnp.arange(size, dtype=removed.dtype)
     return kept + jnp.searchsorted(skips, kept, side="right").astype(kept.dtype)
 

@@ -141,7 +141,7 @@ def _read_each(
             # Padding repeats the first row, so that it adds no NaN to a value or a gradient.
             is_row = rows < len(held_out)
             rows, after = (jnp.where(expand_to(is_row, x), x, x[:, :1]) for x in (rows, known(after)))
-        return Side(unit, rows, *take((y, held_out), rows), after, change, is_row)
+        return Side(unit, rows, take(y, rows), take(held_out, rows), after, change, is_row)
 
     j, i = (side(*each) for each in sides)
     predictions = [each.change if each.after is None else each.after for each in (j, i)]

@@ -105,17 +105,13 @@ def count_failures(failures: Array, causes: Array, tile: Tile, status: Array) ->
     """The counts of failed pairs for each unit and for each cause, with those of a list of pairs added."""
     units = jnp.concatenate([tile.i, tile.j])
 
-    def count(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def count(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         _, failures, causes = state
         failures = failures.at[units].add(jnp.tile(status != 0, 2).astype(failures.dtype))
         causes += jnp.stack(first_cause(status)).sum(axis=1, dtype=causes.dtype)
         return jnp.bool_(False), failures, causes
 
-    state: tuple[jax.Array, ...] = (
-        jnp.any(status != 0),
-        jnp.asarray(failures),
-        jax.lax.stop_gradient(causes),
-    )
+    state = (jnp.any(status != 0), jnp.asarray(failures), jax.lax.stop_gradient(jnp.asarray(causes)))
     # A CPU skips the scatter by a loop that runs once or never, since a cond would copy the carry. A GPU
     # would have to ask the host.
     state = (

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, take
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, known, take
 from jaxstab._refits.candidates import Candidate
 from jaxstab._refits.faults import mark_failed
 from jaxstab._refits.readings import Reading, Statistic, Units
@@ -121,12 +121,13 @@ class PairReading(PairStatistic):
         return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
 
     def _shares(self, side: Side) -> Array:
-        return jnp.where(side.is_row, self.reader.units.share[side.rows], 0)
+        return jnp.where(known(side.is_row), self.reader.units.share[side.rows], 0)
 
     def _change(self, side: Side, null: Array | None) -> Array:
         if not self.reader.statistics:
             return jnp.zeros(0, self.reader.units.share.dtype)
-        after = jax.vmap(self.reader._values, (None, 0, None, 0))(self.first.tie, side.after, null, side.y)
+        values = jax.vmap(self.reader._values, (None, 0, None, 0))
+        after = values(self.first.tie, known(side.after), null, side.y)
         changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
         return jnp.sum(changes if self.reader.units.plain else changes * self._shares(side)[:, None], axis=0)
 
@@ -154,7 +155,7 @@ class PairReading(PairStatistic):
         found = Readout(self._change(j, null), self._change(i, null), none, none, none)
         if reader.ranks or reader.keeps:
             scores_j, scores_i = (
-                jax.vmap(reader.reading.scores)(side.after).astype(none.dtype) for side in (j, i)
+                jax.vmap(reader.reading.scores)(known(side.after)).astype(none.dtype) for side in (j, i)
             )
         if reader.ranks:
             found = found._replace(contests=self._contests(j, i, scores_j, scores_i))

@@ -14,7 +14,7 @@ from jaxstab._refits.faults import BITS
 from jaxstab._refits.held_out import TileValues
 from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.pairs import Accumulator, count_failures, sum_over_pairs
-from jaxstab._refits.plans import Blocks, Tile, Tiling
+from jaxstab._refits.plans import Bands, Blocks, Tile, Tiling
 from jaxstab._refits.reader import FirstPass, PairReading, Reader, Readout
 from jaxstab._refits.stack import Family
 from jaxstab._results.moments import Pairs
@@ -158,9 +158,10 @@ class _Counting(Accumulator):
             return [tiling]
         entries = self.panel.learners * self.panel.readers[0].entries(self.panel.statistics)
         most = max(1, Device.current().tile_bytes // (8 * candidates.losses.dtype.itemsize * entries))
-        return [
-            evolve(tiling, size=min(tiling.size, math.isqrt(most) if isinstance(tiling, Blocks) else most))
-        ]
+        assert not isinstance(tiling, Bands)
+        if isinstance(tiling, Blocks):
+            most = math.isqrt(most)
+        return [evolve(tiling, size=min(tiling.size, most))]
 
     def empty(self, candidates: Candidates) -> Tally:
         zeros = namespace(candidates.losses).zeros

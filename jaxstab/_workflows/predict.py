@@ -124,7 +124,8 @@ def _jackknife(
             prepared, part, statistic(turn), request.options, "jackknife+"
         )
         require_class_scores(learner, at.fitted.shape[1:])
-        own = known(grouping).reduce(own, "max", initial=-np.inf) if request.whole_groups else own
+        if request.whole_groups:
+            own = known(grouping).reduce(known(own), "max", initial=-np.inf)
         flags |= fit_flags(at.status).where(flags.ok)
         flags |= single_flags(status).where(flags.ok)
         with np.errstate(all="ignore"):
