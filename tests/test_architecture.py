@@ -10,7 +10,8 @@ import jaxstab as js
 
 ROOT = pathlib.Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxstab"
-ROWS = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/architecture.md").read_text(encoding="utf-8"), re.M)
+PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+ROWS = re.findall(r"^\| (`.*?) \|", PAGE.partition("\n## ")[0], re.M)
 LAYER = {name: k for k, row in enumerate(ROWS) for name in re.findall(r"`(\w+)", row)}
 SPACES = [js, js.losses, js.kernels, js.plot, js.examples, js.datasets, js.extend, js.bounds]
 SPACES += [js.metrics, js.bounds.tools, js.bounds.published, js.bounds.kutin_niyogi]
@@ -45,6 +46,23 @@ def test_imports_run_one_way():
     graphlib.TopologicalSorter(graph).prepare()
     crossing = [(a, b) for a, used in graph.items() for b in used if folder(a) != folder(b)]
     assert [(a, b) for a, b in crossing if LAYER[folder(b)] >= LAYER[folder(a)]] == []
+
+
+def test_one_loop_visits_the_pairs():
+    callers = [
+        path.relative_to(PACKAGE).as_posix()
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("pairs_in", "PairJob")
+    ]
+    assert set(callers) == {"_refits/pairs.py"}
+
+
+def test_the_manuals_three_addresses_exist():
+    addresses = re.findall(r"`(?:\w+\.)?(\w+)`, in `([\w/]+\.py)`", PAGE)
+    assert len(addresses) == 3
+    for name, path in addresses:
+        assert re.search(rf"(def|class) {name}\(", (PACKAGE / path).read_text(encoding="utf-8"))
 
 
 def test_the_tests_mirror_the_package():
