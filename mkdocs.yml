@@ -46,6 +46,7 @@ nav:
       - bounds.md
   - Learners and data:
       - learners.md
+      - data.md
       - learners/pipelines.md
       - learners/glm.md
       - learners/wide.md

@@ -52,7 +52,13 @@ def examples(page):
 
 
 PAGES = [page.relative_to(ROOT).as_posix() for page in sorted(ROOT.glob("docs/**/*.md"))]
-QUICK_PAGES = ("docs/learners.md", "docs/extending.md", "docs/research.md", "docs/learners/pipelines.md")
+QUICK_PAGES = (
+    "docs/data.md",
+    "docs/learners.md",
+    "docs/extending.md",
+    "docs/research.md",
+    "docs/learners/pipelines.md",
+)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab._contracts.learner import (
@@ -54,7 +55,8 @@ class HostLearner(Learner):
         """The rows at these positions, of an array, a list or a frame."""
         if isinstance(table, list):
             return [table[row] for row in rows]
-        return getattr(table, "iloc", table)[rows]
+        table = nw.from_native(table, pass_through=True, allow_series=True)
+        return nw.to_native(table[rows], pass_through=True)
 
     def split_table(self, table: Any, kept: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
         """What `fit` gets for the rows `kept`, and what `predict` then gets for the rows `at`."""

@@ -1,36 +1,45 @@
-"""Data as people hold it, turned into arrays. pandas and polars are recognised without importing them."""
+"""Frames, series, arrays and lists as NumPy arrays. narwhals reads pandas, polars and Arrow."""
 
-from typing import Any
+import functools
+import numbers
+from typing import Any, NamedTuple
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import dependencies
 
-from jaxstab._core.pytree import Array, PyTree
+from jaxstab._core.pytree import Array, PyTree, is_float
 from jaxstab._core.wording import RowsError
+from jaxstab._data.text import refuse_numbers_as_text
 
-_TO_CONVERT = "Convert or encode it (one-hot, for categories), or drop it."
+TO_CONVERT = "Convert it, or drop it."
 
 
-def is_frame(data: Any) -> bool:
-    return hasattr(data, "columns") and hasattr(data, "to_numpy")
+def as_narwhals(data: Any) -> Any:
+    """A frame or series of any library as narwhals', and other data as it is."""
+    pandas, arrow = dependencies.get_pandas(), dependencies.get_pyarrow()
+    # narwhals takes no bare arrays, and misses the order of an Arrow dictionary within pandas.
+    if pandas and isinstance(getattr(data, "dtype", None), pandas.ArrowDtype):
+        data = arrow.array(data)
+    if pandas and isinstance(data, pandas.api.extensions.ExtensionArray):
+        data = pandas.Series(data)
+    elif arrow and isinstance(data, arrow.Array):
+        data = arrow.chunked_array([data])
+    elif arrow and isinstance(data, arrow.RecordBatch):
+        data = arrow.table(data)
+    if dependencies.is_into_dataframe(data) or dependencies.is_into_series(data):
+        return nw.from_native(data, allow_series=True)
+    return data
 
 
 def column_names(data: Any) -> list[Any] | None:
-    return list(data.columns) if is_frame(data) else None
-
-
-def is_plain_frame(data: Any) -> bool:
-    """A pandas frame of one NumPy float type, which need not be read column by column."""
-    kinds = set(data.dtypes) if is_frame(data) and hasattr(data, "iloc") else set()
-    return len(kinds) == 1 and all(isinstance(kind, np.dtype) and kind in ("f4", "f8") for kind in kinds)
-
-
-def frame_columns(frame: Any) -> list[Any]:
-    return [column for _, column in frame.items()] if hasattr(frame, "iloc") else frame.get_columns()
+    frame = as_narwhals(data)
+    return frame.columns if isinstance(frame, nw.DataFrame) else None
 
 
 def column_position(column: Any, names: list[Any] | None, count: int) -> int:
-    """Of a column given by name or by position."""
+    """The position of a column given by name or by position."""
     if names is not None and column in names:
         return names.index(column)
     if not isinstance(column, str) and column in range(-count, count):
@@ -47,82 +56,171 @@ def is_pytree(data: Any) -> bool:
     return not jax.tree_util.all_leaves([data])
 
 
-def raw_values(data: Any, name: str) -> Array:
-    """An array of whatever the data holds: numbers, text or objects."""
+def is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+class Column(NamedTuple):
+    """A column's values, with None for a gap among objects, and the `order` of ordered categories."""
+
+    where: str
+    values: Array
+    is_categorical: bool = False
+    order: tuple[Any, ...] = ()
+
+    @property
+    def is_text(self) -> bool:
+        if self.values.dtype == object:
+            return any(isinstance(value, str | bytes) for value in self.values.flat)
+        return self.values.dtype.kind in "US"
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether it is text whose type does not vouch for its labels."""
+        return not self.is_categorical and self.is_text
+
+    @property
+    def has_labels(self) -> bool:
+        return self.is_categorical or self.is_text
+
+    @property
+    def gaps(self) -> Array:
+        """Where values are missing. Some readers give blank text for an empty cell."""
+        if self.values.dtype.kind in "OU":
+            return np.array([each is None or not str(each).strip() for each in self.values.tolist()], bool)
+        return self.values != self.values
+
+    def numbers(self, remedy: str = TO_CONVERT) -> Array:
+        """The values as real numbers, with NaN for a gap."""
+        values = self.values
+        if values.dtype.kind in "biu" or is_float(values):
+            return values
+        if self.is_text:
+            refuse_numbers_as_text(values.ravel(), self.where)
+            what, odd = "text", next(each for each in values.flat if isinstance(each, str | bytes))
+        else:
+            odd = next((each for each in values.flat if not _is_real(each)), None)
+            if odd is None:
+                return values.astype(float)
+            what, remedy = f"{type(odd).__name__} values", TO_CONVERT
+        raise ValueError(
+            f"{self.where} holds {what}, such as {str(odd)!r}, where real numbers are needed. {remedy}"
+        )
+
+
+def _is_real(value: Any) -> bool:
+    is_number = isinstance(value, numbers.Number | np.bool_ | None)
+    return is_number and not isinstance(value, complex | np.complexfloating | np.timedelta64)
+
+
+def _read_series(series: nw.Series, where: str) -> Column:
+    if series.dtype.is_float():
+        return Column(where, series.to_numpy())
+    # Gaps are put back last: converted with them, integers lose digits and a dictionary's gaps become labels.
+    gaps = series.is_null().to_numpy()
+    present = series.drop_nulls() if gaps.any() else series
+    values = present.to_numpy()
+    if getattr(series.dtype, "time_zone", None):
+        values = np.array(present.to_list(), object)
+    if values.ndim > 1:
+        raise ValueError(f"{where} holds arrays. Give each of their entries a column.")
+    if gaps.any():
+        padded = np.full(len(gaps), None, values.dtype if values.dtype.kind in "fmM" else object)
+        padded[~gaps] = values
+        values = padded
+    return Column(where, values, series.dtype in (nw.Categorical, nw.Enum), _stated_order(series))
+
+
+def _stated_order(series: nw.Series) -> tuple[Any, ...]:
+    if isinstance(series.dtype, nw.Enum):
+        return series.dtype.categories
+    if series.implementation.is_pyarrow() and nw.is_ordered_categorical(series):
+        return tuple(series.cat.get_categories().to_numpy())
+    return ()
+
+
+def _is_gap(value: Any) -> bool:
+    pandas = dependencies.get_pandas()
+    return (pandas and value is pandas.NA) or bool(value != value)
+
+
+def _read_array(data: Any, name: str) -> Array:
     if isinstance(data, jax.core.Tracer):
         return data
+    if isinstance(data, str) and name != "X":
+        raise ValueError(
+            f"{name} takes a column, not its name. Pass {name}=frame[{data!r}], and X without that column: "
+            f"frame.drop(columns={data!r}) in pandas."
+        )
     if hasattr(data, "toarray"):
         raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
     if np.ma.is_masked(data):
         rows = np.flatnonzero(np.ma.getmaskarray(data).reshape(len(data), -1).any(axis=1))
         raise RowsError(f"{name} has masked values in {{rows}}. Drop or impute them first.", rows)
     try:
-        # An Arrow array's own `to_numpy` refuses whatever needs a copy, as text does.
-        is_arrow = type(data).__module__.startswith("pyarrow")
-        values = np.asarray(data.to_numpy() if hasattr(data, "to_numpy") and not is_arrow else data)
+        values = np.asarray(data)
     except jax.errors.TracerArrayConversionError:
         return jax.numpy.asarray(data)
     except ValueError as error:
         raise ValueError(f"The rows of {name} differ in length.") from error
     if values.ndim == 0:
         raise ValueError(f"{name} must have one entry for each row; got {data!r}.")
-    if values.dtype.kind == "T" or (values.dtype.kind in "US" and isinstance(data, list | tuple)):
-        # Among text, NumPy turns a NaN into "nan".
+    if values.dtype.kind in "OUST":
+        # Among text, NumPy turns numbers and NaN into text too.
         objects = np.array(data, object)
-        return objects if any(map(is_missing, objects.ravel())) else values
+        if values.dtype.kind in "OT" or not all(isinstance(each, str | bytes) for each in objects.flat):
+            return np.where(np.vectorize(_is_gap, [bool])(objects), None, objects)  # type: ignore[call-overload]
     return values
 
 
-def is_missing(value: Any) -> bool:
-    # pandas' NA has no truth value, so it is known by name.
-    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+def _converts_whole(frame: nw.DataFrame) -> bool:
+    """Whether a frame holds only numbers, whose common type is the one that `side_by_side` would give."""
+    types = set(frame.schema.dtypes())
+    return (len(types) == 1 or nw.Float64 in types) and all(t.is_float() or t.is_integer() for t in types)
 
 
-def is_text(values: Array) -> bool:
-    if values.dtype.kind == "O":
-        return any(isinstance(value, str | bytes) for value in values.ravel())
-    return values.dtype.kind in "UST"
+class Table:
+    """A frame, series, array or list of rows. `whole` holds its values, if one array can."""
 
+    def __init__(self, data: Any, name: str) -> None:
+        self.source = as_narwhals(data)
+        self.name = name
+        self.names = column_names(self.source)
+        self.whole: Column | None = None
+        if isinstance(self.source, nw.Series) and self.source.dtype != nw.Array:
+            self.whole = _read_series(self.source, name)
+        elif self.names is None:
+            self.whole = Column(name, _read_array(data, name))
+        elif not self.names:
+            self.whole = Column(name, np.empty((len(self.source), 0), np.int32))
+        elif _converts_whole(self.source):
+            self.whole = Column(name, np.ascontiguousarray(self.source.to_numpy()))
 
-def as_numbers(values: Array, where: str, remedy: str = _TO_CONVERT) -> Array:
-    """Real numbers, with missing values as NaN."""
-    if values.dtype.kind in "biuf" or jax.numpy.issubdtype(values.dtype, jax.numpy.floating):
-        return values
-    if values.dtype.kind == "O" and not is_text(values):
-        try:
-            return np.reshape([np.nan if is_missing(v) else float(v) for v in values.ravel()], values.shape)
-        except (TypeError, ValueError):
-            pass
-    example = next((value for value in values.ravel() if _is_no_number(value)), values.ravel()[0])
-    what = "text" if is_text(values) else f"{type(example).__name__} values"
-    raise ValueError(
-        f"{where} holds {what}, such as {str(example)!r}, where real numbers are needed. "
-        + (remedy if what == "text" else "Convert it, or drop it.")
-    )
+    def _where(self, k: int) -> str:
+        return f"Column {self.names[k] if self.names else k!r} of {self.name}"
 
+    @functools.cached_property
+    def columns(self) -> list[Column]:
+        if self.whole is None or self.names:
+            return [_read_series(each, self._where(k)) for k, each in enumerate(self.source.iter_columns())]
+        values = self.whole.values
+        if values.ndim == 1:
+            return [self.whole]
+        if values.ndim > 2:
+            raise ValueError(f"{self.name} must be a table of rows and columns; it has shape {values.shape}.")
+        return [Column(self._where(k), values[:, k]) for k in range(values.shape[1])]
 
-def _is_no_number(value: Any) -> bool:
-    try:
-        return not is_missing(value) and (np.iscomplexobj(value) or float(value) is None)
-    except (TypeError, ValueError):
-        return True
+    @property
+    def parts(self) -> list[Column]:
+        """The values in as few arrays as they allow."""
+        return self.columns if self.whole is None else [self.whole]
 
-
-def as_table(data: Any, name: str, remedy: str = _TO_CONVERT) -> Array:
-    """One numeric array, whose first axis runs over rows."""
-    if is_plain_frame(data):
-        return np.ascontiguousarray(data.to_numpy())
-    if is_frame(data):
-        columns = [
-            as_numbers(raw_values(column, name), f"Column {label!r} of {name}", remedy)
-            for label, column in zip(data.columns, frame_columns(data), strict=True)
-        ]
-        return side_by_side(columns) if columns else np.empty((len(data), 0), np.int32)
-    values = raw_values(data, name)
-    if values.dtype.kind in "OUST" and values.ndim == 2:
-        values = np.array(data, object)  # a list that mixes numbers and text would become all text
-        return side_by_side([as_numbers(c, f"Column {k} of {name}", remedy) for k, c in enumerate(values.T)])
-    return as_numbers(values, name, remedy)
+    def numbers(self, remedy: str = TO_CONVERT) -> Array:
+        """One numeric array, whose first axis runs over rows."""
+        whole = self.whole
+        if whole is not None and (whole.values.ndim != 2 or whole.values.dtype.kind not in "OUS"):
+            return whole.numbers(remedy)
+        return side_by_side([column.numbers(remedy) for column in self.columns])
 
 
 def side_by_side(columns: list[Array]) -> Array:
@@ -132,20 +230,18 @@ def side_by_side(columns: list[Array]) -> Array:
 
 
 def _as_pytree(data: Any, name: str) -> PyTree:
-    return jax.tree_util.tree_map_with_path(
-        lambda path, leaf: as_table(leaf, name + jax.tree_util.keystr(path)),
-        data,
-        is_leaf=lambda node: isinstance(node, list),
+    return jax.tree.map_with_path(
+        lambda path, leaf: Table(leaf, name + jax.tree_util.keystr(path)).numbers(), data, is_leaf=is_list
     )
 
 
-def as_inputs(X: Any, remedy: str = _TO_CONVERT) -> PyTree:
+def as_inputs(X: Any, remedy: str = TO_CONVERT) -> PyTree:
     """X as an array of at least two axes, or as a pytree of arrays."""
     if X is None:
         raise ValueError("X is None. Pass the rows as X; it is y that may be None.")
     if is_pytree(X):
         return _as_pytree(X, "X")
-    table = as_table(X, "X", remedy)
+    table = (X if isinstance(X, Table) else Table(X, "X")).numbers(remedy)
     if 0 in table.shape[1:]:
         # A column of zeros tells a learner just as little, and spares each the case of an empty array.
         return np.zeros((len(table), 1), table.dtype)
@@ -157,10 +253,8 @@ def squeeze_column(values: Array) -> Array:
 
 
 def as_targets(y: Any) -> PyTree:
-    if y is None:
-        return None
     if isinstance(y, np.ndarray) and y.dtype.names:
         y = {name: y[name] for name in y.dtype.names}
     elif hasattr(y, "toarray"):
         y = y.toarray()
-    return _as_pytree(y, "y") if is_pytree(y) else squeeze_column(as_table(y, "y"))
+    return _as_pytree(y, "y") if is_pytree(y) else squeeze_column(Table(y, "y").numbers())

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab._contracts.learner import Learner
-from jaxstab._data.arrays import as_inputs, column_names, column_position, is_frame, is_pytree, raw_values
+from jaxstab._data.arrays import Table, as_narwhals, column_position, is_pytree
 from jaxstab._data.problem import Problem, prepare
 
 
@@ -22,24 +23,21 @@ def _positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
     return [column_position(column, names, count) for column in columns]
 
 
-def _as_columns(X: Any) -> Any:
-    """X in a form whose columns can be indexed. Text stays, since the learner may take it."""
-    if is_frame(X):
-        return X
-    if X is None or is_pytree(X) or raw_values(X, "X").dtype.kind not in "OUST":
-        return as_inputs(X)
-    return np.array(X, object).reshape(len(X), -1)
-
-
 def choose_columns(X: Any, columns: Any) -> Any:
     """Columns by name, position, slice or mask; None keeps all."""
     if columns is None:
         return X
     if isinstance(X, dict):
         return {name: X[name] for name in columns}
-    table = _as_columns(X)
-    positions = _positions(columns, column_names(table), table.shape[1])
-    return table.iloc[:, positions] if hasattr(table, "iloc") else table[:, positions]
+    if is_pytree(X):
+        raise ValueError("columns needs X as one table, or as a dict.")
+    frame = as_narwhals(X)
+    if isinstance(frame, nw.DataFrame):
+        positions = _positions(columns, frame.columns, frame.shape[1])
+        return frame[:, positions].to_native() if positions else np.empty((len(frame), 0), np.int32)
+    values = Table(X, "X").parts[0].values
+    values = values[:, None] if values.ndim == 1 else values
+    return values[:, _positions(columns, None, values.shape[1])]
 
 
 def prepare_each(

@@ -28,12 +28,6 @@ LONE_CLASS = Kind(
     "Merge rare classes, or collect more of them.",
     fails=False,
 )
-GROUPS_DROPPED = Kind(
-    "groups-dropped",
-    "A learner that uses the groups is not given them, since a fit around it has no such argument",
-    "Write that fit as fit(self, X, y, **metadata), and hand the metadata on.",
-    fails=False,
-)
 # Advice that says nothing about a single fit.
 ABOUT_REFITS = (LONE_CLASS, DUPLICATES)
 # Rounding may blur a column by this share of its spread.

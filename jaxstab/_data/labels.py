@@ -1,5 +1,7 @@
 """Class labels and groups, encoded once on the host."""
 
+import datetime
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,19 +10,47 @@ import numpy as np
 
 from jaxstab._core.pytree import Array, plain_values
 from jaxstab._core.wording import RowsError, label_text
-from jaxstab._data.arrays import is_missing, raw_values, squeeze_column
+from jaxstab._data.arrays import Column, Table, is_pytree
 from jaxstab._data.grouping import Grouping
+from jaxstab._data.text import refuse_numbers_as_text, refuse_respelled
 
 
-def _one_per_row(data: Any, name: str) -> Array:
-    values = squeeze_column(raw_values(data, name))
-    if values.ndim != 1:
-        raise ValueError(f"{name} must hold one label for each row; it has shape {values.shape}.")
-    if isinstance(values, np.ndarray) and values.dtype.kind in "OfmM":
-        missing = [is_missing(v) for v in values] if values.dtype == object else ~np.isfinite(values)
-        if np.any(missing):
+def _portable(label: Any) -> Any:
+    """A label in the form that it keeps in every precision of floats and every unit of time."""
+    if isinstance(label, float | np.floating) and label % 1:
+        return float(np.float32(label))
+    if isinstance(label, datetime.date | np.datetime64) and not getattr(label, "tzinfo", None):
+        return 1000 * int(np.datetime64(label, "us").astype(np.int64))
+    if isinstance(label, datetime.timedelta | np.timedelta64):
+        return 1000 * int(np.timedelta64(label, "us").astype(np.int64))
+    return label
+
+
+def codes_of(values: Array, labels: Sequence[Any]) -> Array:
+    """Each value's position among the labels, or −1."""
+    if isinstance(values, jax.core.Tracer):
+        matches = jnp.stack([values == label for label in labels], axis=1)
+        return jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), -1).astype(jnp.int32)
+    exact = {label: k for k, label in enumerate(labels)}
+    near = {_portable(label): k for k, label in enumerate(labels)}
+    codes = [exact[each] if each in exact else near.get(_portable(each), -1) for each in plain_values(values)]
+    return np.array(codes, np.int32)
+
+
+def is_text(y: Any) -> bool:
+    return not is_pytree(y) and any(column.is_text for column in Table(y, "y").parts)
+
+
+def _one_per_row(data: Any, name: str) -> Column:
+    columns = Table(data, name).columns
+    if len(columns) != 1:
+        raise ValueError(f"{name} must hold one label for each row; it has {len(columns)} columns.")
+    column, values = columns[0], columns[0].values
+    if isinstance(values, np.ndarray):
+        missing = ~np.isfinite(values) if values.dtype.kind == "f" else column.gaps
+        if missing.any():
             raise RowsError(f"{name} has no usable label in {{rows}}.", np.flatnonzero(missing))
-    return values
+    return column
 
 
 def _distinct(values: Array, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -40,7 +70,8 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
     """Codes 0..K−1 and the K labels. A traced label that is no class becomes −1."""
     if y is None:
         raise ValueError("A classifier needs labels, but y is None.")
-    values = _one_per_row(y, "y")
+    column = _one_per_row(y, "y")
+    values = column.values
     if classes is not None:
         classes = tuple(range(classes) if np.ndim(classes) == 0 else _as_those_of(values, classes))
         if len(classes) < 2 or len(set(classes)) < len(classes):
@@ -51,8 +82,7 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
                 "y is traced, so its labels cannot be read. Pass their values, as in classes=(0, 1), "
                 "or close over y instead of passing it through jit, vmap or grad."
             )
-        matches = jnp.stack([values == label for label in classes], axis=1)
-        return jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), -1).astype(jnp.int32), classes
+        return codes_of(values, classes), classes
     distinct, codes = _distinct(values, "y")
     seen = plain_values(distinct)
     if classes is None:
@@ -63,19 +93,30 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
                 f"y looks continuous ({len(seen)} values, not all whole), but this learner is a classifier. "
                 "Use a regressor, or list the labels in classes=."
             )
-        return codes, tuple(seen)
-    if unknown := [k for k, label in enumerate(seen) if label not in classes]:
-        message = f"y holds {label_text(seen[unknown[0]])} in {{rows}}, which is not among classes={classes}."
-        raise RowsError(message, np.flatnonzero(codes == unknown[0]))
-    return np.asarray([classes.index(label) for label in seen], np.int32)[codes], classes
+        if column.is_plain_text:
+            opt_in = "list them in classes=, or give y a categorical type"
+            if len(seen) > 2 and not all(str(label).lstrip("+-").isdigit() for label in seen):
+                refuse_numbers_as_text(values, "y", f"If these are classes, {opt_in}.")
+            refuse_respelled(values, "y", opt_in)
+        if not column.order:
+            return codes, tuple(seen)
+        classes = tuple(seen[k] for k in np.argsort(codes_of(distinct, column.order)))
+    codes = codes_of(distinct, classes)[codes]
+    if (codes < 0).any():
+        label = values[codes.argmin()]
+        message = f"y holds {label_text(label)} in {{rows}}, which is not among classes={classes}."
+        raise RowsError(message, np.flatnonzero(values == label))
+    return codes, classes
 
 
-def encode_groups(groups: Any, n: int) -> tuple[Grouping, np.ndarray]:
+def encode_groups(groups: Any, n: int, *, check_spelling: bool = False) -> tuple[Grouping, np.ndarray]:
     """The groups and their labels, both in the labels' sorted order."""
-    values = _one_per_row(groups, "groups")
-    if isinstance(values, jax.core.Tracer):
+    column = _one_per_row(groups, "groups")
+    if isinstance(column.values, jax.core.Tracer):
         raise ValueError("groups fixes array shapes, so it cannot be traced. Close over it instead.")
-    if len(values) != n:
-        raise ValueError(f"groups has {len(values)} entries, but X has {n} rows.")
-    labels, codes = _distinct(values, "groups")
+    if len(column.values) != n:
+        raise ValueError(f"groups has {len(column.values)} entries, but X has {n} rows.")
+    labels, codes = _distinct(column.values, "groups")
+    if check_spelling and column.is_plain_text:
+        refuse_respelled(column.values, "groups", "give groups a categorical type, or number them")
     return Grouping.of(codes), labels

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.host import HostLearner
+from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, is_float, row_count
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.arrays import as_targets, column_names
-from jaxstab._data.index import alignment_flags, naming_rows, row_labels
+from jaxstab._data.index import naming_rows, require_aligned, row_labels
 from jaxstab._data.labels import encode_labels
 from jaxstab._data.problem import Problem, _require_finite, _to_floats, clean_inputs
+from jaxstab._data.tables import Schema
 from jaxstab._data.weights import clean_offset, read_row_weights
 
 NEW_NOT_FINITE = Kind("data-not-finite", "The new rows hold NaN or infinity", "Drop or impute them.")
@@ -30,17 +32,25 @@ def _in(name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
+        if name == "X":
+            raise
         raise ValueError(f"In {name}: {error}") from error
 
 
+def read_new_rows(learner: Learner, schema: Schema, X: Any, dtype: np.dtype, name: str = "X") -> PyTree:
+    """The one reader of rows to predict on, for a learner whose sample had this `schema`."""
+    if X is None:
+        raise ValueError(f"{name} is None. Pass the rows to predict on.")
+    X = schema.select(X, name)
+    with _in(name):
+        points = clean_inputs(learner, X, dtype)
+    if not isinstance(learner, HostLearner):
+        schema.require_shapes(points, X, name)
+    return points
+
+
 def _like(new: PyTree, sample: PyTree, name: str, gaps: bool = False) -> tuple[PyTree, Flags]:
-    """`new` in the types of the sample, whose rows it must resemble. With `gaps` it may hold NaN."""
-    found, wanted = (jax.tree.map(lambda leaf: list(leaf.shape[1:]), each) for each in (new, sample))
-    if found != wanted:
-        raise ValueError(
-            f"A row of {name} has shape {found}, but one of the sample has {wanted}. "
-            f"Pass a single row as {name}[None]."
-        )
+    """`new` in the types of the sample. With `gaps` it may hold NaN."""
     if len({len(leaf) for leaf in jax.tree.leaves(new)}) > 1:
         raise ValueError(f"The parts of {name} differ in length.")
     flags = Flags()
@@ -59,16 +69,10 @@ def _as_one(flags: Flags) -> Flags:
     return Flags(tuple(kinds), tuple(namespace(mask).any(mask, keepdims=True) for mask in flags.masks))
 
 
-def read_points(problem: Problem, X: Any, X_new: Any, offset: Any, suffix: str) -> tuple[PyTree, Flags]:
-    """The arguments `X_<suffix>` and `offset_<suffix>`, where X is the sample's as the user passed it."""
+def read_points(problem: Problem, X_new: Any, offset: Any, suffix: str) -> tuple[PyTree, Flags]:
+    """The arguments `X_<suffix>` and `offset_<suffix>`."""
     name, flags = f"X_{suffix}", Flags()
-    if X_new is None:
-        raise ValueError(f"{name} is None. Pass the rows to predict on.")
-    before, now = column_names(X), column_names(X_new)
-    if before and now and before != now:
-        raise ValueError(f"X has the columns {before}, but {name} has {now}.")
-    with _in(name):
-        points = clean_inputs(problem.learner, X_new, problem.dtype)
+    points = read_new_rows(problem.learner, problem.schema, X_new, problem.dtype, name)
     if not row_count(points):
         raise ValueError(f"{name} has no rows.")
     if not isinstance(problem.learner, HostLearner):
@@ -88,14 +92,14 @@ class Validation(NamedTuple):
 
 
 def read_validation(
-    problem: Problem, X: Any, X_valid: Any, y_valid: Any, weights: Any, offset: Any
+    problem: Problem, X_valid: Any, y_valid: Any, weights: Any, offset: Any
 ) -> tuple[Validation, Flags]:
-    points, flags = read_points(problem, X, X_valid, offset, "valid")
+    points, flags = read_points(problem, X_valid, offset, "valid")
     if (y_valid is None) != (problem.y is None):
         raise ValueError("y and y_valid must both be given, or both be None.")
-    flags |= _as_one(
-        alignment_flags(X_valid=X_valid, y_valid=y_valid, weights_valid=weights, offset_valid=offset)
-    )
+    require_aligned(X_valid=X_valid, y_valid=y_valid, weights_valid=weights, offset_valid=offset)
+    schema = problem.target_schema
+    y_valid = schema.select(y_valid, "y_valid")
     with _in("y_valid"), naming_rows(row_labels(X=X_valid, y=y_valid)):
         if problem.learner.classes is not None:
             targets, _ = encode_labels(y_valid, problem.learner.classes)
@@ -104,6 +108,7 @@ def read_validation(
             targets = _to_floats(as_targets(y_valid), problem.dtype)
             _require_finite(targets, "y", column_names(y_valid))
         problem.learner.require_targets(targets)
+    schema.require_shapes(targets, y_valid, "y_valid")
     targets, more = _like(targets, problem.y, "y_valid")
     if targets is not None and row_count(targets) != row_count(points):
         raise ValueError(

@@ -10,25 +10,17 @@ from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import OUTPUTS, Learner, overrides, requested
 from jaxstab._contracts.metadata import Metadata, RowNumbers
 from jaxstab._contracts.table import MixedTable
-from jaxstab._contracts.wrapper import Wrapper
 from jaxstab._core.flags import Flagged, Flags, rows_shown, worded
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_float, row_count, take
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_float, row_count
 from jaxstab._core.tracing import is_concrete, is_tracing
 from jaxstab._core.wording import Wording
 from jaxstab._data import checks
-from jaxstab._data.arrays import (
-    as_inputs,
-    as_targets,
-    column_names,
-    is_pytree,
-    is_text,
-    raw_values,
-)
+from jaxstab._data.arrays import as_inputs, as_targets, column_names, is_pytree
 from jaxstab._data.duplicates import DUPLICATES, duplicate_flags
 from jaxstab._data.grouping import Grouping
-from jaxstab._data.index import alignment_flags, naming_rows, row_labels
-from jaxstab._data.labels import encode_groups, encode_labels
-from jaxstab._data.tables import label_flags, numbers_in, read_new_rows, read_table
+from jaxstab._data.index import naming_rows, require_aligned, row_labels
+from jaxstab._data.labels import encode_groups, encode_labels, is_text
+from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
 from jaxstab._data.weights import (
     Weights,
     as_weights,
@@ -62,8 +54,10 @@ class Problem(Module):
     metadata: Metadata = field(static=False, default_factory=dict)
     # Sampling weights that the fit is not to see.
     risk_weights: Array | None = None
-    # The user's name for each unit, or None. It is no field, so that no stage is compiled for it.
+    # These are no fields, so that no stage is compiled for them. `labels` names each unit, or is None.
     labels: ClassVar[Any] = None
+    schema: ClassVar[Schema]
+    target_schema: ClassVar[Schema]
 
     def named(self, result: _F, *others: "Problem") -> _F:
         """A finished result, whose messages name the user's own rows or groups. `others` had a part in it."""
@@ -133,17 +127,14 @@ def bind_loss(loss: Any, learner: Learner) -> Loss:
 def _asks_for_labels(learner: Learner, loss: Any, y: Any, classes: Any) -> bool:
     if isinstance(loss, ZeroOne) or (isinstance(loss, Loss) and "value" not in loss._reads):
         return True
-    return not (classes is learner.classes is None) or (
-        y is not None and not is_pytree(y) and is_text(raw_values(y, "y"))
-    )
+    return not (classes is learner.classes is None) or is_text(y)
 
 
 def _has_labels(learner: Learner, loss: Loss | None, y: Any) -> bool:
     if learner.output != "value" or learner.classes is not None:
         return True
     # A learner of values keeps numeric labels as they are, since it predicts them as they are.
-    may_be_text = isinstance(loss, ZeroOne) and y is not None and not is_pytree(y)
-    return may_be_text and is_text(raw_values(y, "y"))
+    return isinstance(loss, ZeroOne) and is_text(y)
 
 
 def _to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
@@ -191,23 +182,31 @@ def _metadata(learner: Learner, n: int, y: Any, grouping: Grouping | None, group
         offered["rows"] = HostData(np.arange(n)) if is_host else RowNumbers.of_all(n)
     if grouping is not None:
         offered["groups"] = HostData(group_labels[grouping.codes]) if is_host else grouping.row_groups
-    if isinstance(learner, HostLearner) and y is not None and not is_pytree(y):
+    if isinstance(learner, HostLearner) and not is_pytree(y):
         offered["targets"] = HostData(y if hasattr(y, "shape") else np.asarray(y))
     return requested(learner, offered)
 
 
-def _drops_groups(learner: Learner) -> bool:
-    if "groups" in learner.fit_metadata and not requested(learner, {"groups": None}):
-        return True
-    return isinstance(learner, Wrapper) and _drops_groups(learner.learner)
+def _require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
+    """A fit that missed the groups would tune on rows of the group that it scores."""
+    if barrier is None and not requested(learner, {"groups": None}):
+        barrier = learner
+    if barrier is not None and "groups" in learner.fit_metadata:
+        raise ValueError(
+            f"{barrier.printed_name} drops the groups, which a fit within it needs. Write its fit as "
+            'fit(self, X, y, **metadata), hand the metadata on, and list "groups" in its fit_metadata.'
+        )
+    for part in jax.tree.leaves(vars(learner), is_leaf=lambda node: isinstance(node, Learner)):
+        if isinstance(part, Learner):
+            _require_groups_reach(part, barrier)
 
 
 def clean_inputs(learner: Learner, X: Any, dtype: np.dtype) -> PyTree:
-    """New rows to predict on, read as `prepare` reads X."""
+    """Rows with the sample's columns, read as `prepare` read X."""
     if isinstance(learner, HostLearner):
         return HostData(learner.read_table(X))
     with naming_rows(row_labels(X=X)), transfers_meant():
-        inputs = _to_floats(read_new_rows(X, learner.intake, learner._layout), dtype)
+        inputs = _to_floats(read_table_like(X, learner.intake, learner._layout), dtype)
         numbers, names = numbers_in(inputs, column_names(X), learner.intake)
         _require_finite(numbers, "X", names)
     return inputs
@@ -237,50 +236,29 @@ def prepare(
     if overrides(learner, Learner.for_labels) and _asks_for_labels(learner, loss, y, classes):
         learner = learner.for_labels()
     weights = as_weights(weights)
-    if weights is not None and weights.kind == "frequency":
-        options = {"classes": classes, "dtype": dtype, "fewest": fewest, "by_row": by_row}
-        return _prepare_copies(learner, X, y, loss, weights.values, groups, offset, options)
+    require_aligned(X=X, y=y, groups=groups, weights=weights and weights.values, offset=offset)
     labels = row_labels(X=X, y=y, groups=groups)
+    are_copies = weights is not None and weights.kind == "frequency"
+    if weights is not None and are_copies:
+        with naming_rows(labels):
+            copies, n = copies_of_rows(weights.values)
+            X = repeated(X, "X", copies, n, learner)
+            y = repeated(y, "y", copies, n)
+            groups = repeated(groups, "groups", copies, n)
+            offset = repeated(offset, "offset", copies, n)
+        labels = copies.tolist() if labels is None else labels[copies]
+        weights = None
     warn_of_new_copies((learner, loss))
     with naming_rows(labels), transfers_meant():
         problem = _read(learner, X, y, loss, groups, classes, dtype, fewest, by_row)
         if weights is not None or offset is not None:
-            problem = _with_weights_and_offset(problem, X, y, weights, offset, fewest)
+            problem = _with_weights_and_offset(problem, weights, offset, fewest)
+    if are_copies:
+        problem = evolve(problem, flags=problem.flags.without((DUPLICATES,)))
     return problem if problem.grouping is not None else evolve(problem, labels=labels)
 
 
-def _prepare_copies(
-    learner: Learner,
-    X: Any,
-    y: Any,
-    loss: Any,
-    counts: Any,
-    groups: Any,
-    offset: Any,
-    options: dict[str, Any],
-) -> Problem:
-    """Frequency weights: the problem of the table with each row repeated, which names the user's rows."""
-    labels = row_labels(X=X, y=y, groups=groups)
-    with naming_rows(labels):
-        copies, n = copies_of_rows(counts)
-    tables = {"y": y, "groups": groups, "offset": offset}
-    tables = {name: repeated(table, name, copies, n) for name, table in tables.items()}
-    aligned = take(alignment_flags(X=X, y=y, weights=counts), copies)
-    labels = copies.tolist() if labels is None else labels[copies]
-    with naming_rows(labels):
-        problem = prepare(learner, repeated(X, "X", copies, n, learner), loss=loss, **tables, **options)
-    problem = _flagged(evolve(problem, flags=problem.flags.without((DUPLICATES,))), aligned)
-    return problem if problem.grouping is not None else evolve(problem, labels=labels)
-
-
-def _flagged(problem: Problem, by_row: Flags) -> Problem:
-    found = by_row if problem.grouping is None else checks.per_group(by_row, problem.grouping)
-    return evolve(problem, flags=problem.flags | found)
-
-
-def _with_weights_and_offset(
-    problem: Problem, X: Any, y: Any, weights: Weights | None, offset: Any, fewest: int
-) -> Problem:
+def _with_weights_and_offset(problem: Problem, weights: Weights | None, offset: Any, fewest: int) -> Problem:
     n, flags = row_count(problem.X), Flags()
     offered: Metadata = {}
     if offset is not None:
@@ -301,8 +279,9 @@ def _with_weights_and_offset(
         require_taken(problem.learner, name)
     if isinstance(problem.learner, HostLearner):
         offered = {name: HostData(value) for name, value in offered.items()}
-    flags |= alignment_flags(X=X, y=y, weights=weights and weights.values, offset=offset)
-    return _flagged(evolve(problem, metadata=problem.metadata | offered), flags)
+    if problem.grouping is not None:
+        flags = checks.per_group(flags, problem.grouping)
+    return evolve(problem, metadata=problem.metadata | offered, flags=problem.flags | flags)
 
 
 def _read(
@@ -329,7 +308,10 @@ def _read(
     else:
         targets = as_targets(y)
     n = _count_rows(inputs, targets)
-    grouping, group_labels = (None, None) if groups is None else encode_groups(groups, n)
+    grouping = group_labels = None
+    if groups is not None:
+        _require_groups_reach(learner)
+        grouping, group_labels = encode_groups(groups, n, check_spelling=True)
     metadata, grouping = _metadata(learner, n, y, grouping, group_labels), None if by_row else grouping
     units, unit = (n, "rows") if grouping is None else (grouping.count, "groups")
     if units < fewest:
@@ -345,7 +327,7 @@ def _read(
     _require_finite(targets, "y", column_names(y))
     learner.require_targets(targets)
 
-    flags = checks.value_flags(numbers, targets, as_given, names) | alignment_flags(X=X, y=y, groups=groups)
+    flags = checks.value_flags(numbers, targets, as_given, names)
     flags |= label_flags(inputs, column_names(X))
     if grouping is None:
         flags |= duplicate_flags(_comparable(X) if is_host else inputs, targets)
@@ -353,11 +335,11 @@ def _read(
         flags = checks.per_group(flags, grouping)
     if labelled:
         flags |= checks.class_flags(targets, len(classes), grouping)
-    if groups is not None and _drops_groups(learner):
-        flags = flags.add(checks.GROUPS_DROPPED, True)
     learner, loss = cast((learner, loss), dtype)
     problem = Problem(learner, loss, inputs, targets, dtype, flags, grouping, device, metadata)
-    return evolve(problem, labels=group_labels)
+    return evolve(
+        problem, labels=group_labels, schema=Schema.of(X, inputs), target_schema=Schema.of(y, targets)
+    )
 
 
 def require_loss(loss: Any) -> None:

@@ -1,172 +1,216 @@
 """Tables with gaps and categories, for a learner that takes them. Labels are coded once, on the host."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab._contracts.table import Intake, Layout, MixedTable
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, is_float
+from jaxstab._core.pytree import Array, PyTree, is_float, plain_values
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.wording import RowsError, label_text
 from jaxstab._data.arrays import (
+    TO_CONVERT,
+    Column,
+    Table,
     as_inputs,
-    as_numbers,
+    as_narwhals,
     column_names,
     column_position,
-    frame_columns,
-    is_frame,
-    is_missing,
-    is_plain_frame,
+    is_list,
     is_pytree,
-    is_text,
-    raw_values,
     side_by_side,
 )
+from jaxstab._data.labels import codes_of
+from jaxstab._data.text import refuse_numbers_as_text, refuse_respelled
 
 _TO_ENCODE = (
     "To encode categories, put js.OneHot() in a js.Pipeline, after no steps but js.Impute() and "
     "js.Standardize(). Or convert the column, or drop it."
 )
-_WERE_NUMBERS = "It held numbers in the fit."
+_TO_OPT_IN = "If these are categories, give it a categorical type, or name it in OneHot(columns=)."
+_TO_LIST = "list the labels in OneHot(columns={column: labels})"
 # In fewer rows, most labels may well stand once.
 _FEWEST_ROWS_FOR_ADVICE = 12
 
 
-def _holds_only_numbers(X: Any) -> bool:
-    return is_plain_frame(X) or getattr(getattr(X, "dtype", None), "kind", "O") in "biuf"
+def _row_shapes(data: PyTree) -> Any:
+    shapes = tuple(leaf.shape[1:] for leaf in jax.tree.leaves(data))
+    return shapes[0] if len(shapes) == 1 else shapes
 
 
-def _columns(X: Any) -> list[tuple[Array, bool]]:
-    """Each column's values, and whether its type says that they are categories."""
-    if is_frame(X):
-        return [
-            (raw_values(column, "X"), str(column.dtype).lower().startswith(("categor", "enum")))
-            for column in frame_columns(X)
-        ]
-    values = raw_values(X, "X")
-    if values.dtype.kind in "OUST":
-        values = np.array(X, object)  # a list that mixes numbers and text would become all text
-    if values.ndim > 2:
-        raise ValueError(f"Categories need X as one table of rows and columns; it has shape {values.shape}.")
-    if values.ndim == 1:
-        return [(values, str(getattr(X, "dtype", "")).lower().startswith(("categor", "enum")))]
-    return [(values[:, k], False) for k in range(values.shape[1])]
+def _names_in(data: Any) -> tuple[Any, ...]:
+    if is_pytree(data):
+        names = tuple(map(_names_in, jax.tree.leaves(data, is_list)))
+        return names if any(names) else ()
+    return tuple(column_names(data) or ())
 
 
-def _where(names: list[Any] | None, k: int) -> str:
-    return f"Column {names[k] if names else k!r} of X"
+class Schema(NamedTuple):
+    """The column `names` and `row_shapes` of the sample's X or y, which new rows must have too."""
+
+    names: tuple[Any, ...]  # for a pytree, a tuple for each of its tables
+    row_shapes: Any
+
+    @staticmethod
+    def of(given: Any, clean: PyTree) -> "Schema":
+        return Schema(_names_in(given), _row_shapes(clean))
+
+    def select(self, data: Any, name: str) -> Any:
+        """The sample's columns of a frame, by name, in its own library. Other data goes by position."""
+        if is_pytree(data):
+            tables, structure = jax.tree.flatten(data, is_list)
+            for k, names in enumerate(self.names[: len(tables)]):
+                tables[k] = self._replace(names=names).select(tables[k], name)
+            return structure.unflatten(tables)
+        frame = as_narwhals(data)
+        if isinstance(frame, nw.Series) and frame.dtype != nw.Array and len(self.names) > 1:
+            raise ValueError(
+                f"{name} is a series, but the fit had {len(self.names)} columns. "
+                "Pass a single row as a frame of one row: frame.iloc[[0]] in pandas."
+            )
+        if not self.names or not isinstance(frame, nw.DataFrame) or tuple(frame.columns) == self.names:
+            return data
+        positions = {column: k for k, column in enumerate(frame.columns)}
+        if missing := [column for column in self.names if column not in positions]:
+            raise ValueError(f"{name} lacks the columns {missing} of the fit; it has {frame.columns}.")
+        return frame[:, [positions[column] for column in self.names]].to_native()
+
+    def require_shapes(self, clean: PyTree, given: Any, name: str) -> None:
+        if _row_shapes(clean) != self.row_shapes:
+            one_row = f"{name}[None]" if isinstance(given, np.ndarray | jax.Array) else "a table of one row"
+            raise ValueError(
+                f"A row of {name} has shape {_row_shapes(clean)}, but had {self.row_shapes} in the fit. "
+                f"Pass a single row as {one_row}."
+            )
 
 
-def _labels(values: Array, where: str) -> tuple[Any, ...]:
-    if not is_concrete(values):
+def _labels(column: Column) -> tuple[Any, ...]:
+    if not is_concrete(column.values):
         raise ValueError(
-            f"{where} is traced, so its categories cannot be read. List them, as in "
+            f"{column.where} is traced, so its categories cannot be read. List them, as in "
             "js.OneHot(columns={0: (1, 2, 3)}), or close over X instead of passing it through jit."
         )
     try:
-        seen = {value for value in values.tolist() if not is_missing(value)}
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{where} holds lists or other containers, which are no categories.") from error
+        seen = set(plain_values(column.values[~column.gaps]))
+    except TypeError as error:
+        raise ValueError(f"{column.where} holds lists or other containers, which are no labels.") from error
     try:
         return tuple(sorted(seen))
     except TypeError:
         return tuple(sorted(seen, key=lambda label: (type(label).__name__, str(label))))
 
 
-def _codes(values: Array, labels: tuple[Any, ...]) -> Array:
-    if not is_concrete(values):
-        matches = values[:, None] == np.asarray(labels, values.dtype)[None]
-        codes = jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), -1)
-        return jnp.where(jnp.isnan(values), len(labels), codes).astype(jnp.int32)
-    known = {label: k for k, label in enumerate(labels)}
-    return np.array([len(labels) if is_missing(v) else known.get(v, -1) for v in values.tolist()], np.int32)
+def _require_one_spelling(column: Column, known: tuple[Any, ...] = ()) -> None:
+    if column.is_plain_text:
+        refuse_respelled(column.values, column.where, f"give it a categorical type, or {_TO_LIST}", known)
 
 
-def _coded(columns: list[Array], layout: Layout, names: list[Any] | None, remedy: str) -> MixedTable:
-    codes = [_codes(columns[k], labels) for k, labels in zip(layout.positions, layout.labels, strict=True)]
-    numbers = [
-        as_numbers(values, _where(names, k), remedy)
-        for k, values in enumerate(columns)
-        if k not in layout.positions
-    ] or [np.zeros(len(codes[0]), np.int32)]
-    stack = side_by_side if is_concrete(columns) else lambda parts: jnp.stack(parts, axis=1)
+def _layout(table: Table, intake: Intake) -> Layout | None:
+    """The columns of categories and their labels, or None if the learner gets only numbers."""
+    if not intake.columns and not any(part.has_labels for part in table.parts):
+        return None
+    columns = table.columns
+    stated = {column_position(name, table.names, len(columns)): labels for name, labels in intake.columns}
+    # First for all columns, since a header that was read as a row makes text of every one.
+    for k, column in enumerate(columns):
+        if column.is_plain_text and k not in stated:
+            refuse_numbers_as_text(column.values, column.where, _TO_OPT_IN if intake.categories else "")
+    if not intake.categories:
+        return None
+    found = {}
+    for k, column in enumerate(columns):
+        if listed := stated.get(k):
+            found[k] = listed
+        elif k in stated or column.has_labels:
+            found[k] = _labels(column)
+            _require_one_spelling(column)
+    gaps = tuple(not is_concrete(columns[k].values) or bool(columns[k].gaps.any()) for k in found)
+    return Layout(len(columns), tuple(found), tuple(found.values()), gaps)
+
+
+def _coded(table: Table, layout: Layout, remedy: str) -> MixedTable:
+    codes = []
+    for k, labels in zip(layout.positions, layout.labels, strict=True):
+        column = table.columns[k]
+        found = codes_of(column.values, labels)
+        codes.append(namespace(found).where(column.gaps & (found < 0), len(labels), found))
+    numbers = [column.numbers(remedy) for k, column in enumerate(table.columns) if k not in layout.positions]
+    numbers = numbers or [np.zeros(len(codes[0]), np.int32)]
+    stack = side_by_side if is_concrete(codes) else lambda parts: jnp.stack(parts, axis=1)
     return MixedTable(stack(numbers), stack(codes), layout)
+
+
+def _table(X: Any, intake: Intake) -> Table:
+    if intake.gaps and np.ma.isMaskedArray(X) and X.dtype.kind in "biuf":
+        X = np.ma.filled(X.astype(X.dtype if is_float(X) else float), np.nan)
+    return Table(X, "X")
 
 
 def read_table(X: Any, intake: Intake) -> PyTree:
     """X as `as_inputs` gives it, or as a `MixedTable` if it has categories and the learner takes them."""
-    if intake.gaps and np.ma.isMaskedArray(X) and X.dtype.kind in "biuf":
-        X = np.ma.filled(X.astype(X.dtype if is_float(X) else float), np.nan)
-    if is_pytree(X) or X is None:
+    if is_pytree(X):
         if intake.columns:
             raise ValueError("OneHot's columns= needs X as one table, such as a DataFrame.")
         return as_inputs(X)
-    if not intake.categories:
-        return as_inputs(X, _TO_ENCODE)
-    if _holds_only_numbers(X) and not intake.columns:
-        return as_inputs(X)
-    columns, names = _columns(X), column_names(X)
-    stated = {column_position(column, names, len(columns)): labels for column, labels in intake.columns}
-    found = {
-        k: stated.get(k) or _labels(values, _where(names, k))
-        for k, (values, declared) in enumerate(columns)
-        if k in stated or declared or is_text(values)
-    }
-    if not found:
-        return as_inputs(X)
-    gaps = tuple(
-        not is_concrete(columns[k][0]) or any(map(is_missing, columns[k][0].tolist())) for k in found
-    )
-    layout = Layout(len(columns), tuple(found), tuple(found.values()), gaps)
-    table = _coded([values for values, _ in columns], layout, names, "Convert it, or drop it.")
-    for place, k in enumerate(found if is_concrete(table) else ()):
-        if len(rows := np.flatnonzero(table.codes[:, place] < 0)):
-            label = label_text(columns[k][0][rows[0]])
-            message = f"{_where(names, k)} holds {label} in {{rows}}, which OneHot's columns= does not list."
-            raise RowsError(message, rows[:1])
-    return table
+    table = _table(X, intake)
+    if (layout := _layout(table, intake)) is None:
+        return as_inputs(table, _TO_ENCODE)
+    coded = _coded(table, layout, TO_CONVERT)
+    if is_concrete(coded) and (coded.codes < 0).any():
+        row, place = np.argwhere(coded.codes < 0)[0]
+        column = table.columns[layout.positions[place]]
+        found = f"{column.where} holds {label_text(column.values[row])} in {{rows}}"
+        raise RowsError(f"{found}, which OneHot's columns= does not list.", [row])
+    return coded
 
 
-def read_new_rows(X: Any, intake: Intake, layout: Layout | None) -> PyTree:
-    """Rows to predict on, coded as those of the fit were."""
+def read_table_like(X: Any, intake: Intake, layout: Layout | None) -> PyTree:
+    """X, coded as the table of this `layout` was."""
+    if is_pytree(X) and layout is None:
+        return as_inputs(X)
+    table, remedy = _table(X, intake), "It held numbers in the fit."
     if layout is None:
-        if is_pytree(X) or np.ma.isMaskedArray(X):
-            return read_table(X, Intake(intake.gaps))
-        return as_inputs(X, _WERE_NUMBERS)
-    columns, names = [values for values, _ in _columns(X)], column_names(X)
-    if len(columns) != layout.width:
+        return as_inputs(table, remedy)
+    if len(table.columns) != layout.width:
         raise ValueError(
-            f"X had {layout.width} columns in the fit, but has {len(columns)} here. "
+            f"X had {layout.width} columns in the fit, but has {len(table.columns)} here. "
             "Pass a single row as a table of one row."
         )
     for k, labels in zip(layout.positions, layout.labels, strict=True):
-        _require_same_kind(columns[k], labels, _where(names, k))
-    return _coded(columns, layout, names, _WERE_NUMBERS)
+        _require_familiar(table.columns[k], labels)
+    return _coded(table, layout, remedy)
 
 
-def _require_same_kind(values: Array, labels: tuple[Any, ...], where: str) -> None:
-    """The label 1 is not "1", and would pass in silence as a new category."""
-    seen = _labels(values, where) if is_concrete(values) else (0,)
+def _require_familiar(column: Column, labels: tuple[Any, ...]) -> None:
+    """A label that the fit never saw gets no indicator, so another spelling or type would pass in silence."""
+    is_traced = not is_concrete(column.values)
+    seen = (0,) if is_traced else _labels(column)
+    if not seen or not labels:
+        return
+    _require_one_spelling(column, labels)
     now, then = ({isinstance(label, str | bytes) for label in each} for each in (seen, labels))
-    if now and then and not now & then:
+    # One row may well have a new label.
+    are_many = not is_traced and np.count_nonzero(~column.gaps) > 1
+    if not now & then or (are_many and (codes_of(column.values, labels) < 0).all()):
         raise ValueError(
-            f"{where} holds labels such as {seen[0]!r}, but held labels such as {labels[0]!r} in the fit. "
-            "Convert it to that type."
+            f"{column.where} holds labels such as {seen[0]!r}, but held labels such as {labels[0]!r} in the "
+            f"fit, and none of these. Write them as the fit did. If they are all new, {_TO_LIST}."
         )
 
 
 def label_flags(inputs: PyTree, names: list[Any] | None) -> Flags:
-    """Advice on a column from which a fit learns next to nothing, since new rows have new labels."""
+    """Advice on a column of categories in which new rows will have new labels."""
     if not isinstance(inputs, MixedTable) or not is_concrete(inputs.codes):
         return Flags()
     for k, codes in zip(inputs.layout.positions, inputs.codes.T, strict=True):
         if len(codes) >= _FEWEST_ROWS_FOR_ADVICE and 2 * np.sum(np.bincount(codes) == 1) > len(codes):
-            cause = f"{_where(names, k)} is read as categories, but most rows have a label of their own"
-            remedy = "If it holds numbers as text, convert it. If it identifies the rows, drop it."
+            cause = f"Column {names[k] if names else k!r} of X gives most rows a label of their own"
+            remedy = "A fit learns next to nothing from it. If it identifies the rows, drop it."
             return Flags().add(Kind("many-labels", cause, remedy, fails=False), True)
     return Flags()
 

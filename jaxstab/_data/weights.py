@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab._contracts.host import HostLearner
@@ -14,8 +15,8 @@ from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, Module, PyTree, field, row_count
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.wording import RowsError
-from jaxstab._data.arrays import as_table, is_frame, is_pytree, raw_values, squeeze_column
-from jaxstab._data.index import alignment_flags, naming_rows, row_labels
+from jaxstab._data.arrays import Table, as_narwhals, is_list, is_pytree, squeeze_column
+from jaxstab._data.index import naming_rows, require_aligned, row_labels
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, cast
 
@@ -88,7 +89,7 @@ def require_taken(learner: Learner, name: str) -> None:
 
 
 def _one_for_each_row(values: Any, name: str, n: int | None, dtype: Any, most_axes: int) -> Array:
-    table = squeeze_column(as_table(values, name))
+    table = squeeze_column(Table(values, name).numbers())
     if not 1 <= table.ndim <= most_axes or n not in (None, len(table)):
         rows = "row" if n is None else f"of the {n} rows"
         raise ValueError(f"{name} must have one number for each {rows}; got shape {table.shape}.")
@@ -152,7 +153,7 @@ def clean_offset(
         values = read_offset(offset, n, dtype)[0]
     if values.shape[1:] != shape:
         raise ValueError(f"A row's offset had shape {shape} in the fit, but has {values.shape[1:]} here.")
-    alignment_flags(X=X, offset=offset)
+    require_aligned(X=X, offset=offset)
     return WithOffset(inputs, HostData(values) if isinstance(inputs, HostData) else values)
 
 
@@ -183,16 +184,16 @@ def repeated(data: Any, name: str, copies: np.ndarray, n: int, learner: Learner 
     if isinstance(learner, HostLearner):
         data = learner.read_table(data)
     elif is_pytree(data):
-        return jax.tree.map(
-            lambda part: repeated(part, name, copies, n), data, is_leaf=lambda node: isinstance(node, list)
+        return jax.tree.map(lambda part: repeated(part, name, copies, n), data, is_leaf=is_list)
+    elif not isinstance(data := as_narwhals(data), nw.DataFrame | nw.Series):
+        data = (
+            Table(data.toarray() if name == "y" and hasattr(data, "toarray") else data, name).parts[0].values
         )
-    elif not (is_frame(data) or hasattr(data, "iloc") or isinstance(data, list)):
-        data = data.toarray() if name == "y" and hasattr(data, "toarray") else raw_values(data, name)
-    shape = data.shape if hasattr(data, "shape") else (len(data),)
+    shape = HostData(data).shape
     if shape[0] != n:
         raise ValueError(f"The lengths differ: {name} has {shape[0]}, weights has {n} rows.")
     size = 16.0 * len(copies) * np.prod(shape[1:])
     Device.current().require_room(f"{name} with its rows repeated", size, "Use fewer rows or columns.")
     if isinstance(learner, HostLearner):
         return learner.split_table(data, copies, copies[:1])[0]
-    return [data[row] for row in copies] if isinstance(data, list) else getattr(data, "iloc", data)[copies]
+    return nw.to_native(data[copies], pass_through=True)

@@ -13,7 +13,6 @@ from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array
 from jaxstab._core.tracing import is_tracing
 from jaxstab._data.grouping import Grouping
-from jaxstab._data.index import MISALIGNED
 from jaxstab._data.problem import Problem, prepare
 from jaxstab._refits.candidates import scored
 from jaxstab._refits.faults import (
@@ -64,8 +63,6 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
     for finding in problem.named(Flagged(_flags=flags)).findings:
         if finding.fails:
             warnings.warn(f"{finding.message} What it spoils is NaN.", RuntimeWarning, stacklevel=3)
-        elif finding.name == MISALIGNED:
-            warnings.warn(finding.message, RuntimeWarning, stacklevel=3)
     return values if spoilt.ok else values * math.nan
 
 

@@ -27,7 +27,7 @@ from jaxstab._results.basis import Basis
 from jaxstab._results.interval import Interval, check_delta, check_side, make_interval
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._workflows.certificate import Certificate, CertifiedChoice, Mixture
-from jaxstab._workflows.fit import Fitted, _row_shapes
+from jaxstab._workflows.fit import Fitted
 from jaxstab._workflows.select import _candidates
 from jaxstab.bounds._premises import Premises
 from jaxstab.losses import ZeroOne
@@ -153,7 +153,7 @@ def _interval(
 
 
 def _model(problem: Problem, names: list[Any] | None, found: Evidence, weights: Array | None) -> Any:
-    flags, shapes = found.model_flags, _row_shapes(problem.X)
+    flags, shapes = found.model_flags, problem.schema.row_shapes
     models = tuple(
         Fitted(
             problem.learner,

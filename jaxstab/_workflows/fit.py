@@ -14,9 +14,10 @@ from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, field, is_given
 from jaxstab._core.tracing import is_concrete
-from jaxstab._data.arrays import column_names
 from jaxstab._data.checks import ABOUT_REFITS
-from jaxstab._data.problem import clean_inputs, prepare
+from jaxstab._data.points import read_new_rows
+from jaxstab._data.problem import prepare
+from jaxstab._data.tables import Schema
 from jaxstab._data.weights import clean_offset
 from jaxstab._inference.jackknife import probabilities
 from jaxstab._refits.faults import fit_flags, prediction_status
@@ -58,23 +59,20 @@ class Fitted(Flagged):
     # That of a row's offset, if the fit had one. While None, it leaves a stored fit's structure as it was.
     _offset_shape: Any = field(static=is_given, default=None, kw_only=True, repr=False)
 
+    @property
+    def _schema(self) -> Schema:
+        return Schema(self._columns, self._row_shapes)
+
     def outputs(self, X: Any, *, offset: Any = None) -> Array:
         """What the learner's `predict` returns for each row: values, logits, probabilities or margins.
 
-        A model fitted with an `offset` needs that of the new rows: one for each, or a number for all.
+        A frame's columns are taken by name. A model fitted with an `offset` needs that of the new rows:
+        one for each, or a number for all.
         """
         if is_concrete(self._flags):
             self.check()
-        names = column_names(X)
-        if self._columns and names and tuple(names) != self._columns:
-            raise ValueError(f"The model was fitted on the columns {list(self._columns)}, but X has {names}.")
         dtype = working_dtype(np.zeros((), self._dtype))
-        inputs = clean_inputs(self.learner, X, dtype)
-        if not isinstance(self.learner, HostLearner) and _row_shapes(inputs) != self._row_shapes:
-            raise ValueError(
-                f"A row of X had shape {self._row_shapes} in the fit, but has {_row_shapes(inputs)} here. "
-                "Pass a single row as X[None]."
-            )
+        inputs = read_new_rows(self.learner, self._schema, X, dtype)
         inputs = clean_offset(inputs, X, offset, self._offset_shape, dtype)
         with computing_in(dtype, Device.holding(X)):
             learner, model = cast((self.learner, self.model), dtype)
@@ -90,7 +88,7 @@ class Fitted(Flagged):
         if learner.output == "value":
             codes = outputs.astype(np.int32)
         elif isinstance(learner, HostLearner):
-            codes = learner.predict_codes(self.model, learner.read_table(X))
+            codes = learner.predict_codes(self.model, learner.read_table(self._schema.select(X, "X")))
         if codes is None:
             with computing_in(outputs.dtype):
                 codes = to_host(_classes(outputs, learner.output))
@@ -106,11 +104,6 @@ class Fitted(Flagged):
         outputs = self.outputs(X, offset=offset)
         with computing_in(outputs.dtype):
             return to_host(_probabilities(outputs, output))
-
-
-def _row_shapes(X: PyTree) -> Any:
-    shapes = tuple(leaf.shape[1:] for leaf in jax.tree.leaves(X))
-    return shapes[0] if len(shapes) == 1 else shapes
 
 
 def fit(
@@ -146,14 +139,12 @@ def fit(
     )
     with problem.computing():
         model, flags = interruptibly(_fit(problem.learner, problem.X, problem.y, problem.metadata))
-        columns = tuple(column_names(X) or ())
         flags = problem.flags.without(ABOUT_REFITS) | flags
         fitted = Fitted(
             problem.learner,
             model,
             problem.dtype.name,
-            columns,
-            _row_shapes(problem.X),
+            *problem.schema,
             _offset_shape=problem.offset_shape,
             _flags=flags,
         )

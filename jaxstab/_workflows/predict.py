@@ -184,7 +184,7 @@ def predict_interval(
         raise TypeError(f"{learner.printed_name} predicts classes. Use js.predict_set.")
     if not hasattr(problem.y, "shape"):
         raise ValueError("predict_interval needs y as one array, of the values that the learner predicts.")
-    points, flags = read_points(problem, X, X_new, offset_new, "new")
+    points, flags = read_points(problem, X_new, offset_new, "new")
     with problem.computing():
         (lower, upper), fitted, fields = _jackknife(
             problem, points, flags, request, lambda _: _Residuals(problem.y), limits
@@ -252,7 +252,7 @@ def predict_set(
         )
     if adaptive and output == "margin":
         raise ValueError(f"adaptive=True needs probabilities, but {learner.printed_name} gives margins.")
-    points, flags = read_points(problem, X, X_new, offset_new, "new")
+    points, flags = read_points(problem, X_new, offset_new, "new")
     n = row_count(problem.X)
     with problem.computing():
         shares = _shares(key, n + row_count(points), problem.dtype) if adaptive else None

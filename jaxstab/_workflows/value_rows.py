@@ -193,7 +193,7 @@ def value_rows(
     )
     if problem.risk_weights is not None:
         raise ValueError("With fit=False these weights would weigh nothing. Pass weights_valid.")
-    valid, flags = read_validation(problem, X, X_valid, y_valid, weights_valid, offset_valid)
+    valid, flags = read_validation(problem, X_valid, y_valid, weights_valid, offset_valid)
     n = problem.units
     with problem.computing():
         if interactions:

@@ -135,7 +135,7 @@ def test_traced_faults_are_flagged():
 
 def test_predicting_checks_the_columns():
     fitted = js.fit(js.Ridge(), pd.DataFrame({"a": TOY_X, "b": TOY_X**2}), TOY_Y)
-    with pytest.raises(ValueError, match="columns"):
-        fitted.predict(pd.DataFrame({"b": [1], "a": [1]}))
+    with pytest.raises(ValueError, match=r"lacks the columns \['a'\]"):
+        fitted.predict(pd.DataFrame({"b": [1], "c": [1]}))
     with pytest.raises(ValueError, match="single row"):
         fitted.predict([1.0, 2.0])

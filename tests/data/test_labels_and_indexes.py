@@ -1,5 +1,6 @@
 """Labels and indexes: how they are read, and how messages and results hand them back."""
 
+import functools
 import math
 
 import numpy as np
@@ -104,17 +105,28 @@ def test_arrow_arrays_are_read_like_lists():
         js.leave_one_out(js.RidgeClassifier(), TOY_X, arrow.array(["a", None, "b", "a", "b"]))
 
 
-def test_indexes_that_differ_are_pointed_out():
-    X, y = pd.Series(np.arange(6.0)), pd.Series([*TOY_Y, 0])
-    for result in (js.assess(js.Ridge(), X[1:], y[:-1], loss=SQUARED), js.fit(js.Ridge(), X[1:], y[:-1])):
-        assert result.ok and "indexes of X and y differ in rows 1, 2, 3, 4, 5" in " ".join(result.advice)
-    with pytest.warns(RuntimeWarning, match="matched by position"):
-        js.leave_one_out(js.Ridge(), X[1:], y[:-1])
-    for x, targets in ((X[1:], y[1:]), (pd.Series(TOY_X, LETTERS), y[:-1]), (X[1:], TOY_Y)):
-        assert not js.fit(js.Ridge(), x, targets).findings
+def test_tables_that_lost_different_rows_are_refused_and_the_remedy_works():
+    x = np.array([0, np.nan, 1, 4, 2, 7, 3])
+    frame = pd.DataFrame({"x": x, "y": np.where(x == 7, np.nan, 3 * np.nan_to_num(x))})
+    X, y = frame[["x"]].dropna(), frame["y"].dropna()
+    for call in (js.fit, js.leave_one_out, functools.partial(js.certify, loss=js.losses.Absolute(clip=9))):
+        with pytest.raises(ValueError, match=r"X\.loc\[rows\] and y\.loc\[rows\].*y\.to_numpy\(\)"):
+            call(js.Ridge(0.0), X, y)
+    for name, other in {"groups": y, "weights": y, "offset": y}.items():
+        with pytest.raises(ValueError, match=f"X and {name} have different indexes"):
+            js.fit(js.Poisson(), X, y.to_numpy(), **{name: other})
+    rows = X.index.intersection(y.index)
+    np.testing.assert_allclose(
+        js.fit(js.Ridge(0.0), X.loc[rows], y.loc[rows]).predict(TOY_X), 3 * TOY_X, atol=1e-9
+    )
 
 
-def test_a_shuffled_series_in_a_dict_is_pointed_out():
+def test_a_fresh_index_beside_names_and_a_nullable_index_line_up():
+    for index in (LETTERS, pd.Index(range(5), dtype="Int64")):
+        assert not js.fit(js.Ridge(), pd.Series(TOY_X, index), pd.Series(TOY_Y)).findings
+
+
+def test_a_shuffled_series_in_a_dict_is_refused():
     class Sum(js.Learner):
         def fit(self, X, y):
             return ()
@@ -123,8 +135,8 @@ def test_a_shuffled_series_in_a_dict_is_pointed_out():
             return x["a"] + x["b"]
 
     column = pd.Series(TOY_X)
-    (finding,) = js.fit(Sum(), {"a": column, "b": column[::-1]}, TOY_Y).findings
-    assert "X['a'] and X['b']" in finding.message and finding.rows == (0, 1, 3, 4)
+    with pytest.raises(ValueError, match=r"X\['a'\] and X\['b'\] have different indexes"):
+        js.fit(Sum(), {"a": column, "b": column[::-1]}, TOY_Y)
 
 
 def test_no_columns_leave_the_intercept():

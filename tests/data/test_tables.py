@@ -141,13 +141,13 @@ def test_a_refusal_names_the_column_and_the_step(steps, X, message):
         js.assess(js.Pipeline(*steps, Nearby()), X, Y, loss=LOSS)
 
 
-def test_numbers_held_as_text_are_advised_against():
+def test_a_column_that_identifies_the_rows_is_advised_against():
     def advice(X):
         return [found.message for found in prepare(PIPELINE, X, np.arange(12)).flags.findings()]
 
-    X = pd.DataFrame({"site": list("abc" * 4), "mass": [*map(str, range(11)), "?"]})
+    X = pd.DataFrame({"site": list("abc" * 4), "name": [f"P{k}" for k in range(12)]})
     (message,) = advice(X)
-    assert message.startswith("Column 'mass' of X is read as categories") and not advice(X[["site"]])
+    assert message.startswith("Column 'name' of X gives most rows a label") and not advice(X[["site"]])
 
 
 def test_a_column_that_has_lost_its_digits_is_named():

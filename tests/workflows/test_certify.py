@@ -207,8 +207,7 @@ def test_frames_and_text_labels_give_what_arrays_do():
     cert = certify(learner, frame, pd.Series(LABELS, index=frame.index), loss=ZERO_ONE)
     theirs = js.from_sklearn(RidgeClassifier())
     np.testing.assert_allclose(limits(cert), limits(certify(theirs, y=(Y <= 0).astype(int), loss=ZERO_ONE)))
-    with pytest.raises(ValueError, match="fitted on the columns"):
-        cert.model.predict(frame[["b", "a"]])
+    np.testing.assert_array_equal(cert.model.outputs(frame[["b", "a"]]), cert.model.outputs(X))
 
 
 def test_groups_stay_whole_and_count_once():

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reference import names
 
 import jaxstab as js
 
@@ -68,14 +67,19 @@ def test_a_learner_that_did_not_ask_keeps_its_own_meaning_of_groups():
     assert fitted.predict(X)[0] == 6 and not fitted.findings
 
 
-def test_a_fit_that_cannot_hand_the_groups_on_still_works_and_is_pointed_out():
-    class Older(js.Pipeline):
+def test_a_fit_that_drops_the_groups_on_their_way_is_refused():
+    class Forgetful(js.Pipeline):
         def fit(self, X, y):
             return super().fit(X, y)
 
-    fitted = js.fit(js.Pipeline(Older(learner=MeanOfGroups(), transforms=())), X, Y, groups=SITES)
-    np.testing.assert_allclose(fitted.predict(X), Y.mean())
-    assert fitted.ok and names(fitted) == {"groups-dropped"}
+    class Holder(js.Learner):
+        held: js.Learner
+
+    forgetful = Forgetful(learner=js.Tuned(js.Ridge()), transforms=())
+    for learner in (forgetful, js.Pipeline(forgetful), Holder(MeanOfGroups())):
+        with pytest.raises(ValueError, match=r"drops the groups.*\*\*metadata"):
+            js.assess(learner, X, Y, loss=SQUARED, groups=SITES)
+    assert js.fit(Forgetful(learner=js.Baseline(), transforms=()), X, Y, groups=SITES).ok
 
 
 def near_copies(sizes):

@@ -291,7 +291,7 @@ FRAME = pd.DataFrame(X, columns=["a", "b"])
         (lambda: js.predict_interval(js.Ridge(), X, Y, NEW[0]), r"single row as X_new\[None\]"),
         (lambda: js.predict_interval(js.Ridge(), X, Y, NEW[:0]), "X_new has no rows"),
         (lambda: js.predict_interval(js.Ridge(), X, Y, NEW * np.nan), "In X_new: Column 0"),
-        (lambda: js.predict_interval(js.Ridge(), FRAME, Y, FRAME[["b", "a"]]), "but X_new has"),
+        (lambda: js.predict_interval(js.Ridge(), FRAME, Y, FRAME[["b"]]), "X_new lacks the columns"),
         (lambda: js.value_rows(js.Ridge(), X, Y, NEW, Y, loss=SQUARED), "X_valid has 7, y_valid has 19"),
         (
             lambda: js.value_rows(Slope(), X, Y > 0, NEW, [2] * 7, loss=js.losses.Log()),

@@ -124,7 +124,7 @@ def evaluate(
     Args:
         metrics: a list of names such as "roc_auc", of `js.metrics` and of losses, or a dict that names them.
             By default, the usual ones for a classifier or for a learner of values.
-        positive: the label of the positive class; of two classes, by default the later in sorted order. Of
+        positive: the label of the positive class; of two classes, by default the later in their order. Of
             more, metrics are macro averages unless it is given, and the other classes then count as one.
         threshold: a row is called positive if its probability, or else its margin, exceeds this. It must not
             have been chosen on these rows. By default the learner's own prediction stands.
