@@ -20,7 +20,7 @@ class ResultError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Kind:
-    """One thing that can go wrong. `cause` may hold `{rows}`. Advice has `fails=False`."""
+    """One thing that can go wrong. `cause` may hold `{rows}` or `{columns}`. Advice has `fails=False`."""
 
     name: str
     cause: str
@@ -45,7 +45,7 @@ class Finding:
 
 
 class Flags(Module):
-    """A mask for each kind. Its last axis runs over rows, or has length 1; vmap adds axes before it."""
+    """A mask for each kind. Its last axis is over rows or columns, or has length 1; vmap adds others."""
 
     kinds: tuple[Kind, ...] = field(static=True, default=())
     masks: tuple[Array, ...] = ()
@@ -97,8 +97,10 @@ class Flags(Module):
             raised = np.asarray(mask).reshape(-1, mask.shape[-1])
             if not raised.any():
                 continue
-            rows = tuple(np.flatnonzero(raised.any(axis=0)).tolist()) if "{rows}" in kind.cause else ()
-            message = f"{kind.cause.replace('{rows}', wording.rows(rows))}. {kind.remedy}"
+            positions = tuple(np.flatnonzero(raised.any(axis=0)).tolist())
+            rows = positions if "{rows}" in kind.cause else ()
+            cause = kind.cause.replace("{columns}", name_rows(positions, "column"))
+            message = f"{cause.replace('{rows}', wording.rows(rows))}. {kind.remedy}"
             if (remedy := wording.remedies.get(kind.name, "")) not in message:
                 message += f" {remedy}"
             if mask.ndim > 1:

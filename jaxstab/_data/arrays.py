@@ -224,9 +224,11 @@ class Table:
 
 
 def side_by_side(columns: list[Array]) -> Array:
-    # Integer columns have no precision of their own to impose on float32 ones.
-    floats = [column.dtype for column in columns if column.dtype.kind == "f"]
-    return np.stack(columns, axis=1, dtype=np.result_type(np.float32, *floats) if floats else None)
+    if not any(column.dtype.kind == "f" for column in columns):
+        return np.stack(columns, axis=1)
+    # Integers widen float32 columns only if it cannot hold them, as with a timestamp.
+    widening = [c.dtype for c in columns if c.dtype.kind == "f" or np.any(c != c.astype(np.float32))]
+    return np.stack(columns, axis=1, dtype=np.result_type(np.float32, *widening))
 
 
 def _as_pytree(data: Any, name: str) -> PyTree:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._data.arrays import Table, as_narwhals, column_position, is_pytree
 from jaxstab._data.problem import Problem, prepare
+from jaxstab._runtime.call import current_call
 
 
 def _positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
@@ -40,10 +41,10 @@ def choose_columns(X: Any, columns: Any) -> Any:
     return values[:, _positions(columns, None, values.shape[1])]
 
 
-def prepare_each(
+def open_each(
     learners: Sequence[Learner], X: Any, y: Any, loss: Any, columns: Sequence[Any], **options: Any
 ) -> list[Problem]:
-    """A problem for each learner, all in one precision."""
+    """As `open_problem`: a problem for each learner, all in one precision."""
     if isinstance(columns, str) or len(columns) != len(learners):
         raise ValueError(
             f"columns must have one entry for each of the {len(learners)} learners (None for all)."
@@ -58,5 +59,6 @@ def prepare_each(
 
     problems = prepare_all(**options)
     if len({problem.dtype for problem in problems}) > 1:
-        return prepare_all(**{**options, "dtype": np.float64})
+        problems = prepare_all(**{**options, "dtype": np.float64})
+    current_call().open(*problems)
     return problems

@@ -1,6 +1,5 @@
 """Faults in the values of the data: raised when they are at hand, flagged when they are traced."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -12,16 +11,13 @@ from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, is_float
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.wording import RowsError
+from jaxstab._data.blur import blur_flags
 from jaxstab._data.duplicates import DUPLICATES
 from jaxstab._data.grouping import Grouping
+from jaxstab._runtime.precision import NeedsFloat64
 
 NOT_FINITE_DATA = Kind("data-not-finite", "X or y holds NaN or infinity in {rows}", "Drop or impute them.")
 UNKNOWN_LABEL = Kind("unknown-label", "y holds a label outside classes= in {rows}", "List every label.")
-LARGE_OFFSET = Kind(
-    "precision",
-    "A column of X or y varies too little for its size: this precision has lost its digits",
-    "Subtract its mean beforehand, or compute in float64 (inside jit or grad, enable jax_enable_x64).",
-)
 LONE_CLASS = Kind(
     "class-vanishes",
     "Leaving out {rows} removes a whole class, which that refit cannot learn",
@@ -30,8 +26,6 @@ LONE_CLASS = Kind(
 )
 # Advice that says nothing about a single fit.
 ABOUT_REFITS = (LONE_CLASS, DUPLICATES)
-# Rounding may blur a column by this share of its spread.
-_BLUR_ALLOWED = 5e-4
 
 
 def require_finite(table: np.ndarray, name: str, columns: list[Any] | None) -> None:
@@ -56,35 +50,15 @@ def require_32_bit_integers(data: PyTree) -> None:
             and table.dtype.kind in "iu"
             and np.any(table != table.astype(np.int32))
         ):
-            raise ValueError("The data holds integers beyond 32 bits, which float32 mode wraps. Use float64.")
-
-
-def _column_limits(table: Array) -> tuple[Array, Array]:
-    if isinstance(table, np.ndarray) and len(table) > 4096 and table.flags.c_contiguous:
-        # NumPy reduces a narrow table row by row; folding it wide is several times faster.
-        width, whole = table.shape[1], len(table) // 64 * 64
-        wide = table[:whole].reshape(-1, 64 * width)
-        table = np.concatenate([wide.min(0), wide.max(0), table[whole:].ravel()]).reshape(-1, width)
-    return table.min(axis=0), table.max(axis=0)
-
-
-def _has_lost_digits(table: Array, as_given: bool) -> Array:
-    xp, (low, high) = namespace(table), _column_limits(table.reshape(len(table), -1))
-    spacing, spread = float(np.finfo(table.dtype).eps) * (xp.abs(low) + xp.abs(high)) / 2, high - low
-    # A modest column that is constant up to rounding had no digits to lose, nor had one given as constant.
-    constant = ((spread <= 8 * spacing) & (spacing < 1e-3)) | ((spread == 0) & (spacing < 1) & as_given)
-    return (spacing > _BLUR_ALLOWED * spread) & ~constant
+            raise NeedsFloat64(
+                "The data holds integers beyond 32 bits, which float32 mode wraps. Use float64."
+            )
 
 
 def value_flags(X: PyTree, y: PyTree, as_given: bool, columns: list[Any] | None = None) -> Flags:
     """`as_given` says that the data has not been rounded to a narrower type. `columns` names those of X."""
-    flags = Flags()
+    flags = blur_flags(X, "X", as_given, columns) | blur_flags(y, "y", as_given)
     for table in filter(is_float, jax.tree.leaves((X, y))):
-        lost, kind = _has_lost_digits(table, as_given), LARGE_OFFSET
-        if table is X and columns and is_concrete(lost) and lost.any():
-            where = f"Column {columns[int(lost.argmax())]!r} of X"
-            kind = dataclasses.replace(kind, cause=kind.cause.replace("A column of X or y", where))
-        flags = flags.add(kind, lost.any())
         if not is_concrete(table):
             flags = flags.add(NOT_FINITE_DATA, ~jnp.isfinite(table.reshape(len(table), -1)).all(axis=1))
     return flags
@@ -104,4 +78,8 @@ def class_flags(codes: Array, class_count: int, grouping: Grouping | None) -> Fl
 def per_group(flags: Flags, grouping: Grouping) -> Flags:
     """Masks over rows, turned into masks over groups."""
     n = len(grouping.rows)
-    return jax.tree.map(lambda mask: grouping.reduce(mask, "any") if len(mask) == n else mask, flags)
+    masks = (
+        grouping.reduce(mask, "any") if len(mask) == n and "{columns}" not in kind.cause else mask
+        for kind, mask in zip(flags.kinds, flags.masks, strict=True)
+    )
+    return Flags(flags.kinds, tuple(masks))

@@ -30,9 +30,9 @@ from jaxstab._data.weights import (
     repeated,
     require_taken,
 )
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, cast, computing_in, own_dtype, transfers_meant, working_dtype
-from jaxstab._runtime.redefinition import warn_of_new_copies
 from jaxstab.losses import Loss, ZeroOne
 
 _F = TypeVar("_F", bound=Flagged)
@@ -248,7 +248,6 @@ def prepare(
             offset = repeated(offset, "offset", copies, n)
         labels = copies.tolist() if labels is None else labels[copies]
         weights = None
-    warn_of_new_copies((learner, loss))
     with naming_rows(labels), transfers_meant():
         problem = _read(learner, X, y, loss, groups, classes, dtype, fewest, by_row)
         if weights is not None or offset is not None:
@@ -342,6 +341,8 @@ def _read(
     )
 
 
-def require_loss(loss: Any) -> None:
-    if loss is None:
-        raise TypeError("loss is required: one of js.losses, or a function loss(prediction, y).")
+def open_problem(*args: Any, **options: Any) -> Problem:
+    """`prepare`, for an `entry_point`: the rest of the call computes in this problem's precision."""
+    problem = prepare(*args, **options)
+    current_call().open(problem)
+    return problem

@@ -1,7 +1,6 @@
 """The refits themselves: held-out predictions or losses."""
 
 import math
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,7 +12,8 @@ from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array
 from jaxstab._core.tracing import is_tracing
 from jaxstab._data.grouping import Grouping
-from jaxstab._data.problem import Problem, prepare
+from jaxstab._data.problem import Problem, open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._refits.candidates import scored
 from jaxstab._refits.faults import (
     REFIT_KINDS,
@@ -26,6 +26,7 @@ from jaxstab._refits.job import Options
 from jaxstab._refits.singles import leave_each_out
 from jaxstab._refits.statistics import LossAfter, PairStatistic, Prediction
 from jaxstab._refits.table import table_of_pairs
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import to_host
@@ -60,12 +61,12 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
             )
     if is_tracing():
         return jnp.where(spoilt.ok, values, jnp.nan)
-    for finding in problem.named(Flagged(_flags=flags)).findings:
-        if finding.fails:
-            warnings.warn(f"{finding.message} What it spoils is NaN.", RuntimeWarning, stacklevel=3)
+    findings = problem.named(Flagged(_flags=flags)).findings
+    current_call().findings = tuple(each for each in findings if each.fails)
     return values if spoilt.ok else values * math.nan
 
 
+@entry_point
 def leave_one_out(
     learner: Learner,
     X: Any,
@@ -90,14 +91,14 @@ def leave_one_out(
     array([2.25 , 1.974, 3.25 , 3.205, 5.042])
     """
     options = Options(tile, mesh, progress)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    with problem.computing():
-        values, flags, _ = _diagonal(problem, leave_each_out(problem, options))
-        return _deliver(values, flags, problem)
+    values, flags, _ = _diagonal(problem, leave_each_out(problem, options))
+    return _deliver(values, flags, problem)
 
 
+@entry_point
 def leave_two_out(
     learner: Learner,
     X: Any,
@@ -124,7 +125,7 @@ def leave_two_out(
     if groups is not None and loss is None:
         raise ValueError("With groups, leave_two_out returns each group's mean loss, so it needs loss=.")
     options = Options(tile, mesh, progress)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
     n = problem.units
@@ -136,9 +137,8 @@ def leave_two_out(
         )
 
     require_room(n)
-    with problem.computing():
-        held_out = leave_each_out(problem, options, "all", table=True)
-        diagonal, flags, statistic = _diagonal(problem, held_out)
-        require_room(diagonal.size)
-        table, more_flags = table_of_pairs(held_out, statistic, diagonal, options)
-        return _deliver(table, flags | more_flags, problem, table=True)
+    held_out = leave_each_out(problem, options, "all", table=True)
+    diagonal, flags, statistic = _diagonal(problem, held_out)
+    require_room(diagonal.size)
+    table, more_flags = table_of_pairs(held_out, statistic, diagonal, options)
+    return _deliver(table, flags | more_flags, problem, table=True)

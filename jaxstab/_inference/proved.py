@@ -14,11 +14,12 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, is_built_in
 from jaxstab._core.tracing import is_concrete, is_tracing
-from jaxstab._data.problem import Problem, bind_loss, check_learner_type, prepare, require_loss
+from jaxstab._data.problem import Problem, bind_loss, check_learner_type, open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._results.basis import Basis, stated_range
 from jaxstab._results.interval import Interval
 from jaxstab._runtime.compilation import staged
-from jaxstab._runtime.precision import evaluate
+from jaxstab._runtime.precision import NeedsFloat64, evaluate
 from jaxstab.bounds._choice import Narrowest
 from jaxstab.bounds._constants import Constants
 from jaxstab.bounds._norms import capped, centring_norm
@@ -187,6 +188,7 @@ def _constants(
     return Constants(n, range=limits, guarantee="proved", spent=jnp.zeros_like(n), **known, _flags=flags)
 
 
+@entry_point
 def proved_constants(
     learner: Any,
     X: Any = None,
@@ -216,7 +218,6 @@ def proved_constants(
     >>> print(f"{js.bounds.SecondMoment()(c, delta=0.05).radius:.4f}")
     0.0947
     """
-    require_loss(loss)
     check_learner_type(learner)
     premises = Premises() if premises is None else premises
     family = _checked_family(learner, premises, groups)
@@ -235,7 +236,7 @@ def proved_constants(
         constants = evaluate(compute, learner, premises, size * 1.0, None, like=like)
         return _tied(constants, family, learner, loss, premises, classes_stated=True)
 
-    problem = prepare(learner, X, y, loss, classes=classes, dtype=dtype)
+    problem = open_problem(learner, X, y, loss, classes=classes, dtype=dtype)
     return constants_of(problem, premises, classes_stated=not (classes is learner.classes is None))
 
 
@@ -269,7 +270,11 @@ def constants_of(problem: Problem, premises: Premises, *, classes_stated: bool) 
     constants = evaluate(compute, premises, float(len(problem.y)), (problem.X, problem.y), like=like)
     constants = evolve(constants, _flags=problem.flags.failures() | constants._flags)
     if not is_tracing() and not constants.ok:
-        raise _refuse(" ".join(finding.message for finding in problem.named(constants).findings).rstrip("."))
+        findings = problem.named(constants).findings
+        error = _refuse(" ".join(finding.message for finding in findings).rstrip("."))
+        if problem.dtype == np.float32 and any(finding.name == "precision" for finding in findings):
+            raise NeedsFloat64(*error.args)
+        raise error
     return _tied(constants, family, problem.learner, problem.loss, premises, classes_stated=classes_stated)
 
 

@@ -11,7 +11,8 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, mean_norm, namespace, safe_power, safe_sqrt, unless_failed
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field
 from jaxstab._core.weights import linearised, sample_size, weighted_mean
-from jaxstab._data.problem import Problem, prepare, require_loss
+from jaxstab._data.problem import Problem, open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._refits.candidates import Candidate, Candidates, candidate_of, scored
 from jaxstab._refits.faults import BITS, pair_flags
 from jaxstab._refits.job import Options
@@ -23,7 +24,6 @@ from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.forward import forward_if_scalar
-from jaxstab._runtime.precision import to_host
 from jaxstab.losses import ZeroOne
 
 OVERFLOW = Kind(
@@ -188,7 +188,7 @@ def measure(
 def measure_problem(
     problem: Problem, orders: Any, pairs: Any, key: Any, options: Options, *, reported: bool = True
 ) -> Stability:
-    """Call it inside `problem.computing()`. Only a result to be `reported` looks at the full fit."""
+    """Only a result to be `reported` looks at the full fit."""
     orders = check_orders(orders)
     check_pairs(pairs)
 
@@ -206,6 +206,7 @@ def measure_problem(
     return evolve(s, _basis=Basis.of(problem.learner, problem.loss, problem.draw)) if reported else s
 
 
+@entry_point
 def stability(
     learner: Learner,
     X: Any,
@@ -248,10 +249,8 @@ def stability(
     >>> print(f"{s.estimate:.4f} {s.beta(2):.4f} {s.pairs}")
     1.6967 1.1548 all 10 pairs
     """
-    require_loss(loss)
     options = Options(tile, mesh, progress, backend)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    with problem.computing():
-        return problem.named(to_host(measure_problem(problem, orders, pairs, key, options)))
+    return measure_problem(problem, orders, pairs, key, options)

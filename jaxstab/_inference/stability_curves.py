@@ -17,8 +17,9 @@ from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, same_rank
 from jaxstab._core.pytree import Array, field
-from jaxstab._data.problem import prepare, require_loss
+from jaxstab._data.problem import open_problem
 from jaxstab._data.weights import refuse_sampling_weights
+from jaxstab._inference.entry import entry_point
 from jaxstab._refits.driver import run
 from jaxstab._refits.faults import fit_flags, loss_status, single_flags
 from jaxstab._refits.job import Options
@@ -208,6 +209,7 @@ def _curve(notion: str, changes: dict[str, Array], n: int, **labels: Any) -> Cur
     return Curve(*corners, exact=False, _flags=labels.pop("flags"), **labels)
 
 
+@entry_point
 def stability_curves(
     learner: Learner,
     X: Any,
@@ -240,7 +242,6 @@ def stability_curves(
     >>> print(f"{curves.m} {curves.training_error:.4f} {curves.cv.failure(1.0):.2f}")
     4 0.7306 0.50
     """
-    require_loss(loss)
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise ValueError(
             f"seed fixes array shapes, so it must be a Python integer of at least 0; got {seed!r}."
@@ -249,22 +250,21 @@ def stability_curves(
     refuse_sampling_weights(
         weights, "These curves count how often a loss changes among rows of equal weight. Use js.stability"
     )
-    problem = prepare(learner, X, y, loss, weights=weights, offset=offset, classes=classes, dtype=dtype)
+    problem = open_problem(learner, X, y, loss, weights=weights, offset=offset, classes=classes, dtype=dtype)
     assert problem.loss is not None
-    with problem.computing():
-        first_pass = leave_each_out(problem, options)
-        refits, singles = first_pass.refits, first_pass.singles
-        loss = first_pass.scored_by(problem.loss)
-        n = refits.n
-        probes = n if n <= _ALL_PROBES_ROWS else _PROBES
-        fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
-        partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
-        columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
-        table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options, "curves")
-        flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
-        changes, flags, losses, held_out = to_host(
-            (_pair_changes(table, own, chosen, partners), flags, fitted[1], held_out)
-        )
+    first_pass = leave_each_out(problem, options)
+    refits, singles = first_pass.refits, first_pass.singles
+    loss = first_pass.scored_by(problem.loss)
+    n = refits.n
+    probes = n if n <= _ALL_PROBES_ROWS else _PROBES
+    fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
+    partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
+    columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
+    table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options, "curves")
+    flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
+    changes, flags, losses, held_out = to_host(
+        (_pair_changes(table, own, chosen, partners), flags, fitted[1], held_out)
+    )
     flags = flags.add(ORDER_MATTERS, not problem.learner.symmetric)
     shared = flags.without(tuple(kind for kind in flags.kinds if not kind.fails and kind != ORDER_MATTERS))
     curves = (
@@ -285,4 +285,4 @@ def stability_curves(
         _flags=flags,
         _basis=Basis.of(problem.learner, loss, problem.draw),
     )
-    return problem.named(result)
+    return result

@@ -134,7 +134,7 @@ def scored(problem: Problem, held_out: HeldOut) -> Candidate:
 def candidate_of(
     problem: Problem, options: Options, pairs: object = None, shared: PyTree = None
 ) -> Candidate:
-    """The problem's learner, with flags for its fit to all rows. Call it inside `problem.computing()`."""
+    """The problem's learner, with flags for its fit to all rows."""
     found = scored(problem, leave_each_out(problem, options, pairs, shared))
     return evolve(found, flags=with_full_fit(found.flags, found.held_out, found.loss))
 

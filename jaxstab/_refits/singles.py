@@ -22,6 +22,7 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array, PyTree, evolve, take
 from jaxstab._core.tracing import is_tracing
+from jaxstab._data.blur import without_harmless_blur
 from jaxstab._data.checks import per_group
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem
@@ -62,7 +63,8 @@ def prepare_refits(problem: Problem, options: Options, shared: PyTree = None, ru
     prepared = interruptibly(_prepare.program(operands, runs=runs)(*operands))
     if prepared.refits.X is None:
         prepared = evolve(prepared, refits=evolve(prepared.refits, X=X))
-    return evolve(prepared, flags=problem.flags | prepared.flags)
+    flags = without_harmless_blur(problem.flags, learner, X, problem.y, problem.metadata)
+    return evolve(prepared, flags=flags | prepared.flags)
 
 
 def require_few_enough(problem: Problem, pairs: object) -> None:
@@ -149,7 +151,7 @@ def _swamped(problem: Problem, held_out: HeldOut, table: bool) -> Flags:
 def leave_each_out(
     problem: Problem, options: Options, pairs: object = None, shared: PyTree = None, *, table: bool = False
 ) -> HeldOut:
-    """The leave-one-out pass, unless too many `pairs` are to follow. Call it in `problem.computing()`."""
+    """The leave-one-out pass, unless too many `pairs` are to follow."""
     require_few_enough(problem, pairs)
     request = pairs.count if isinstance(pairs, Pairs) else pairs
     # The preparation is about one fit, and the pass has one for each unit.

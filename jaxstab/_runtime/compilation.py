@@ -6,16 +6,20 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+import jax.extend.core
 import numpy as np
 
 from jaxstab._core.pytree import known
 from jaxstab._core.tracing import is_tracing
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.cost import jaxpr_cost
 from jaxstab._runtime.device import Device, require_unforked
+from jaxstab._runtime.jaxprs import fingerprint, in_small_batches, with_own_constants
 from jaxstab._runtime.precision import on_host, to_host
+from jaxstab._runtime.user_code import snapshot, user_code
 
 _T = TypeVar("_T")
 
@@ -80,7 +84,7 @@ class staged(Generic[_T]):
 
     JAX keeps every program of a jitted function, and each holds memory mappings, of which Linux allows
     65,530. So each signature gets a function of its own, which takes its program with it when dropped.
-    A call whose arguments hold `HostData` runs eagerly.
+    A call whose arguments hold `HostData` runs eagerly, and one that holds the user's code is `_Retraced`.
     """
 
     def __init__(
@@ -106,7 +110,8 @@ class staged(Generic[_T]):
         self, args: tuple[Any, ...], keywords: Any = None, *, runs: Runs = 1, options: CompilerOptions = WIDE
     ) -> Callable[..., _T]:
         """What to call on such arguments. Its work counts `runs` times; `options` serve if that is large."""
-        named = dict(zip(self._parameters, args, strict=False), **(keywords or {}))
+        keywords = keywords or {}
+        named = dict(zip(self._parameters, args, strict=False), **keywords)
         static = tuple(named.pop(name, None) for name in self._static)
         leaves, structure = jax.tree.flatten(named)
         if on_host(leaves):
@@ -115,32 +120,120 @@ class staged(Generic[_T]):
         arrays = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
         # Only the outermost jit may carry compiler options.
         options = () if is_tracing() or not Device.current().is_cpu else options
-        key = (self, static, structure, arrays, runs, options)
+
+        def build() -> Callable[..., _T]:
+            if code := user_code(structure, static):
+                return _Retraced(self, code, runs, options)
+            own = self._copy()
+            if not options:
+                return self._jit(own)
+            # JAX reuses this trace for the second jit of the same function.
+            traced = self._jit(own).trace(*args, **keywords)
+            return self._jit(own, compiler_options=supported(_fitting(options, traced, runs)))
+
+        return self._kept((static, structure, arrays, runs, options), build)
+
+    def _kept(self, signature: Hashable, build: Callable[[], Any]) -> Any:
+        key = (self, signature)
         with _lock:
             shelf = _returning if key in self._seen and key not in self._recent else self._recent
             program = shelf.get(key)
-        program = program or self._build(args, keywords or {}, runs, options)
+        program = program or build()
         with _lock:
             shelf.put(key, program)
             self._seen.put(key, None)
         return program
 
-    def _build(self, args: tuple[Any, ...], keywords: Any, runs: Runs, options: CompilerOptions) -> Any:
+    def _copy(self) -> Callable[..., _T]:
+        """The function as a new object, of which JAX has no trace."""
+
         @functools.wraps(self._function)
         def own(*args: Any, **keywords: Any) -> _T:
             return self._function(*args, **keywords)
 
-        if not options:
-            return self._jit(own)
-        # JAX reuses this trace for the second jit of the same function.
-        traced = self._jit(own).trace(*args, **keywords)
-        entries = jaxpr_cost(traced.jaxpr.jaxpr).entries * (runs(traced.out_info) if callable(runs) else runs)
-        options = QUICK if entries <= _QUICK_ENTRIES else BRISK if entries <= _BRISK_ENTRIES else options
-        return self._jit(own, compiler_options=supported(options))
+        return own
+
+    def _leaves(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
+        """The arrays among the arguments, in the order of a trace's inputs."""
+        positional = [
+            arg for name, arg in zip(self._parameters, args, strict=False) if name not in self._static
+        ]
+        return jax.tree.leaves((positional, {k: v for k, v in keywords.items() if k not in self._static}))
+
+
+def _fitting(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptions:
+    """`options`, or ones that compile faster if the program's work is small."""
+    entries = jaxpr_cost(traced.jaxpr.jaxpr).entries * (runs(traced.out_info) if callable(runs) else runs)
+    if entries <= _QUICK_ENTRIES:
+        return QUICK
+    return BRISK if entries <= _BRISK_ENTRIES else options
+
+
+class _Traces(NamedTuple):
+    """A stage under one state of the user's variables, and the program for each of its traces."""
+
+    jitted: Any
+    programs: dict[Any, Any]
+
+
+class _Retraced:
+    """A stage's program that holds the user's `code`, whose outer variables may change between calls.
+
+    It is traced again if they may have changed, and compiled only if no kept program has that trace.
+    """
+
+    def __init__(self, stage: staged, code: tuple[Any, ...], runs: Runs, options: CompilerOptions) -> None:
+        self._stage, self._code, self._runs, self._options = stage, code, runs, options
+        self._lasting: tuple[Any, _Traces] | None = None
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        return self.resolved(args, keywords)(*args, **keywords)
+
+    def _traces(self) -> _Traces:
+        """Those of the variables as they are now. If one of them is mutable, they end with the call."""
+        of_call = current_call().traces
+        if self not in of_call:
+            now, lasting = snapshot(self._code), self._lasting
+            if now is None or lasting is None or list(map(id, lasting[0])) != list(map(id, now)):
+                lasting = (now, _Traces(self._stage._jit(self._stage._copy()), {}))
+                self._lasting = None if now is None else lasting
+            of_call[self] = lasting[1]
+        return of_call[self]
+
+    def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
+        """The program for the variables as they are now."""
+        jitted, programs = self._traces()
+        if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return jitted
+        traced = jitted.trace(*args, **keywords)
+        leaves = self._stage._leaves(args, keywords)
+        if len(traced.jaxpr.in_avals) > len(leaves):  # the code closes over a tracer
+            return jitted
+        if traced.jaxpr not in programs:
+            programs[traced.jaxpr] = self._shared(traced)
+        flat = programs[traced.jaxpr]
+        flat = executable(flat, *leaves) if compiled else flat
+        return lambda *args, **keywords: traced.out_tree.unflatten(flat(*self._stage._leaves(args, keywords)))
+
+    def _shared(self, traced: Any) -> Any:
+        options = self._options and _fitting(self._options, traced, self._runs)
+        donated = tuple(k for k, info in enumerate(jax.tree.leaves(traced.args_info)) if info.donated)
+        # A fingerprint leaves out custom derivatives, which a caller's grad may yet use.
+        owner = self if is_tracing() else None
+
+        def build() -> Any:
+            jaxpr = in_small_batches(with_own_constants(traced.jaxpr))
+            function = functools.partial(jax.extend.core.jaxpr_as_fun(jaxpr))
+            function.__name__ = traced.fun_name  # type: ignore[attr-defined]
+            return jax.jit(function, donate_argnums=donated, compiler_options=supported(options) or None)
+
+        return self._stage._kept((fingerprint(traced.jaxpr), options, donated, owner), build)
 
 
 def executable(program: Any, *args: Any) -> Callable[..., Any]:
     """A stage's program compiled here, for other threads: they would trace it under settings of their own."""
+    if isinstance(program, _Retraced):
+        return program.resolved(args, {}, compiled=True)
     traced = program.trace(*args)
     # The latest is kept with the program, and dropped with it.
     jaxpr, compiled = getattr(program, "latest", (None, None))

@@ -11,12 +11,13 @@ from jaxstab._core.pytree import PyTree
 from jaxstab._runtime.device import Device
 
 ASSUMED_ITERATIONS = 20
-_DECOMPOSITIONS = frozenset(
+DECOMPOSITIONS = frozenset(
     {"lu", "cholesky", "triangular_solve", "qr", "geqrf", "geqp3", "eigh", "eig", "svd", "tridiagonal_solve"}
+    | {"householder_product", "ormqr", "hessenberg", "schur", "tridiagonal"}
 )
 # jaxlib 0.10 splits a larger batch of LAPACK calls over the thread pool that it is running on, and waits:
 # as many such batches at once as there are cores deadlock. Hangs were seen from batch·side³ ≈ 9e5.
-_LAPACK_BATCH_WORK = 2e5
+LAPACK_BATCH_WORK = 2e5
 _CPU_BATCH = 32
 _CHEAP_BATCH_FLOPS = 2e6
 
@@ -28,6 +29,13 @@ class Cost(NamedTuple):
     factorisations: int = 0
     # Array entries written by generated code, as opposed to library calls such as matrix products.
     entries: float = 0.0
+
+
+def decomposition_work(equation: Any) -> int:
+    """Roughly the operations of one of the `DECOMPOSITIONS`, over its whole batch."""
+    shape = equation.invars[0].aval.shape
+    size = sum(variable.aval.size for variable in equation.outvars)
+    return int(max(size, math.prod(shape)) * min(shape[-2:]))
 
 
 def jaxpr_cost(jaxpr: Any) -> Cost:
@@ -49,9 +57,8 @@ def jaxpr_cost(jaxpr: Any) -> Cost:
         elif name == "dot_general":
             contracted = equation.params["dimension_numbers"][0][0]
             flops += 2 * size * math.prod(equation.invars[0].aval.shape[axis] for axis in contracted)
-        elif name in _DECOMPOSITIONS:
-            shape = equation.invars[0].aval.shape
-            work = max(size, math.prod(shape)) * min(shape[-2:])
+        elif name in DECOMPOSITIONS:
+            work = decomposition_work(equation)
             flops += work
             factorisations += name != "triangular_solve"
             side = max(side, math.ceil(work ** (1 / 3)))
@@ -71,7 +78,7 @@ def batch_size(cost: Cost) -> int:
     size = Device.current().tile_bytes / max(cost.bytes, 1)
     if Device.current().is_cpu:
         size = min(size, max(_CPU_BATCH, _CHEAP_BATCH_FLOPS / max(cost.flops, 1)))
-        size = min(size, _LAPACK_BATCH_WORK / max(cost.decomposition_side, 1) ** 3)
+        size = min(size, LAPACK_BATCH_WORK / max(cost.decomposition_side, 1) ** 3)
         # Two may run at once, and a caller's vmap, which cannot be seen from here, multiplies any batch.
         size = 1 if cost.factorisations > 1 else size
     return max(1, min(int(size), 2**16))

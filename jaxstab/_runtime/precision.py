@@ -1,6 +1,7 @@
 """Which precision a call computes in, and how its results return to the host."""
 
 import contextlib
+import operator
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -16,6 +17,10 @@ from jaxstab._runtime.device import Device
 _T = TypeVar("_T")
 # Up to this many rows, one fit takes about a second at most.
 _LONG_AXIS = 2048
+
+
+class NeedsFloat64(ValueError):
+    """Data that float32 cannot hold."""
 
 
 class HostData:
@@ -120,8 +125,10 @@ def to_host(tree: _T) -> _T:
             leaf = np.asarray(leaf)
         return leaf[()] if type(leaf) is np.ndarray and leaf.ndim == 0 else leaf
 
+    leaves, structure = jax.tree.flatten(tree)
     with transfers_meant():
-        return jax.tree.map(host_leaf, tree)
+        moved = list(map(host_leaf, leaves))
+    return tree if all(map(operator.is_, moved, leaves)) else structure.unflatten(moved)
 
 
 def evaluate(function: Callable[..., _T], *args: PyTree, like: PyTree = None) -> _T:

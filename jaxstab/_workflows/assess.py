@@ -13,14 +13,15 @@ from jaxstab._core.flags import worded
 from jaxstab._core.pytree import Array
 from jaxstab._core.tracing import is_concrete, is_tracing
 from jaxstab._core.wording import Wording
-from jaxstab._data.problem import prepare, require_loss
+from jaxstab._data.problem import open_problem
 from jaxstab._inference.approximate import basic_interval, default_interval, standard_error
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.proved import constants_of, narrowest_interval
 from jaxstab._inference.stability import measure_problem
 from jaxstab._refits.faults import PAIR_KINDS
 from jaxstab._refits.job import Options
 from jaxstab._results import text
-from jaxstab._results.interval import Headline, Interval, check_delta
+from jaxstab._results.interval import Headline, Interval
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.precision import cast, evaluate, to_host
@@ -130,12 +131,9 @@ class Assessment(Estimate):
         lines = [f"True risk of {self.learner_name}, {self.loss_name} loss ({self._sample_line()})"]
         if self.ok:
             width = self.upper - self.lower
-            shown = {
-                f"{text.level(self.delta)} interval": self.interval,
-                "Efron–Stein bound": self.intervals["efron_stein"],
-            }
-            if self.stability.weights is not None and not self.intervals["efron_stein"].ok:
-                del shown["Efron–Stein bound"]
+            shown = {f"{text.level(self.delta)} interval": self.interval}
+            if not (bound := self.intervals["efron_stein"]).vacuous:
+                shown["Efron–Stein bound"] = bound
             if self.proved is not None:
                 shown["proved bound"] = self.proved
             rows = [(name, text.limits(i.lower, i.upper, width), text.claim(i)) for name, i in shown.items()]
@@ -154,6 +152,7 @@ def assessment_of(
     )
 
 
+@entry_point
 def assess(
     learner: Learner,
     X: Any,
@@ -187,14 +186,12 @@ def assess(
     >>> print(result.ok, result.guarantee, result.lower < result.estimate < result.upper)
     True approximate True
     """
-    require_loss(loss)
-    delta, options = check_delta(delta), Options(tile, mesh, progress, backend)
-    problem = prepare(
+    options = Options(tile, mesh, progress, backend)
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
     stated = not (classes is learner.classes is None)
     constants = None if premises is None else constants_of(problem, premises, classes_stated=stated)
-    with problem.computing():
-        s = to_host(measure_problem(problem, orders, pairs, key, options))
-        proved = None if constants is None else narrowest_interval(constants, s, delta=delta)
-        return problem.named(to_host(assessment_of(s, delta, learner, problem.loss, proved)))
+    s = to_host(measure_problem(problem, orders, pairs, key, options))
+    proved = None if constants is None else narrowest_interval(constants, s, delta=delta)
+    return assessment_of(s, delta, learner, problem.loss, proved)

@@ -12,8 +12,8 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, evolve, known, take
 from jaxstab._data.arrays import column_names
-from jaxstab._data.candidates import choose_columns, prepare_each
-from jaxstab._data.problem import Problem, require_loss
+from jaxstab._data.candidates import choose_columns, open_each
+from jaxstab._data.problem import Problem
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._inference.certificates.bridge import MOMENTS_SHARE
 from jaxstab._inference.certificates.evidence import Evidence, Request, gather
@@ -21,10 +21,11 @@ from jaxstab._inference.certificates.methods import Conclusion, check_method, co
 from jaxstab._inference.certificates.order import shuffle
 from jaxstab._inference.certificates.premises import in_words, require_premises
 from jaxstab._inference.certificates.scores import require_bounded
+from jaxstab._inference.entry import proved_entry_point
 from jaxstab._refits.job import Options
 from jaxstab._results import text
 from jaxstab._results.basis import Basis
-from jaxstab._results.interval import Interval, check_delta, check_side, make_interval
+from jaxstab._results.interval import Interval, check_side, make_interval
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._workflows.certificate import Certificate, CertifiedChoice, Mixture
 from jaxstab._workflows.fit import Fitted
@@ -62,7 +63,6 @@ class _Sample:
         reading: dict[str, Any],
     ) -> None:
         method, side, premises, key, progress = choices
-        require_loss(loss)
         check_method(method)
         check_side(side)
         require_premises(method, premises)
@@ -71,7 +71,7 @@ class _Sample:
             "A certificate needs a bounded loss, and a weighted loss has no known bound: rows too rare to be "
             "in the sample could carry any weight. Use js.assess",
         )
-        self.problems = prepare_each(learners, X, y, loss, columns, **reading)
+        self.problems = open_each(learners, X, y, loss, columns, **reading)
         on_host = any(isinstance(learner, HostLearner) for learner in learners)
         if reading["offset"] is not None and (method == "bridge" or on_host):
             raise ValueError(
@@ -169,6 +169,7 @@ def _model(problem: Problem, names: list[Any] | None, found: Evidence, weights: 
     return models[0] if weights is None else Mixture(models, weights, _flags=flags)
 
 
+@proved_entry_point
 def certify(
     learner: Learner,
     X: Any,
@@ -211,13 +212,13 @@ def certify(
     >>> cert.model.predict(X[:2]).shape
     (2,)
     """
-    delta = check_delta(delta)
     choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     sample = _Sample([learner], X, y, loss, [None], choices, data)
     return sample.certificate([0], delta)
 
 
+@proved_entry_point
 def certify_difference(
     first: Learner,
     second: Learner,
@@ -247,13 +248,13 @@ def certify_difference(
     >>> print(js.certify_difference(js.Ridge(), js.Ridge(1e9), X, y, loss=loss).upper < 0)
     True
     """
-    delta = check_delta(delta)
     choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     sample = _Sample([first, second], X, y, loss, columns, choices, data)
     return sample.certificate([0, 1], delta)
 
 
+@proved_entry_point
 def certify_best(
     learners: Learner | Sequence[Learner],
     X: Any,
@@ -284,7 +285,7 @@ def certify_best(
     >>> js.certify_best(js.Ridge(), X, y, loss=loss, grid={"alpha": [1, 1e9]}).learner
     Ridge(alpha=1.0, intercept=True)
     """
-    delta, candidates = check_delta(delta), _candidates(learners, grid)
+    candidates = _candidates(learners, grid)
     columns = [None] * len(candidates) if columns is None else columns
     choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
@@ -300,5 +301,4 @@ def certify_best(
     for k, certificate in enumerate(each):
         flags |= certificate._flags.where(index == k)
     interval = evolve(take(stacked, index), delta=cast(delta, sample.dtype), _flags=flags)
-    choice = CertifiedChoice(*to_host((interval, index)), each, tuple(candidates), _flags=flags)
-    return sample.problems[0].named(choice, *sample.problems[1:])
+    return CertifiedChoice(*to_host((interval, index)), each, tuple(candidates), _flags=flags)

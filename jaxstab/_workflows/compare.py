@@ -8,19 +8,18 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, evolve
 from jaxstab._core.weights import weighted_mean
-from jaxstab._data.candidates import prepare_each
+from jaxstab._data.candidates import open_each
 from jaxstab._data.problem import Problem
 from jaxstab._inference.approximate import default_interval, p_value_of_less
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._refits.candidates import Difference, candidate_of
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._results import text
-from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
 from jaxstab._runtime.compilation import summary
-from jaxstab._runtime.precision import cast, to_host
+from jaxstab._runtime.precision import cast
 from jaxstab._workflows.assess import Estimate
 from jaxstab._workflows.evaluation.several import difference, measure_several
 from jaxstab._workflows.evaluation.task import loss_or_metric, suited
@@ -115,6 +114,7 @@ def _of_losses(
     return evolve(result, loss_name=text.describe(problems[0].loss))
 
 
+@entry_point
 def compare(
     first: Learner,
     second: Learner,
@@ -150,22 +150,18 @@ def compare(
     'The first has the lower risk.'
     """
     loss, metric = loss_or_metric(loss, metric, positive, threshold)
-    check_pairs(pairs)
-    delta, orders, options = check_delta(delta), check_orders(orders), Options(tile, mesh, progress)
+    orders = check_orders(orders)
+    options = Options(tile, mesh, progress)
     learners = suited((first, second), [metric] * (metric is not None), positive)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    problems = prepare_each(learners, X, y, loss, columns, **data)
-    with problems[0].computing():
-        level = cast(delta, problems[0].dtype)
-        if metric is None:
-            result = _of_losses(problems, level, orders, pairs, key, options)
-        else:
-            joint = measure_several(
-                problems, (None, None), metric, (positive, threshold), pairs, key, options
-            )
-            interval, s, p_value, estimates = difference(joint, level)
-            result = Comparison(interval, s, p_value, estimates, _flags=interval._flags)
-            title = metric._title(joint.reading)
-            result = evolve(result, metric_name=title, higher_is_better=metric.higher_is_better)
-        result = to_host(evolve(result, names=(text.describe(first), text.describe(second))))
-    return problems[0].named(result, *problems[1:])
+    problems = open_each(learners, X, y, loss, columns, **data)
+    level = cast(delta, problems[0].dtype)
+    if metric is None:
+        result = _of_losses(problems, level, orders, pairs, key, options)
+    else:
+        joint = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
+        interval, s, p_value, estimates = difference(joint, level)
+        result = Comparison(interval, s, p_value, estimates, _flags=interval._flags)
+        title = metric._title(joint.reading)
+        result = evolve(result, metric_name=title, higher_is_better=metric.higher_is_better)
+    return evolve(result, names=(text.describe(first), text.describe(second)))

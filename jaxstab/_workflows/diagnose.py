@@ -9,14 +9,15 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.pytree import Array, PyTree, evolve, take
 from jaxstab._core.tracing import is_tracing
-from jaxstab._data.problem import prepare, require_loss
+from jaxstab._data.problem import open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import describe, plan_pairs, summarize
 from jaxstab._refits.candidates import Candidates, candidate_of
 from jaxstab._refits.held_out import TileValues
 from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.moments import Moments
 from jaxstab._refits.pairs import Accumulator, sum_over_pairs
-from jaxstab._refits.plans import Tile, check_pairs
+from jaxstab._refits.plans import Tile
 from jaxstab._results import text
 from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
@@ -83,6 +84,7 @@ class Diagnosis(Record):
         )
 
 
+@entry_point
 def diagnose(
     learner: Learner,
     X: Any,
@@ -108,8 +110,6 @@ def diagnose(
     >>> js.diagnose(js.Ridge(), range(6), [0, 1, 2, 3, 4, 50], loss=js.losses.Squared()).rows.index[0]
     5
     """
-    require_loss(loss)
-    check_pairs(pairs)
     if is_tracing():
         raise TypeError(
             "diagnose builds labelled tables on the host. Inside jit, use stability(...).influence."
@@ -117,18 +117,15 @@ def diagnose(
     if not isinstance(top, int | np.integer) or top < 1:
         raise ValueError(f"top must be a positive integer; got {top!r}.")
     options = Options(tile, mesh, progress)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    with problem.computing():
-        candidates = candidate_of(problem, options, pairs)
-        description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
-        sums, largest = sum_over_pairs(
-            candidates, plan, _MomentsAndLargest(description.moments, int(top)), options
-        )
-        s, largest = to_host(
-            (summarize(candidates.losses, candidates.flags, sums, plan, description), largest)
-        )
+    candidates = candidate_of(problem, options, pairs)
+    description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
+    sums, largest = sum_over_pairs(
+        candidates, plan, _MomentsAndLargest(description.moments, int(top)), options
+    )
+    s, largest = to_host((summarize(candidates.losses, candidates.flags, sums, plan, description), largest))
 
     labels = range(s.n) if problem.labels is None else problem.labels
     rows = np.argsort(-np.nan_to_num(np.abs(s.influence), nan=np.inf), kind="stable")[:top]
@@ -142,4 +139,4 @@ def diagnose(
         s,
         _flags=s._flags,
     )
-    return problem.named(result)
+    return result

@@ -14,11 +14,13 @@ from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, field, is_given
 from jaxstab._core.tracing import is_concrete
+from jaxstab._data.blur import without_harmless_blur
 from jaxstab._data.checks import ABOUT_REFITS
 from jaxstab._data.points import read_new_rows
-from jaxstab._data.problem import prepare
+from jaxstab._data.problem import open_problem
 from jaxstab._data.tables import Schema
 from jaxstab._data.weights import clean_offset
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.jackknife import probabilities
 from jaxstab._refits.faults import fit_flags, prediction_status
 from jaxstab._runtime.compilation import staged
@@ -106,6 +108,7 @@ class Fitted(Flagged):
             return to_host(_probabilities(outputs, output))
 
 
+@entry_point
 def fit(
     learner: Learner,
     X: Any,
@@ -125,7 +128,7 @@ def fit(
     >>> js.fit(js.RidgeClassifier(), [0, 1, 4, 5], ["low", "low", "high", "high"]).predict([0.5, 6]).tolist()
     ['low', 'high']
     """
-    problem = prepare(
+    problem = open_problem(
         learner,
         X,
         y,
@@ -137,15 +140,14 @@ def fit(
         fewest=1,
         by_row=True,
     )
-    with problem.computing():
-        model, flags = interruptibly(_fit(problem.learner, problem.X, problem.y, problem.metadata))
-        flags = problem.flags.without(ABOUT_REFITS) | flags
-        fitted = Fitted(
-            problem.learner,
-            model,
-            problem.dtype.name,
-            *problem.schema,
-            _offset_shape=problem.offset_shape,
-            _flags=flags,
-        )
-        return problem.named(to_host(fitted))
+    operands = (problem.learner, problem.X, problem.y, problem.metadata)
+    model, flags = interruptibly(_fit(*operands))
+    flags = without_harmless_blur(problem.flags.without(ABOUT_REFITS), *operands) | flags
+    return Fitted(
+        problem.learner,
+        model,
+        problem.dtype.name,
+        *problem.schema,
+        _offset_shape=problem.offset_shape,
+        _flags=flags,
+    )

@@ -14,15 +14,16 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, namespace, unless_failed
 from jaxstab._core.pytree import Array, PyTree, known, row_count, take
 from jaxstab._data.points import read_points
-from jaxstab._data.problem import Problem, prepare
+from jaxstab._data.problem import Problem, open_problem
 from jaxstab._data.weights import as_weights
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.jackknife import Votes, kept_labels, limits, oddness, spare
 from jaxstab._refits.faults import fit_flags, prediction_status, single_flags
 from jaxstab._refits.job import Options
 from jaxstab._refits.points import PointStatistic, PointValues, in_turns, without_each_unit
 from jaxstab._refits.singles import held_out_status, prepare_refits
 from jaxstab._results import text
-from jaxstab._results.interval import BAD_DELTA, check_delta
+from jaxstab._results.interval import BAD_DELTA
 from jaxstab._results.prediction import PredictionInterval, PredictionSet
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
@@ -99,7 +100,7 @@ def _request(
             "rows that are drawn like the old. Leave them out; if they count repeated draws, pass "
             'js.Weights(counts, kind="frequency").'
         )
-    return _Request(check_delta(delta), bool(proved), bool(whole_groups), options)
+    return _Request(delta, bool(proved), bool(whole_groups), options)
 
 
 def _jackknife(
@@ -146,6 +147,7 @@ def _jackknife(
     return concluded, fitted, fields
 
 
+@entry_point
 def predict_interval(
     learner: Learner,
     X: Any,
@@ -179,7 +181,7 @@ def predict_interval(
     (array([3.5]), array([6.682]))
     """
     request = _request(delta, proved, whole_groups, groups, weights, Options(tile, mesh, progress))
-    problem = prepare(learner, X, y, groups=groups, dtype=dtype, weights=weights, offset=offset)
+    problem = open_problem(learner, X, y, groups=groups, dtype=dtype, weights=weights, offset=offset)
     if problem.learner.classes is not None:
         raise TypeError(f"{learner.printed_name} predicts classes. Use js.predict_set.")
     if not hasattr(problem.y, "shape"):
@@ -196,7 +198,7 @@ def predict_interval(
             prediction=unless_failed(ok, fitted, np.nan),
             **fields,
         )
-        return problem.named(to_host(band))
+        return band
 
 
 @functools.partial(staged, static_argnames=("count",))
@@ -210,6 +212,7 @@ def _shares(key: Any, count: int, dtype: np.dtype) -> Array:
     return to_host(_uniform(key, count)).astype(dtype)
 
 
+@entry_point
 def predict_set(
     learner: Learner,
     X: Any,
@@ -242,7 +245,7 @@ def predict_set(
     [('a',), ('b',)]
     """
     request = _request(delta, proved, whole_groups, groups, weights, Options(tile, mesh, progress))
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, groups=groups, classes=classes, dtype=dtype, weights=weights, offset=offset
     )
     output, labels = problem.learner.output, problem.learner.classes
@@ -263,4 +266,4 @@ def predict_set(
 
         kept, _, fields = _jackknife(problem, points, flags, request, statistic, kept_labels)
         sets = PredictionSet(contains=kept | ~fields["_flags"].ok, classes=labels, **fields)
-        return problem.named(to_host(sets))
+        return sets

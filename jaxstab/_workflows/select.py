@@ -14,19 +14,19 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, namespace
 from jaxstab._core.pytree import Array, evolve, field, known, take
 from jaxstab._core.tracing import is_concrete, is_tracing
-from jaxstab._data.candidates import prepare_each
+from jaxstab._data.candidates import open_each
 from jaxstab._data.problem import check_learner_type
 from jaxstab._inference.approximate import default_interval, degrees_of_freedom, standard_error
 from jaxstab._inference.each import for_each, stacked
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.simultaneous import Errors, simultaneous, simultaneous_through_anchors
 from jaxstab._inference.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._refits.anchors import Anchors, choose_anchors
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import JointSums, Stack, family_of, sum_jointly
 from jaxstab._results import text
-from jaxstab._results.interval import BAD_DELTA, check_delta
+from jaxstab._results.interval import BAD_DELTA
 from jaxstab._results.moments import Pairs, Stability
 from jaxstab._results.record import Record
 from jaxstab._results.table import Table
@@ -252,6 +252,7 @@ _conclude_metric_traced = staged(_conclude_metric)
 _conclude_traced = staged(_conclude)
 
 
+@entry_point
 def select(
     learners: Learner | Sequence[Learner],
     X: Any,
@@ -298,12 +299,8 @@ def select(
         )
     if rule not in ("best", "one-se"):
         raise ValueError(f'rule must be "best" or "one-se"; got {rule!r}.')
-    check_pairs(pairs)
-    delta, options, candidates = (
-        check_delta(delta),
-        Options(tile, mesh, progress),
-        suited(_candidates(learners, grid), [metric] * (metric is not None), positive),
-    )
+    options = Options(tile, mesh, progress)
+    candidates = suited(_candidates(learners, grid), [metric] * (metric is not None), positive)
     if columns is not None and len(columns) != len(candidates):
         raise ValueError(
             f"columns must have one entry for each of the {len(candidates)} candidates (None for all)."
@@ -319,37 +316,33 @@ def select(
     heads = [members[0] for members in kin.values()]
     own_columns = [None if columns is None else columns[k] for k in heads]
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    problems = prepare_each([candidates[k] for k in heads], X, y, loss, own_columns, **data)
+    problems = open_each([candidates[k] for k in heads], X, y, loss, own_columns, **data)
     ranks, simplest = complexities(candidates) if rule == "one-se" else (None, "")
 
     dtype = problems[0].dtype
-    with problems[0].computing():
-        together = []
-        for problem, members in zip(problems, kin.values(), strict=True):
-            require_few_enough(problem, pairs)
-            learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
-            together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
-        last = (cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks)
-        if metric is None:
-            stack = Stack.of(
-                tuple(family_of(*each, options) for each in zip(problems, together, strict=True))
-            )
-            description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)
-            measured = (
-                stack.losses,
-                stack.flags,
-                *_joint_pass(stack, plan, description, options),
-                plan,
-                description,
-                *last,
-            )
-            result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
-            result = evolve(result, loss_name=text.describe(problems[0].loss))
-        else:
-            joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
-            result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(joint, *last)
-            result = evolve(
-                result, metric_name=metric._title(joint.reading), higher_is_better=metric.higher_is_better
-            )
-    result = problems[0].named(to_host(result), *problems[1:])
-    return evolve(result, candidates=tuple(candidates), simplest=simplest)
+    together = []
+    for problem, members in zip(problems, kin.values(), strict=True):
+        require_few_enough(problem, pairs)
+        learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
+        together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
+    last = (cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks)
+    if metric is None:
+        stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, together, strict=True)))
+        description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)
+        measured = (
+            stack.losses,
+            stack.flags,
+            *_joint_pass(stack, plan, description, options),
+            plan,
+            description,
+            *last,
+        )
+        result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
+        result = evolve(result, loss_name=text.describe(problems[0].loss))
+    else:
+        joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(joint, *last)
+        result = evolve(
+            result, metric_name=metric._title(joint.reading), higher_is_better=metric.higher_is_better
+        )
+    return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

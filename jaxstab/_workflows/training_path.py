@@ -9,17 +9,16 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, evolve, take
-from jaxstab._data.problem import prepare, require_loss
+from jaxstab._data.problem import open_problem
 from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.each import for_each
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import describe, plan_pairs, summarize
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import sum_jointly
 from jaxstab._refits.stages import stages_of
 from jaxstab._results import text
-from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
 from jaxstab._results.table import Table
 from jaxstab._runtime.precision import cast, to_host
@@ -91,6 +90,7 @@ def _checked_steps(learner: Learner, steps: Any) -> tuple[int, ...]:
     return tuple(chosen.tolist())
 
 
+@entry_point
 def training_path(
     learner: Learner,
     X: Any,
@@ -120,19 +120,17 @@ def training_path(
     >>> print(path.steps[-1], path.estimate[-1] < path.estimate[0])
     200 True
     """
-    require_loss(loss)
-    check_pairs(pairs)
-    delta, orders, options = check_delta(delta), check_orders(orders), Options(tile, mesh, progress)
-    problem = prepare(learner, X, y, loss, groups=groups, weights=weights, classes=classes, dtype=dtype)
+    orders = check_orders(orders)
+    options = Options(tile, mesh, progress)
+    problem = open_problem(learner, X, y, loss, groups=groups, weights=weights, classes=classes, dtype=dtype)
     steps = _checked_steps(learner, steps)
-    with problem.computing():
-        require_few_enough(problem, pairs)
-        stack = stages_of(problem, steps, options)
-        description, plan = describe(problem, stack, orders), plan_pairs(stack, pairs, key)
-        sums = sum_jointly(stack, plan, description.moments, None, options)
-        s = for_each(summarize, to_host((stack.losses, stack.flags, sums.each)), to_host(plan), description)
-        intervals = for_each(default_interval, (s,), cast(delta, problem.dtype))
-        ok = namespace(intervals).broadcast_to(intervals.ok, (len(steps),))
-        flags = take(intervals._flags, -1).add(EARLIER_FAILED, ok[-1] & ~ok.all())
+    require_few_enough(problem, pairs)
+    stack = stages_of(problem, steps, options)
+    description, plan = describe(problem, stack, orders), plan_pairs(stack, pairs, key)
+    sums = sum_jointly(stack, plan, description.moments, None, options)
+    s = for_each(summarize, to_host((stack.losses, stack.flags, sums.each)), to_host(plan), description)
+    intervals = for_each(default_interval, (s,), cast(delta, problem.dtype))
+    ok = namespace(intervals).broadcast_to(intervals.ok, (len(steps),))
+    flags = take(intervals._flags, -1).add(EARLIER_FAILED, ok[-1] & ~ok.all())
     names = text.describe(learner), text.describe(problem.loss)
-    return problem.named(TrainingPath(intervals, s, steps, *names, _flags=flags))
+    return TrainingPath(intervals, s, steps, *names, _flags=flags)

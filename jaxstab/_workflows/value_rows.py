@@ -17,7 +17,8 @@ from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, PyTree, evolve, field, known, take
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.points import Validation, read_validation
-from jaxstab._data.problem import Problem, prepare, require_loss
+from jaxstab._data.problem import Problem, open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._refits.faults import (
     fit_flags,
     loss_status,
@@ -155,6 +156,7 @@ def _is_noise(loss: Array, values: Array) -> Array:
     return 2 * xp.sum(small & (sizes > 0)) > xp.sum(sizes > 0)
 
 
+@entry_point
 def value_rows(
     learner: Learner,
     X: Any,
@@ -184,43 +186,41 @@ def value_rows(
     >>> js.value_rows(js.Ridge(0.0), X, y, [1, 3], [1, 3], loss=js.losses.Squared()).values.round(2)[2]
     np.float64(-1.96)
     """
-    require_loss(loss)
     if not isinstance(interactions, bool | np.bool_):
         raise TypeError(f"interactions must be True or False; got {interactions!r}.")
     options = Options(tile, mesh, progress)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, classes=classes, dtype=dtype, weights=weights, offset=offset
     )
     if problem.risk_weights is not None:
         raise ValueError("With fit=False these weights would weigh nothing. Pass weights_valid.")
     valid, flags = read_validation(problem, X_valid, y_valid, weights_valid, offset_valid)
     n = problem.units
-    with problem.computing():
-        if interactions:
-            remedy = "Leave interactions out, or put the rows in groups."
-            Device.current().require_room(f"The {n:,}×{n:,} table of interactions", 48.0 * n**2, remedy)
-        prepared = prepare_refits(problem, options)
-        full, alone = _values(problem, prepared, valid, options)
-        flags = to_host(flags | prepared.flags)
-        flags |= fit_flags(full.status).where(flags.ok)
-        sound = flags.ok
-        flags |= single_flags(alone.status).where(sound)
-        flags = flags.add(NEAR_ROUNDING, known(alone.of_rows).any() & _is_noise(full.values, alone.values))
-        values = unless_failed(sound & (alone.status == 0), alone.values, np.nan)
-        table = None
-        if interactions:
-            table, more = _interactions(problem, prepared, valid, values, options)
-            table = unless_failed(~namespace(table).isnan(table), table, np.nan)
-            flags |= more
-        result = RowValues(
-            values,
-            unless_failed(sound, full.values, np.nan),
-            table,
-            unit=problem.unit,
-            learner_name=text.describe(learner),
-            loss_name=text.describe(problem.loss),
-            _flags=flags,
-        )
+    if interactions:
+        remedy = "Leave interactions out, or put the rows in groups."
+        Device.current().require_room(f"The {n:,}×{n:,} table of interactions", 48.0 * n**2, remedy)
+    prepared = prepare_refits(problem, options)
+    full, alone = _values(problem, prepared, valid, options)
+    flags = to_host(flags | prepared.flags)
+    flags |= fit_flags(full.status).where(flags.ok)
+    sound = flags.ok
+    flags |= single_flags(alone.status).where(sound)
+    flags = flags.add(NEAR_ROUNDING, known(alone.of_rows).any() & _is_noise(full.values, alone.values))
+    values = unless_failed(sound & (alone.status == 0), alone.values, np.nan)
+    table = None
+    if interactions:
+        table, more = _interactions(problem, prepared, valid, values, options)
+        table = unless_failed(~namespace(table).isnan(table), table, np.nan)
+        flags |= more
+    result = RowValues(
+        values,
+        unless_failed(sound, full.values, np.nan),
+        table,
+        unit=problem.unit,
+        learner_name=text.describe(learner),
+        loss_name=text.describe(problem.loss),
+        _flags=flags,
+    )
     if is_concrete(result) and problem.labels is not None:
         result = evolve(result, labels=tuple(map(plain_label, problem.labels)))
-    return problem.named(to_host(result))
+    return result

@@ -1,8 +1,6 @@
 """jaxstab's objects hold those of other JAX libraries, and pass through `jax.export`."""
 
-import functools
 import pickle
-import warnings
 
 import equinox as eqx
 import jax
@@ -13,7 +11,6 @@ import pytest
 from reference import regression
 
 import jaxstab as js
-from jaxstab._data.problem import prepare
 
 X, Y = (each.astype(np.float32) for each in regression(8, 2))
 
@@ -115,25 +112,3 @@ def test_a_transfer_guard_stops_nothing(guard_on_every_thread, monkeypatch):
     found = js.assess(js.Ridge(), *data, loss=loss, tile=4)
     assert found == expected and repr(found) == repr(expected)
     assert js.fit(js.Ridge(), *data).predict(data[0]).shape == slope(*data).shape[:1]
-
-
-@pytest.mark.filterwarnings("error")
-def test_functions_under_one_decorator_are_no_copies():
-    def decorated(function):
-        return functools.wraps(function)(lambda prediction, y: function(prediction, y))
-
-    for loss in (lambda p, y: p - y, lambda p, y: y - p, lambda p, y: p * y):
-        assert prepare(js.Ridge(), X, Y, decorated(loss)).loss(3.0, 1.0) == loss(3.0, 1.0)
-
-
-def test_a_function_made_anew_in_a_loop_gets_one_warning():
-    def once(prediction, y):
-        return prediction - y
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(5):
-            prepare(js.Ridge(), X, Y, once)
-            prepare(js.Ridge(), X, Y, js.Loss(lambda prediction, y: prediction - y))
-    (warning,) = caught
-    assert "<lambda> is made anew" in str(warning.message) and warning.filename == __file__

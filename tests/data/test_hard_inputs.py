@@ -184,7 +184,7 @@ def test_zero_distances():
 
 def test_cholesky_fails():
     x = np.linspace(0, 1, 100, dtype=np.float32)
-    s = js.stability(js.KernelRidge(1e-7, js.kernels.RBF(1.0)), x, np.sin(x), loss=SQUARED)
+    s = js.stability(js.KernelRidge(1e-7, js.kernels.RBF(1.0)), x, np.sin(x), loss=SQUARED, dtype=x.dtype)
     with pytest.raises(js.ResultError, match="float64"):
         s.check()
 

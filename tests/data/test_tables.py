@@ -151,7 +151,7 @@ def test_a_column_that_identifies_the_rows_is_advised_against():
 
 
 def test_a_column_that_has_lost_its_digits_is_named():
-    with pytest.raises(js.ResultError, match="Column 'age' of X varies too little"):
+    with pytest.raises(js.ResultError, match=r"lost the digits .* X, column 'age'"):
         js.fit(PIPELINE, FRAME.iloc[1:].assign(age=FRAME.age + 1e16), Y[1:]).check()
 
 

@@ -80,7 +80,7 @@ def test_integers_are_not_narrowed():
     expected = js.leave_one_out(js.Ridge(), frame.astype(np.float32), Y)
     np.testing.assert_array_equal(js.leave_one_out(js.Ridge(), frame, Y), expected)
     with pytest.raises(ValueError, match="32 bits"):
-        js.leave_one_out(Smoother(), {"time": np.arange(20) + 2**40}, Y.astype(np.float32))
+        js.leave_one_out(Smoother(), {"time": np.arange(20) + 2**40}, Y, dtype=np.float32)
 
 
 def test_a_constant_column_is_no_loss_of_precision():

@@ -90,8 +90,8 @@ def test_float32_is_flagged_where_it_fails_and_only_there():
     y = np.sin(6 * X[:, 0]) + np.random.default_rng(0).normal(size=100).astype(np.float32)
     for alpha in (1e-7, 1e-5):  # Cholesky fails, and succeeds without accuracy
         with pytest.warns(RuntimeWarning, match="float64, raise the penalty"):
-            assert np.isnan(js.leave_one_out(js.KernelRidge(alpha), X, y)).all()
-        assert names(js.fit(js.KernelRidge(alpha), X, y), fails=True) == {"precision"}
+            assert np.isnan(js.leave_one_out(js.KernelRidge(alpha), X, y, dtype=X.dtype)).all()
+        assert names(js.fit(js.KernelRidge(alpha), X, y, dtype=X.dtype), fails=True) == {"precision"}
     held_out = js.leave_one_out(js.KernelRidge(1e-2), X, y)
     assert held_out.dtype == np.float32 and js.fit(js.KernelRidge(1e-2), X, y).ok
     exact = sklearn_predictor(1e-2, 1.0)(np.float64(X[1:]), np.float64(y[1:]), np.float64(X[:1]))

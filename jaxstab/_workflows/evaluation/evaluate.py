@@ -12,18 +12,17 @@ from jaxstab._contracts.learner import Learner, refits_of
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, evolve
 from jaxstab._core.wording import label_text
-from jaxstab._data.problem import Problem, prepare
+from jaxstab._data.problem import Problem, open_problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.metrics.measuring import Entrant, Measured, measure_metrics
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.readings import Reading, Units
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import family_of
 from jaxstab._results import text
-from jaxstab._results.interval import check_delta
 from jaxstab._runtime.compilation import summary
-from jaxstab._runtime.precision import cast, to_host
+from jaxstab._runtime.precision import cast
 from jaxstab._workflows.evaluation import task
 from jaxstab._workflows.evaluation.result import Evaluation
 from jaxstab.losses import ZeroOne
@@ -99,6 +98,7 @@ def _for_plots(
     }
 
 
+@entry_point
 def evaluate(
     learner: Learner,
     X: Any,
@@ -135,8 +135,7 @@ def evaluate(
     >>> print(f"{report['r2'].estimate:.2f} [{report['r2'].lower:.2f}, {report['r2'].upper:.2f}]")
     0.32 [-4.40, 0.92]
     """
-    check_pairs(pairs)
-    delta, options = check_delta(delta), Options(tile, mesh, progress)
+    options = Options(tile, mesh, progress)
     asked = {} if metrics is None else named_metrics(metrics)
     (learner,) = task.suited([learner], list(asked.values()), positive)
     # Only this loss changes how y is read: it lets a learner of values predict labels that are text.
@@ -144,28 +143,25 @@ def evaluate(
         (m.loss for m in asked.values() if isinstance(m, Risk) and isinstance(m.loss, ZeroOne)), None
     )
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    problem = prepare(learner, X, y, on_labels, **data)
+    problem = open_problem(learner, X, y, on_labels, **data)
     reading = task.reading_of(problem, positive, threshold)
     asked = asked or named_metrics(usual_metrics(reading, task.row_shape(problem)))
     listed = cast(list(asked.values()), problem.dtype)
     needs = task.needs_of(problem, listed, reading)
-    with problem.computing():
-        require_few_enough(problem, pairs)
-        units, spreads, first = Units.of(problem), dict[int, Spread](), None
-        for served in _passes(problem, listed, reading):
-            family = family_of(
-                task.with_carrier(problem, [listed[k] for k in served], reading), None, options
-            )
-            entrant = Entrant(family, reading, [needs[k] for k in served])
-            measured = measure_metrics([entrant], units, problem.y, pairs, key, options)
-            spreads |= dict(zip(served, measured.spreads, strict=True))
-            first = first or measured
-        assert first is not None
-        result = _conclude(listed, [spreads[k] for k in sorted(spreads)], reading, cast(delta, problem.dtype))
-        # A constant knows no offset, so it would be no fair comparison.
-        baselines = result.baselines * (np.nan if offset is not None else 1)
-        described = {"names": tuple(asked), "learner_name": text.describe(learner), "pairs": first.plan}
-        result = evolve(
-            result, **described, **_for_plots(problem, listed, reading, units, first), baselines=baselines
-        )
-        return problem.named(to_host(result))
+    require_few_enough(problem, pairs)
+    units, spreads, first = Units.of(problem), dict[int, Spread](), None
+    for served in _passes(problem, listed, reading):
+        family = family_of(task.with_carrier(problem, [listed[k] for k in served], reading), None, options)
+        entrant = Entrant(family, reading, [needs[k] for k in served])
+        measured = measure_metrics([entrant], units, problem.y, pairs, key, options)
+        spreads |= dict(zip(served, measured.spreads, strict=True))
+        first = first or measured
+    assert first is not None
+    result = _conclude(listed, [spreads[k] for k in sorted(spreads)], reading, cast(delta, problem.dtype))
+    # A constant knows no offset, so it would be no fair comparison.
+    baselines = result.baselines * (np.nan if offset is not None else 1)
+    described = {"names": tuple(asked), "learner_name": text.describe(learner), "pairs": first.plan}
+    result = evolve(
+        result, **described, **_for_plots(problem, listed, reading, units, first), baselines=baselines
+    )
+    return result

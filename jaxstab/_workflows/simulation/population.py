@@ -14,7 +14,7 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, row_count, take
 from jaxstab._core.tracing import is_concrete, is_tracing
 from jaxstab._data.checks import NOT_FINITE_DATA, UNKNOWN_LABEL
-from jaxstab._data.problem import Problem, check_learner_type, prepare
+from jaxstab._data.problem import Problem, check_learner_type, open_problem, prepare
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import computing_in, to_host, working_dtype
 
@@ -45,7 +45,8 @@ def anywhere(flags: Flags, rows: str) -> Flags:
     """Each kind as one boolean, with `rows` in place of the rows that it would name."""
     merged = Flags()
     for kind, mask in zip(flags.kinds, flags.masks, strict=True):
-        unnamed = dataclasses.replace(kind, cause=kind.cause.replace("{rows}", rows))
+        cause = kind.cause.replace("{rows}", rows).replace("{columns}", "some columns")
+        unnamed = dataclasses.replace(kind, cause=cause)
         merged = merged.add(unnamed, mask.any(axis=-1, keepdims=True))
     return merged
 
@@ -119,7 +120,7 @@ def read_population(
     if not callable(draw):
         if not isinstance(draw, tuple) or len(draw) != 2:
             raise TypeError("draw must be a function draw(key, n) -> (X, y), or a table (X, y).")
-        problem = prepare(learner, *draw, loss, classes=classes, dtype=dtype, fewest=1)
+        problem = open_problem(learner, *draw, loss, classes=classes, dtype=dtype, fewest=1)
         return Population(seed, table=(problem.X, problem.y)), problem
     with computing_in(np.float32 if dtype is None else working_dtype((), dtype)):
         population, pilot = to_host(_drawn_by(draw, seed, max(rows, PILOT_ROWS)))
@@ -128,4 +129,4 @@ def read_population(
         with jax.ensure_compile_time_eval():
             labelled = shared_rows(evolve(population, seed=seed_of(None)), PILOT_ROWS)
             classes = prepare(learner, labelled[0], labelled[1]).learner.classes
-    return population, prepare(learner, pilot[0], pilot[1], loss, classes=classes, dtype=dtype)
+    return population, open_problem(learner, pilot[0], pilot[1], loss, classes=classes, dtype=dtype)

@@ -13,17 +13,17 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
-from jaxstab._data.problem import Problem, require_loss
+from jaxstab._data.problem import Problem
+from jaxstab._inference.entry import entry_point
 from jaxstab._refits.driver import map_indices
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._results.basis import Basis, stated_range
 from jaxstab._results.curves import ORDER_MATTERS
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.cost import batch_size, cost_of
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import cast, to_host
+from jaxstab._runtime.precision import cast
 from jaxstab._workflows.simulation.population import anywhere, read_population, seed_of, shared_rows
 from jaxstab._workflows.simulation.repeats import (
     PROBES,
@@ -146,6 +146,7 @@ def _with_pool(experiment: Experiment, problem: Problem, plan: _Plan) -> Experim
     )
 
 
+@entry_point
 def simulate(
     learner: Learner,
     draw: Any,
@@ -193,8 +194,6 @@ def simulate(
     >>> sim.guarantee, sim.exact_risk, bool(sim.beta(2) < sim.beta(2, delta=0.05))
     ('simulated', True, True)
     """
-    require_loss(loss)
-    check_pairs(pairs)
     options, n, repeats = Options(tile, mesh, progress), _count("n", n, 3), _count("repeats", repeats, 2)
     points, count = _count("fresh", fresh, 0, auto=True), _count("deleted", deleted, 0, auto=True)
     if points == 0 and risk is not None:
@@ -209,36 +208,31 @@ def simulate(
     population, problem = read_population(learner, draw, loss, key, wanted, classes, dtype)
     assert problem.loss is not None
     rows, averaged = (problem.X, problem.y), not problem.learner.symmetric
-    with problem.computing():
-        experiment = Experiment(
-            problem.learner,
-            problem.loss,
-            cast(population, problem.dtype),
-            pool=None,
-            risk=cast(risk, problem.dtype),
-            n=n,
-            dtype=problem.dtype.name,
-            orders=check_orders(orders),
-        )
-        plan = _plan(experiment, rows, points, wanted)
-        experiment = evolve(experiment, closed_form=plan.closed_form)
-        if plan.fresh:
-            experiment = _with_pool(experiment, problem, plan)
-        cost = _repeat_cost(experiment, rows)
-        parts = [
-            map_indices(replacements, experiment, repeats, tile or batch_size(cost), options, "simulate")
-        ]
-        if count or (count is None and plan.fresh):
-            pairs, flops = _deletion_plan(experiment, rows, pairs)
-            if count is None:
-                count = int(min(_MOST_DELETED, repeats, max(_DELETED_FLOPS, repeats * cost.flops) / flops))
-                count *= count >= min(_FEWEST_DELETED, repeats)
-        if count:
-            parts.append(map_indices(deletions, evolve(experiment, pairs=pairs), count, 1, options, "V_DEL"))
-        values, flags = _gather(
-            parts, anywhere(problem.flags.failures(), "the population"), averaged=averaged
-        )
-    simulation = Simulation(
+    experiment = Experiment(
+        problem.learner,
+        problem.loss,
+        cast(population, problem.dtype),
+        pool=None,
+        risk=cast(risk, problem.dtype),
+        n=n,
+        dtype=problem.dtype.name,
+        orders=check_orders(orders),
+    )
+    plan = _plan(experiment, rows, points, wanted)
+    experiment = evolve(experiment, closed_form=plan.closed_form)
+    if plan.fresh:
+        experiment = _with_pool(experiment, problem, plan)
+    cost = _repeat_cost(experiment, rows)
+    parts = [map_indices(replacements, experiment, repeats, tile or batch_size(cost), options, "simulate")]
+    if count or (count is None and plan.fresh):
+        pairs, flops = _deletion_plan(experiment, rows, pairs)
+        if count is None:
+            count = int(min(_MOST_DELETED, repeats, max(_DELETED_FLOPS, repeats * cost.flops) / flops))
+            count *= count >= min(_FEWEST_DELETED, repeats)
+    if count:
+        parts.append(map_indices(deletions, evolve(experiment, pairs=pairs), count, 1, options, "V_DEL"))
+    values, flags = _gather(parts, anywhere(problem.flags.failures(), "the population"), averaged=averaged)
+    return Simulation(
         n=n,
         repeats=repeats,
         deleted=count or 0,
@@ -251,7 +245,6 @@ def simulate(
         _flags=flags,
         _basis=Basis.of(problem.learner, problem.loss).resting_on(_SAME_SOURCE | stated_range(problem.loss)),
     )
-    return to_host(simulation)
 
 
 def simulate_sizes(

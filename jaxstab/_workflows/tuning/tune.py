@@ -13,14 +13,13 @@ from jaxstab._core.numerics import namespace
 from jaxstab._core.parameters import float_parameters
 from jaxstab._core.pytree import Array, evolve
 from jaxstab._core.tracing import is_tracing
-from jaxstab._data.problem import prepare, require_loss
+from jaxstab._data.problem import open_problem
 from jaxstab._inference.approximate import default_interval
+from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import measure_problem
 from jaxstab._refits.job import Options
-from jaxstab._refits.plans import check_pairs
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._results import text
-from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast, to_host
@@ -107,6 +106,7 @@ def _conclude(s: Stability, search: Search, start: Learner, learner: Learner, go
     )
 
 
+@entry_point
 def tune(
     learner: Learner,
     X: Any,
@@ -149,28 +149,25 @@ def tune(
     >>> print(result.converged, result.learner.alpha < 1000, result.guarantee)
     True True none
     """
-    require_loss(loss)
-    check_pairs(pairs)
     check_request(objective, steps)
     options = Options(tile, mesh, progress)
-    problem = prepare(
+    problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
     names, unconstrained = chosen_names(learner, loss, parameters, unconstrained)
     tolerance = default_tolerance(problem.dtype) if tolerance is None else float(tolerance)
     goal = cast(
-        Goal(objective, check_delta(delta), tolerance, names, unconstrained, steps, optimizer, options),  # type: ignore[arg-type]
+        Goal(objective, delta, tolerance, names, unconstrained, steps, optimizer, options),  # type: ignore[arg-type]
         problem.dtype,
     )
-    with problem.computing():
-        require_few_enough(problem, pairs)
-        plan = fixed_plan(problem, goal, pairs, key)
-        tuned, reported, search = minimize(problem, goal, plan)
-        s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)
-        s, search = to_host((s, search))
-        result = to_host(_conclude(s, search, problem.learner, reported, goal))
+    require_few_enough(problem, pairs)
+    plan = fixed_plan(problem, goal, pairs, key)
+    tuned, reported, search = minimize(problem, goal, plan)
+    s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)
+    s, search = to_host((s, search))
+    result = to_host(_conclude(s, search, problem.learner, reported, goal))
     result = evolve(result, learner=evolve(result.learner, classes=learner.classes))
     if is_tracing():
         return result
     values, path = jax.tree.map(lambda leaf: leaf[: result.steps], (result.values, result.path))
-    return problem.named(evolve(result, values=values, path=path))
+    return evolve(result, values=values, path=path)
