@@ -1,4 +1,10 @@
-"""A quick, seeded part of the coverage study."""
+"""A quick, seeded part of the coverage study, and the runner that all studies share."""
+
+import dataclasses
+import json
+import re
+import types
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -7,9 +13,9 @@ from reference import regression
 from sklearn import ensemble, tree
 
 import jaxstab as js
-from benchmarks.coverage import study, trees
-from benchmarks.coverage.__main__ import tables
-from benchmarks.coverage.problems import PROBLEMS
+from benchmarks.coverage import runner
+from benchmarks.coverage.__main__ import main
+from benchmarks.coverage.risk import STUDY, trees
 
 
 @pytest.mark.parametrize(
@@ -21,8 +27,8 @@ from benchmarks.coverage.problems import PROBLEMS
     ],
 )
 def test_the_default_interval_covers_and_is_not_wide(name):
-    problem = next(problem for problem in PROBLEMS if problem.name == name)
-    report = study.run(problem, repeats=250, with_peers=problem.n == 30)
+    problem = next(problem for problem in STUDY.problems if problem.name == name)
+    report = STUDY.run(dataclasses.replace(problem, with_peers=problem.n == 30), repeats=250)
     scores = report["methods"]["0.05"]
     for method in ("default", "sampled"):
         assert scores[method]["coverage"] >= 0.92 and scores[method]["width"] < 1.4
@@ -31,7 +37,42 @@ def test_the_default_interval_covers_and_is_not_wide(name):
     assert problem.n != 30 or all(
         scores[peer]["coverage"] > 0.7 for peer in ("hold-out", "resampled t", "nested CV")
     )
-    assert name in tables([report])
+    assert name in STUDY.tables([report])
+
+
+@pytest.mark.slow
+def test_the_manuals_example_is_a_whole_study():
+    page = (Path(__file__).parents[1] / "docs" / "coverage.md").read_text(encoding="utf-8")
+    module = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], module)
+    study = module["STUDY"]
+    report = study.run(study.problems[0], 3)
+    assert report["methods"]["default"]["repeats"] == 3 and report["name"] in study.tables([report])
+
+
+def test_a_study_is_seeded_by_name_and_counts_a_failure_as_a_miss():
+    def samples(problem, rng, repeats):
+        for i, z in enumerate(rng.normal(size=repeats)):
+            yield {"z": runner.Outcome(0.0, z, z - 1, z + 1, ok=i > 9), "draw": z}
+
+    report = runner.Study([], samples).run(types.SimpleNamespace(name="mean", effort=0.5), 200)
+    z, score = np.random.default_rng(runner.checksum("mean")).normal(size=100), report["methods"]["z"]
+    assert score["failed"] == 10 and score["coverage"] == np.sum(abs(z[10:]) <= 1) / 100
+    assert runner.coverage_where_ok(score) == pytest.approx(np.mean(abs(z[10:]) <= 1))
+    assert score["width"] == pytest.approx(1 / np.quantile(abs(z), 0.95))
+    assert report["numbers"]["draw"]["mean"] == z.mean()
+
+
+@pytest.mark.slow
+def test_the_command_writes_its_reports_and_resumes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    path = tmp_path / "reports.json"
+    command = ["new_rows", "--workers", "1", "--json", str(path)]
+    main([*command, "--only", "heavy", "--repeats", "2"])
+    main([*command, "--only", "heavy|ridge, 100", "--repeats", "3", "--resume"])
+    found = [(report["name"], report["repeats"]) for report in json.loads(path.read_text(encoding="utf-8"))]
+    assert found == [("ridge, 100×5", 3), ("ridge, heavy and uneven noise", 2)]
+    assert "| ridge, 100×5 |" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""The coverage study: who covers the true risk, and how wide they are."""
+"""The coverage studies: who covers the truth, and how wide they are."""

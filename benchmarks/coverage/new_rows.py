@@ -1,17 +1,21 @@
-"""`python -m benchmarks.coverage.new_rows`: jackknife+'s coverage, and how values find bad labels."""
+"""Jackknife+'s coverage, and how values find bad labels."""
 
-import argparse
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.datasets import load_breast_cancer
 
 import jaxstab as js
+from benchmarks.coverage.runner import Report, Study
 from benchmarks.harness import markdown, standardized
 
 DELTA, NEW = 0.1, 100
 Draw = Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray]]
+# From a sample's own generator and its number, to what was found on it.
+Trial = Callable[[np.random.Generator, int], dict[str, float]]
+RANKINGS = ("at random", "lowest values", "highest held-out losses")
 
 
 def linear(n: int, d: int, heavy: bool = False) -> Draw:
@@ -40,74 +44,91 @@ def rare_class(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     return rng.normal(size=(len(y), 5)) + 0.7 * y[:, None], y
 
 
-def mean_and_error(values: Any) -> str:
-    return f"{np.mean(values):.3f} ± {np.std(values) / len(values) ** 0.5:.3f}"
+def interval(learner: js.Learner, draw: Draw, **options: Any) -> Trial:
+    def trial(rng: np.random.Generator, key: int) -> dict[str, float]:
+        X, y = draw(rng)
+        band = js.predict_interval(learner, X[:-NEW], y[:-NEW], X[-NEW:], delta=DELTA, **options)
+        return {
+            "coverage": np.mean((band.lower <= y[-NEW:]) & (y[-NEW:] <= band.upper)),
+            "width": np.median(band.upper - band.lower),
+        }
+
+    return trial
 
 
-def coverage(samples: int) -> Iterator[list[str]]:
-    by_group = {"groups": GROUPS[:-NEW]}
-    for name, learner, draw, options in [
-        ("ridge, 100×5", js.Ridge(), linear(100, 5), {}),
-        ("the same, `proved=True`", js.Ridge(), linear(100, 5), {"proved": True}),
-        ("ridge, heavy and uneven noise", js.Ridge(), linear(100, 5, heavy=True), {}),
-        ("least squares, 50×47", js.Ridge(0.0), linear(50, 47), {}),
-        ("1 nearest neighbour, 100×5", js.KNNRegressor(1), linear(100, 5), {}),
-        ("ridge, 40 groups of 2 to 6 rows", js.Ridge(), grouped, by_group),
-        ("the same, without `groups=`", js.Ridge(), grouped, {}),
-    ]:
-        hits, widths = [], []
-        for X, y in map(draw, np.random.default_rng(0).spawn(samples)):
-            band = js.predict_interval(learner, X[:-NEW], y[:-NEW], X[-NEW:], delta=DELTA, **options)
-            hits.append(np.mean((band.lower <= y[-NEW:]) & (y[-NEW:] <= band.upper)))
-            widths.append(np.median(band.upper - band.lower))
-        yield [name, mean_and_error(hits), f"{np.median(widths):.1f}"]
-    for adaptive in (False, True):
-        hits, rare, sizes = [], [], []
-        for key, (X, y) in enumerate(map(rare_class, np.random.default_rng(0).spawn(samples))):
-            options = {"delta": DELTA, "adaptive": adaptive, "key": key}
-            sets = js.predict_set(js.Logistic(), X[:-NEW], y[:-NEW], X[-NEW:], **options).contains
-            held = sets[np.arange(NEW), y[-NEW:]]
-            hits.append(held.mean())
-            rare.append(held[y[-NEW:] == 1].mean())
-            sizes.append(sets.sum(axis=1).mean())
-        name = "the same, `adaptive=True`" if adaptive else "logistic sets, 100×5, a class of 15%"
-        yield [
-            name,
-            f"{mean_and_error(hits)}; that class {np.mean(rare):.2f}",
-            f"{np.mean(sizes):.2f} labels",
-        ]
+def label_sets(rng: np.random.Generator, key: int, adaptive: bool = False) -> dict[str, float]:
+    X, y = rare_class(rng)
+    options = {"delta": DELTA, "adaptive": adaptive, "key": key}
+    sets = js.predict_set(js.Logistic(), X[:-NEW], y[:-NEW], X[-NEW:], **options).contains
+    held = sets[np.arange(NEW), y[-NEW:]]
+    return {"coverage": held.mean(), "rare": held[y[-NEW:] == 1].mean(), "labels": sets.sum(axis=1).mean()}
 
 
-def flipped_labels(samples: int) -> Iterator[list[str]]:
+def flipped_labels(rng: np.random.Generator, key: int) -> dict[str, float]:
     """Breast cancer: 300 rows of which 30 are flipped, 135 clean ones to validate on, and 134 to test."""
     X, truth = load_breast_cancer(return_X_y=True)
     X, learner, loss = standardized(X), js.Logistic(), js.losses.Log()
-    found: dict[str, list[tuple[float, float]]] = {}
-    for rng in np.random.default_rng(0).spawn(samples):
-        train, valid, test = np.split(rng.permutation(len(X)), [300, 435])
-        y = truth[train] ^ (np.arange(300) < 30)
-        rankings = {
-            "at random": rng.random(300),
-            "lowest values": js.value_rows(learner, X[train], y, X[valid], truth[valid], loss=loss).values,
-            "highest held-out losses": -js.leave_one_out(learner, X[train], y, loss=loss),
-        }
-        for name, scores in rankings.items():
-            dropped, kept = np.split(np.argsort(scores), [30])
-            chances = js.fit(learner, X[train[kept]], y[kept]).predict_proba(X[test])
-            risk = -np.log(chances[np.arange(len(test)), truth[test]]).mean()
-            found.setdefault(name, []).append((np.mean(dropped < 30), risk))
-    for name, results in found.items():
-        yield [name, *map(mean_and_error, np.transpose(results))]
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=300)
-    count = parser.parse_args().samples
-    print(markdown(["problem", "coverage", "median width"], list(coverage(count))), end="\n\n")
-    print(
-        markdown(
-            ["30 rows dropped", "share flipped", "test log loss after"],
-            list(flipped_labels(count // 10 or 1)),
-        )
+    train, valid, test = np.split(rng.permutation(len(X)), [300, 435])
+    y = truth[train] ^ (np.arange(300) < 30)
+    rankings = (
+        rng.random(300),
+        js.value_rows(learner, X[train], y, X[valid], truth[valid], loss=loss).values,
+        -js.leave_one_out(learner, X[train], y, loss=loss),
     )
+    found = {}
+    for name, scores in zip(RANKINGS, rankings, strict=True):
+        dropped, kept = np.split(np.argsort(scores), [30])
+        chances = js.fit(learner, X[train[kept]], y[kept]).predict_proba(X[test])
+        found[f"{name}: flipped"] = np.mean(dropped < 30)
+        found[f"{name}: loss"] = -np.log(chances[np.arange(len(test)), truth[test]]).mean()
+    return found
+
+
+class Problem(NamedTuple):
+    name: str
+    trial: Trial
+    effort: float = 1.0
+
+
+PROBLEMS = [
+    Problem("ridge, 100×5", interval(js.Ridge(), linear(100, 5))),
+    Problem("the same, `proved=True`", interval(js.Ridge(), linear(100, 5), proved=True)),
+    Problem("ridge, heavy and uneven noise", interval(js.Ridge(), linear(100, 5, heavy=True))),
+    Problem("least squares, 50×47", interval(js.Ridge(0.0), linear(50, 47))),
+    Problem("1 nearest neighbour, 100×5", interval(js.KNNRegressor(1), linear(100, 5))),
+    Problem("ridge, 40 groups of 2 to 6 rows", interval(js.Ridge(), grouped, groups=GROUPS[:-NEW])),
+    Problem("the same, without `groups=`", interval(js.Ridge(), grouped)),
+    Problem("logistic sets, 100×5, a class of 15%", label_sets),
+    Problem("the same, `adaptive=True`", functools.partial(label_sets, adaptive=True)),
+    Problem("flipped labels", flipped_labels, effort=0.1),
+]
+
+
+def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, float]]:
+    return map(problem.trial, rng.spawn(repeats), range(repeats))
+
+
+def _mean(number: dict[str, float]) -> str:
+    return f"{number['mean']:.3f} ± {number['error']:.3f}"
+
+
+def tables(reports: list[Report]) -> str:
+    covered, cleaned = [], []
+    for report in reports:
+        name, found = report["name"], report["numbers"]
+        if "width" in found:
+            covered.append([name, _mean(found["coverage"]), f"{found['width']['median']:.1f}"])
+        elif "labels" in found:
+            coverage = f"{_mean(found['coverage'])}; that class {found['rare']['mean']:.2f}"
+            covered.append([name, coverage, f"{found['labels']['mean']:.2f} labels"])
+        else:
+            cleaned = [[by, _mean(found[f"{by}: flipped"]), _mean(found[f"{by}: loss"])] for by in RANKINGS]
+    return "\n\n".join(
+        [
+            markdown(["problem", "coverage", "median width"], covered),
+            markdown(["30 rows dropped", "share flipped", "test log loss after"], cleaned),
+        ]
+    )
+
+
+STUDY = Study(PROBLEMS, samples, repeats=300, tables=tables, seed=lambda problem: 0, x64=False)

@@ -1,12 +1,11 @@
-"""`python -m benchmarks.coverage.weights`: coverage of weighted risks, beside the usual ratio estimator.
+"""Coverage of weighted risks, beside the usual ratio estimator.
 
 Rows are Gaussian and the models linear, so each fit's true risk in the weighted population is exact.
 """
 
-import argparse
 import dataclasses
 import functools
-import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 from scipy import stats
 
 import jaxstab as js
+from benchmarks.coverage.runner import Outcome, Report, Study, checksum, coverage_where_ok
 from benchmarks.harness import markdown
 
 DELTA = 0.05
@@ -34,11 +34,28 @@ class Weighting:
     spread: float = 0.0
 
 
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    learner: js.Learner
+    n: int
+    d: int
+    weighting: Weighting
+
+    @property
+    def name(self) -> str:
+        balanced = ", balanced" if getattr(self.learner, "class_weight", None) else ""
+        return f"{self.learner.printed_name}{balanced}; {self.n}×{self.d}; {self.weighting.name}"
+
+    @property
+    def effort(self) -> float:
+        return 0.4 if isinstance(self.learner, js.Logistic) else 1
+
+
 MILD, STRONG = Weighting("mild shift", 0.5), Weighting("strong shift", 1.0)
 NOISY = Weighting("mild shift to noisier rows", 0.5, spread=0.5)
 CASES = Weighting("cases oversampled", prevalence=0.1)
 PROBLEMS = [
-    (learner, n, d, weighting)
+    Problem(learner, n, d, weighting)
     for learner, n, d, weightings in [
         (js.Ridge(), 100, 5, (MILD, STRONG, NOISY)),
         (js.Ridge(), 100, 60, (MILD, STRONG)),
@@ -85,53 +102,43 @@ def _assess_each(learner: Any, X: Any, y: Any, weights: Any, is_classifier: bool
     return jax.lax.map(assess, (X, y, weights), batch_size=None if isinstance(learner, js.Logistic) else 10)
 
 
-def run(learner: js.Learner, n: int, d: int, weighting: Weighting, repeats: int) -> dict[str, float]:
-    """Widths are mean half-widths over the oracle's: the 95% quantile of the estimate's true error."""
-    is_classifier = learner.output != "value"
-    repeats = round(0.4 * repeats) if isinstance(learner, js.Logistic) else repeats
-    rng = np.random.default_rng(zlib.crc32(repr((learner, n, d, weighting)).encode()))
-    sample = draw(is_classifier, (repeats, n, d), weighting, rng)
-    with jax.enable_x64(True):
-        result, coef, intercept = jax.device_get(_assess_each(learner, *sample, is_classifier))
-    risk, ok = true_risks(is_classifier, coef, intercept, weighting), result.ok
-    error = np.abs(result.estimate - risk)
-    oracle = np.quantile(error, 1 - DELTA)
-    usual = stats.t.isf(DELTA / 2, n - 1) * np.sqrt(result.stability.variance / n)
-    return {
-        "effective": np.mean(result.stability.effective_n) / n,
-        "usual": np.mean(error <= usual),
-        "usual_width": np.mean(usual) / oracle,
-        "coverage": np.mean(((result.lower <= risk) & (risk <= result.upper))[ok]),
-        "width": np.mean((result.upper - result.lower)[ok]) / 2 / oracle,
-        "failed": np.sum(~ok),
+def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, Any]]:
+    n, is_classifier = problem.n, problem.learner.output != "value"
+    sample = draw(is_classifier, (repeats, n, problem.d), problem.weighting, rng)
+    result, coef, intercept = jax.device_get(_assess_each(problem.learner, *sample, is_classifier))
+    ours = Outcome.of(result, true_risks(is_classifier, coef, intercept, problem.weighting))
+    reach = stats.t.isf(DELTA / 2, n - 1) * np.sqrt(result.stability.variance / n)
+    for i in range(repeats):
+        default = Outcome(*(values[i] for values in ours))
+        yield {
+            "default": default,
+            "usual": default._replace(
+                lower=default.estimate - reach[i], upper=default.estimate + reach[i], ok=True
+            ),
+            "K/n": result.stability.effective_n[i] / n,
+        }
+
+
+def tables(reports: list[Report]) -> str:
+    usual, ours = ([report["methods"][method] for report in reports] for method in ("usual", "default"))
+    columns = {
+        "K/n": [report["numbers"]["K/n"]["mean"] for report in reports],
+        "usual coverage": [score["coverage"] for score in usual],
+        "its width": [score["width"] for score in usual],
+        "coverage": [coverage_where_ok(score) for score in ours],
+        "width": [score["width"] for score in ours],
     }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.coverage.weights", description=__doc__)
-    parser.add_argument("--repeats", type=int, default=1000, help="samples a problem; Logistic gets 40%%")
-    repeats, rows, reports = parser.parse_args().repeats, [], []
-    for learner, n, d, weighting in PROBLEMS:
-        reports.append(report := run(learner, n, d, weighting, repeats))
-        name = learner.printed_name + ", balanced" * bool(getattr(learner, "class_weight", None))
-        figures = [f"{value:.{3 if key in ('usual', 'coverage') else 2}f}" for key, value in report.items()]
-        rows.append([name, f"{n}×{d}", weighting.name, *figures[:-1], str(report["failed"])])
-    header = [
-        "learner",
-        "size",
-        "weights",
-        "K/n",
-        "usual coverage",
-        "its width",
-        "coverage",
-        "width",
-        "failed",
+    rows = []
+    for i, report in enumerate(reports):
+        figures = [f"{values[i]:.{3 if 'coverage' in key else 2}f}" for key, values in columns.items()]
+        rows.append([*report["name"].split("; "), *figures, ours[i]["failed"]])
+    ranges = [
+        f"{key}: median {np.median(values):.3f}, from {min(values):.3f} to {max(values):.3f}"
+        for key, values in columns.items()
     ]
-    print(markdown(header, rows))
-    for key in ("usual", "usual_width", "coverage", "width"):
-        values = [report[key] for report in reports]
-        print(f"{key}: median {np.median(values):.3f}, from {min(values):.3f} to {max(values):.3f}")
+    return "\n".join([markdown(["learner", "size", "weights", *columns, "failed"], rows), *ranges])
 
 
-if __name__ == "__main__":
-    main()
+STUDY = Study(
+    PROBLEMS, samples, tables=tables, seed=lambda p: checksum(repr((p.learner, p.n, p.d, p.weighting)))
+)

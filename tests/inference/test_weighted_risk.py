@@ -306,7 +306,7 @@ def test_check_learner_finds_a_shortcut_that_ignores_the_weights():
 
 @slow
 def test_the_interval_covers_a_known_weighted_risk():
-    report = study.run(js.Ridge(), 100, 60, study.STRONG, repeats=300)
-    assert report["usual"] < 0.75
-    assert report["coverage"] > 0.9
-    assert report["width"] < 1.25
+    scores = study.STUDY.run(study.Problem(js.Ridge(), 100, 60, study.STRONG), repeats=300)["methods"]
+    assert scores["usual"]["coverage"] < 0.75
+    assert scores["default"]["coverage"] > 0.9
+    assert scores["default"]["width"] < 1.25

@@ -1,5 +1,6 @@
 """`certify` as a user meets it. Most tests share one shape of data, and so their compilations."""
 
+import dataclasses
 import json
 import pickle
 
@@ -15,9 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import jaxstab as js
-from benchmarks.coverage.certificates import study
-from benchmarks.coverage.certificates.__main__ import table
-from benchmarks.coverage.certificates.problems import PROBLEMS
+from benchmarks.coverage.certificates import STUDY, study
 
 N, RNG = 1000, np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (N, 2))
@@ -438,8 +437,8 @@ def test_a_built_in_classifiers_model_is_its_fit_to_those_rows_and_is_stored(lea
     ],
 )
 def test_coverage_of_a_known_risk(name):
-    problem = next(problem for problem in PROBLEMS if problem.name.startswith(name))
-    report = study.run(problem, problem.sizes[0], repeats=60)
+    problem = next(problem for problem in STUDY.problems if problem.name.startswith(name))
+    report = STUDY.run(dataclasses.replace(problem, effort=1), repeats=60)
     assert all(score["coverage"] >= 0.88 and not score["failed"] for score in report["methods"].values())
     assert report["methods"]["ladder"]["width"] < (0.9 if name.startswith("diabetes") else 1.7)
-    assert name in table([report])
+    assert name in STUDY.tables([report])

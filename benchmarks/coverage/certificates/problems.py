@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,13 @@ class Problem:
     sizes: tuple[int, ...] = (1000, 3000, 10_000)
     effort: float = 1.0
     group: int = 1
+    # The rows or groups in a sample: one of `sizes`.
+    n: int = 0
+
+    def at_each_size(self) -> Iterator["Problem"]:
+        for n in self.sizes:
+            share = 0.5 if n < 3000 else 1 if n < 10_000 else 0.2
+            yield dataclasses.replace(self, n=n, effort=share * self.effort)
 
 
 def _diamonds() -> Table:

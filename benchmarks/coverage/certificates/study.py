@@ -1,5 +1,6 @@
 """Certify many samples of one problem, and score the intervals against the true risk."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,7 @@ from scipy.special import expit
 
 import jaxstab as js
 from benchmarks.coverage.certificates.problems import Problem, Table
+from benchmarks.coverage.runner import Found, Outcome, Report, coverage_where_ok, score
 
 DELTA = 0.05
 _PREMISES = js.bounds.Premises(x_range=(-1, 1))
@@ -47,7 +49,8 @@ def plug_in_betting(losses: np.ndarray, delta: float = DELTA) -> tuple[float, fl
 
 
 def _certified(problem: Problem, method: str, X: np.ndarray, y: np.ndarray) -> Any:
-    options: dict[str, Any] = {"loss": problem.loss, "delta": DELTA, "method": method}
+    # One key serves every sample, since their rows are drawn independently.
+    options: dict[str, Any] = {"loss": problem.loss, "delta": DELTA, "method": method, "key": 0}
     options["premises"] = _PREMISES if method == "bridge" else None
     options["groups"] = np.arange(len(X)) // problem.group if problem.group > 1 else None
     if len(problem.learners) > 2:
@@ -57,43 +60,40 @@ def _certified(problem: Problem, method: str, X: np.ndarray, y: np.ndarray) -> A
     )
 
 
-def run(problem: Problem, n: int, repeats: int) -> dict[str, Any]:
-    """For each method, its coverage, and its mean width over the hold-out's. `n` counts rows or groups."""
-    rng, table = np.random.default_rng(n), problem.table(n)
+def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, Any]]:
+    n, table = problem.n, problem.table(problem.n)
     is_smooth = len(problem.learners) == 1 and problem.group == 1 and problem.loss != js.losses.ZeroOne()
-    found: dict[str, list[tuple[float, ...]]] = {method: [] for method in (*problem.methods, "holdout")}
-    usual = []
     for _ in range(repeats):
         drawn = rng.integers(len(table[0]) // problem.group, size=n)
         rows = (problem.group * drawn[:, None] + np.arange(problem.group)).ravel()
         X, y = (part[rows] for part in table)
-        for method, results in found.items():
+        found: dict[str, Any] = {}
+        for method in (*problem.methods, "holdout"):
             cert = _certified(problem, method, X, y)
-            if not cert.ok:
-                results.append((np.nan, np.nan))
-                continue
-            covers = cert.lower <= true_risk(cert.model, problem.loss, table) <= cert.upper
-            results.append((covers, cert.upper - cert.lower))
+            truth = true_risk(cert.model, problem.loss, table) if cert.ok else np.nan
+            found[method] = Outcome.of(cert, truth)
         if is_smooth and cert.ok:
             held_out, top = np.delete(np.arange(n), cert.fitted_rows), problem.loss.limits[1]
             lower, upper = plug_in_betting(
                 losses_of(cert.model, problem.loss, X[held_out], y[held_out]) / top
             )
-            usual.append(top * abs(upper - lower))
-    means = {method: np.nanmean(results, axis=0) for method, results in found.items()}
-    unit = means["holdout"][1]
+            found["usual width"] = top * abs(upper - lower)
+        yield found
+
+
+def summarize(problem: Problem, found: Found) -> Report:
+    """For each method, its coverage, and its mean width over the hold-out's."""
+    unit = score(Outcome.stack(found["holdout"]), 1)["width"]
+    scores = {method: score(Outcome.stack(found[method]), unit) for method in (*problem.methods, "holdout")}
     return {
-        "name": problem.name,
-        "n": n,
-        "repeats": repeats,
         "holdout_width": round(unit, 6),
-        "usual_width": round(np.mean(usual) / unit, 4) if usual else None,
+        "usual_width": round(np.mean(found["usual width"]) / unit, 4) if "usual width" in found else None,
         "methods": {
             method: {
-                "coverage": round(coverage, 4),
-                "width": round(width / unit, 4),
-                "failed": int(np.isnan(found[method]).any(axis=1).sum()),
+                "coverage": round(coverage_where_ok(each), 4),
+                "width": round(each["width"], 4),
+                "failed": each["failed"],
             }
-            for method, (coverage, width) in means.items()
+            for method, each in scores.items()
         },
     }

@@ -33,8 +33,8 @@ class Problem:
     n: int = 80
     pairs: Any = "all"
     rivals: tuple[js.Learner, ...] = ()
-    # Of the repeats, where a sample is dear.
-    share: float = 1.0
+    # The share of the repeats, where a sample is dear.
+    effort: float = 1.0
     # X is padded to this many with zeros, which change no fit, so that problems share a compilation.
     columns: int = 0
 
@@ -106,7 +106,7 @@ def _family(
     return [Problem(setting, f"{name}, {words}", learner, draw, metrics, **options) for words, draw in cases]
 
 
-_WIDE, _SAMPLED = {"columns": 60}, {"n": 200, "pairs": 24 * 200, "columns": 60, "share": 0.6}
+_WIDE, _SAMPLED = {"columns": 60}, {"n": 200, "pairs": 24 * 200, "columns": 60, "effort": 0.6}
 PROBLEMS = (
     *_family(
         "groups",
@@ -178,7 +178,7 @@ PROBLEMS = (
         BestColumn(),
         ("roc_auc", "mcc"),
         ("100 useless columns", gaussian(100, 0, EVEN)),
-        share=0.4,
+        effort=0.4,
     ),
     *_family(
         "rows", js.KNNClassifier(5), ("roc_auc", "recall", "mcc"), ("d=5", gaussian(5, 1.5, EVEN)), n=60
@@ -193,5 +193,5 @@ PROBLEMS = (
         n=50,
         rivals=tuple(map(js.RidgeClassifier, (0.1, 50.0, 500.0))),
     ),
-    *_family("many classes", VOTE, MARGINS, ("6 classes", clusters(10, 2, (1 / 6,) * 6)), share=0.5),
+    *_family("many classes", VOTE, MARGINS, ("6 classes", clusters(10, 2, (1 / 6,) * 6)), effort=0.5),
 )

@@ -1,8 +1,7 @@
 """Running one problem many times, a batch of samples at once."""
 
 import functools
-import time
-import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 import jaxstab as js
 from benchmarks.coverage.metrics import usual
 from benchmarks.coverage.metrics.problems import GROUP_ROWS, OWN, ROWS, Problem
+from benchmarks.coverage.runner import Found, Outcome, Report, score
 from jaxstab._runtime.compilation import BRISK, supported
 
 _BATCH = 10
@@ -83,24 +83,26 @@ def _score(columns: np.ndarray) -> dict[str, float]:
     """A flagged failure counts as a miss. Samples in which the metric has no value are left out."""
     defined = np.isfinite(columns[0]) & (np.isfinite(columns[1]) | (columns[4] == 0))
     truth, estimate, lower, upper, ok, *theirs = columns[:, defined]
-    oracle = np.nanquantile(np.abs(estimate - truth), 0.95)
+    ours = Outcome(truth, estimate, lower, upper, ok > 0)
+    scores = score(ours, ours.oracle())
+    usual_scores = score(Outcome(truth, estimate, *theirs, ~np.isnan(theirs[1] - theirs[0])), ours.oracle())
     return {
-        "coverage": float(np.mean((ok > 0) & (lower <= truth) & (truth <= upper))),
-        "width": float(np.mean((upper - lower)[ok > 0]) / 2 / oracle),
-        "usual_coverage": float(np.mean((theirs[0] <= truth) & (truth <= theirs[1]))),
-        "usual_width": float(np.nanmean(theirs[1] - theirs[0]) / 2 / oracle),
+        "coverage": scores["coverage"],
+        "width": scores["width"],
+        "usual_coverage": usual_scores["coverage"],
+        "usual_width": usual_scores["width"],
         "undefined": float(1 - defined.mean()),
     }
 
 
-def run(problem: Problem, repeats: int) -> dict[str, Any]:
-    started, rng = (
-        time.process_time(),
-        np.random.default_rng(zlib.crc32(f"{problem.setting} {problem.name}".encode())),
-    )
+def summarize(problem: Problem, found: Found) -> Report:
+    return {"metrics": {name: _score(np.transpose(rows)) for name, rows in found.items()}}
+
+
+def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, np.ndarray]]:
     X, y = problem.population(rng)
     w = np.exp(_WEIGHT_SPREAD * (X[:, 0] + rng.standard_normal(len(y))) * (problem.setting == "weights"))
-    batches = max(1, round(repeats * problem.share / _BATCH))
+    batches = max(1, round(repeats / _BATCH))
     if problem.setting == "groups":
         sizes = _group_sizes(problem.n)
         chosen = rng.integers(len(y) // GROUP_ROWS, size=(batches, _BATCH, problem.n))
@@ -113,19 +115,10 @@ def run(problem: Problem, repeats: int) -> dict[str, Any]:
     program = _program((problem.setting, problem.metrics, problem.n, problem.pairs, classes))
     # Rows beyond the population's own are never drawn, and give all populations one shape.
     X = np.pad(X, ((0, 0), (0, max(problem.columns - X.shape[1], 0))))
-    population, records = tuple(each[np.arange(ROWS) % len(y)] for each in (X, y, w)), []
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        for batch in rows:
-            found = jax.device_get(program((problem.learner, *problem.rivals), population, batch))
-            records += [
-                _beside_the_truth(problem, y, w, drawn, own)
-                for drawn, *own in zip(batch, *found, strict=True)
-            ]
-    by_metric = zip(problem.metrics, np.moveaxis(records, 0, -1), strict=True)
-    return {
-        "setting": problem.setting,
-        "name": problem.name,
-        "samples": len(records),
-        "seconds": time.process_time() - started,
-        "metrics": {name: _score(columns) for name, columns in by_metric},
-    }
+    population = tuple(each[np.arange(ROWS) % len(y)] for each in (X, y, w))
+    for batch in rows:
+        found = jax.device_get(program((problem.learner, *problem.rivals), population, batch))
+        for drawn, *own in zip(batch, *found, strict=True):
+            with np.errstate(all="ignore"):
+                figures = _beside_the_truth(problem, y, w, drawn, own)
+            yield dict(zip(problem.metrics, figures, strict=True))

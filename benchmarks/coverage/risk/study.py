@@ -1,9 +1,7 @@
-"""Running one problem many times."""
+"""What each method finds on a sample, and its coverage over all samples."""
 
-import collections
 import functools
-import time
-import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,8 +9,9 @@ import numpy as np
 from scipy import stats
 
 import jaxstab as js
-from benchmarks.coverage import peers
-from benchmarks.coverage.problems import Problem, held_out_losses
+from benchmarks.coverage.risk import peers
+from benchmarks.coverage.risk.problems import Problem, held_out_losses
+from benchmarks.coverage.runner import Found, Outcome, Report, score
 from jaxstab._inference.approximate import basic_interval, default_interval
 from jaxstab._runtime.compilation import QUICK, supported
 
@@ -69,20 +68,6 @@ def _peer_limits(bars: list[peers.Bar], delta: float) -> tuple[Any, ...]:
     return centre - reach, centre + reach, np.isfinite(reach)
 
 
-def _score(limits: tuple[Any, ...], risks: np.ndarray, oracle: float) -> dict[str, float]:
-    """A flagged failure counts as a miss, though its limits are infinite."""
-    lower, upper, ok = limits
-    risks = risks[: len(lower)]
-    coverage = float(np.mean(ok & (lower <= risks) & (risks <= upper)))
-    return {
-        "coverage": coverage,
-        "error": (coverage * (1 - coverage) / len(risks)) ** 0.5,
-        "width": float(np.mean((upper - lower)[ok]) / 2 / oracle) if ok.any() else np.nan,
-        "failed": int(np.sum(~ok)),
-        "repeats": len(risks),
-    }
-
-
 def _one_sample(
     problem: Problem, population: Any, rng: np.random.Generator, with_peers: bool
 ) -> dict[str, Any]:
@@ -108,7 +93,7 @@ def _one_sample(
 
     signed = list(zip((1, -1), learners, problem.columns, strict=False))
 
-    def score(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+    def split_losses(train: np.ndarray, test: np.ndarray) -> np.ndarray:
         return sum(
             s * np.asarray(_split_losses(each, loss, X[:, c or slice(None)], y, train, test))
             for s, each, c in signed
@@ -127,60 +112,51 @@ def _one_sample(
         "auto": auto.stability,
         "sampled": measure(min(SAMPLED_PER_ROW * n, n * (n - 1) // 4)).stability,
         **{
-            name: peer(score, n, np.random.default_rng(0))
+            name: peer(split_losses, n, np.random.default_rng(0))
             for name, peer in peers.REFITTING.items()
             if with_peers
         },
     }
 
 
-def run(problem: Problem, repeats: int, with_peers: bool = True) -> dict[str, Any]:
-    """Coverage and width of every method, by δ and by name, and how often each warning fired."""
-    started, population = time.perf_counter(), problem.population()
-    rng, repeats = np.random.default_rng(zlib.crc32(problem.name.encode())), round(repeats * problem.effort)
-    seen = collections.defaultdict(list)
-    report: dict[str, Any] = {"name": problem.name, "n": problem.n, "weak": problem.weak, "methods": {}}
-    with jax.enable_x64(True):
-        for repeat in range(repeats):
-            sample = _one_sample(
-                problem, population, rng, with_peers and repeat < max(2, PEER_SHARE * repeats)
-            )
-            for name, value in sample.items():
-                seen[name].append(value)
-        results, risks = seen["result"], np.array(seen["risk"])
-        errors = np.abs([result.estimate for result in results] - risks)
-        for delta in DELTAS:
-            if "each" in seen:
-                chosen = [each[delta] for each in seen["each"]]
-                limits = {
-                    "default": tuple(
-                        map(np.array, zip(*[(r.lower, r.upper, r.ok) for r in chosen], strict=True))
-                    )
-                }
-            else:
-                limits = _our_limits([result.stability for result in results], delta, not problem.brief)
-                limits |= {
-                    name: _our_limits(seen[name], delta, False)["default"]
-                    for name in ("auto", "sampled")
-                    if name in seen
-                }
-            limits |= {
-                name: _peer_limits(seen[name], delta) for name in ("usual", *peers.REFITTING) if name in seen
-            }
-            oracle = np.nanquantile(errors, 1 - delta)
-            report["methods"][str(delta)] = {
-                name: _score(each, risks, oracle) for name, each in limits.items()
-            }
+def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, Any]]:
+    population = problem.population()
+    for repeat in range(repeats):
+        with_peers = problem.with_peers and repeat < max(2, PEER_SHARE * repeats)
+        yield _one_sample(problem, population, rng, with_peers)
 
-    missed = np.array([not r.lower <= risk <= r.upper for r, risk in zip(results, risks, strict=True)])
+
+def _limits(problem: Problem, found: Found, delta: float) -> dict[str, tuple[Any, ...]]:
+    """By method: the lower limits, the upper ones, and which are `ok`."""
+    if "each" in found:
+        limits = {"default": Outcome.stack(Outcome.of(each[delta], np.nan) for each in found["each"])[2:]}
+    else:
+        limits = _our_limits([result.stability for result in found["result"]], delta, not problem.brief)
+    for name in ("auto", "sampled"):
+        if name in found:
+            limits[name] = _our_limits(found[name], delta, False)["default"]
+    for name in ("usual", *peers.REFITTING):
+        if name in found:
+            limits[name] = _peer_limits(found[name], delta)
+    return limits
+
+
+def summarize(problem: Problem, found: Found) -> Report:
+    """Coverage and width of every method, by δ and by name, and how often each warning fired."""
+    results, risks = found["result"], np.array(found["risk"])
+    ours = Outcome.stack(map(Outcome.of, results, risks))
+    report: Report = {"n": problem.n, "weak": problem.weak, "methods": {}}
+    for delta in DELTAS:
+        # Some methods see only the first samples.
+        report["methods"][str(delta)] = {
+            name: score(Outcome(risks[: len(ok)], None, lower, upper, ok), ours.oracle(delta))
+            for name, (lower, upper, ok) in _limits(problem, found, delta).items()
+        }
+
+    missed = ~((ours.lower <= risks) & (risks <= ours.upper))
     fired = {name: np.array([any(f.name == name for f in r.findings) for r in results]) for name in WARNINGS}
     fired["any"] = np.any(list(fired.values()), axis=0)
     report["warnings"] = {
         name: {"all": int(f.sum()), "misses": int(f[missed].sum())} for name, f in fired.items()
     }
-    return {
-        **report,
-        "repeats": repeats,
-        "misses": int(missed.sum()),
-        "seconds": time.perf_counter() - started,
-    }
+    return report | {"misses": int(missed.sum())}

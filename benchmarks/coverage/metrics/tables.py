@@ -1,15 +1,9 @@
-"""`python -m benchmarks.coverage.metrics`: each metric's coverage at 95%, beside that of its usual method."""
+"""The tables of docs/metrics.md: each metric's coverage at 95%, beside that of its usual method."""
 
-import argparse
-import json
-import pathlib
-import re
 from typing import Any
 
 import numpy as np
 
-from benchmarks.coverage.metrics import study
-from benchmarks.coverage.metrics.problems import PROBLEMS
 from benchmarks.harness import markdown
 
 LEAST_COVERAGE = 0.93
@@ -40,21 +34,3 @@ def tables(reports: list[dict[str, Any]]) -> str:
             markdown(["setting", "problem", "metric", "coverage"], short),
         ]
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=1500, help="samples a problem; dear ones take a share")
-    parser.add_argument("--only", default="", help='a regular expression, sought in "setting: name"')
-    parser.add_argument("--json", type=pathlib.Path, help="also write every figure here")
-    arguments, reports = parser.parse_args(), []
-    for problem in (p for p in PROBLEMS if re.search(arguments.only, f"{p.setting}: {p.name}")):
-        reports.append(study.run(problem, arguments.repeats))
-        print(f"{problem.setting}: {problem.name}, {reports[-1]['seconds']:.0f} s", flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps(reports, indent=1))
-    print("\n" + tables(reports))
-
-
-if __name__ == "__main__":
-    main()

@@ -14,7 +14,7 @@ from scipy.special import ndtr
 from sklearn import datasets, preprocessing
 
 import jaxstab as js
-from benchmarks.coverage.trees import Boosting, Forest
+from benchmarks.coverage.risk.trees import Boosting, Forest
 from benchmarks.harness import standardized
 
 Sample = tuple[np.ndarray, np.ndarray]
@@ -38,6 +38,7 @@ class Problem:
     """One learner is assessed, two are compared, and more are selected from. `effort` scales the repeats.
 
     A `brief` problem is costly, and tries only the default interval and the usual error bar.
+    `with_peers` also tries the error bars that refit.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Problem:
     effort: float = 1.0
     weak: bool = False
     brief: bool = False
+    with_peers: bool = True
 
 
 def _linear_fit(learner: Any, X: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:
