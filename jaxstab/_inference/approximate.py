@@ -61,7 +61,7 @@ FEW_EFFECTIVE = Kind(
 
 # A limit d away from the estimate is judged by the variance that would hold if the risk were there because
 # of rows like the most extreme one seen: se² + share·d·extreme/n, as in Bernstein's inequality. The shares
-# are calibrated by simulation. A signed loss needs less: its two tails partly cancel, and both limits widen.
+# are calibrated by simulation. A difference needs less: its two tails partly cancel, and both limits widen.
 _SIGNED_SHARE, _ONE_TAILED_SHARE = 1 / 6, 2 / 3
 # The largest of n squared Gaussian errors is about 2·log n times their mean.
 _HEAVY_TAIL_RATIO = 2.8
@@ -112,14 +112,9 @@ def _trials(s: Stability) -> Numeric:
     return (s.estimate * (1 - s.estimate) + prior) / (variance + prior**2)
 
 
-def _floor(s: Stability) -> Array:
-    """The value that losses cannot go below, for the skewed form: NaN if they are signed."""
-    xp = namespace(s.cross)
-    low, dtype = s.range[0], s.losses.dtype
-    if s.difference or -math.inf < low < 0:
-        return xp.asarray(np.nan, dtype)
-    losses = s.losses if s.weights is None else s.weights * s.losses
-    return xp.where(low >= 0 or xp.all(losses >= 0), max(low, 0.0), np.nan).astype(dtype)
+def _has_floor(s: Stability) -> bool:
+    """Whether the losses have a stated least value, away from which they are skewed."""
+    return math.isfinite(s.range[0]) and not s.difference
 
 
 def _basic_limits(s: Stability, t: Array, added: Array) -> tuple[Array, Array]:
@@ -127,15 +122,17 @@ def _basic_limits(s: Stability, t: Array, added: Array) -> tuple[Array, Array]:
     if s.zero_one and not s.difference:
         lower, upper = _score_limits(s.estimate, t**2 / _trials(s), t**2 * added)
         return xp.where(s.estimate == 0, 0, lower), upper
-    spread, floor = t * safe_sqrt(s.variance / s._size + added), _floor(s)
-    skewed = s.estimate > floor
-    level = xp.where(skewed, s.estimate - xp.nan_to_num(floor), 1)
+    low, high = s.range
+    spread = t * safe_sqrt(s.variance / s._size + added)
+    if not _has_floor(s):
+        return s.estimate - spread, s.estimate + spread
+    skewed = s.estimate > low
+    level = xp.where(skewed, s.estimate - low, 1)
     # Past this exponent the log scale says nothing that the range does not, and would overflow.
     exponent = xp.minimum(xp.where(skewed, spread, 0) / level, 30)
     lower = s.estimate + xp.where(skewed, level * xp.expm1(-exponent), -spread)
     upper = s.estimate + xp.where(skewed, level * xp.expm1(exponent), spread)
-    low, high = s.range
-    if math.isfinite(high - low) and not s.difference:
+    if math.isfinite(high):
         # A sample can miss a rare extreme loss altogether.
         margin = (high - low) * t**2 / (s.effective_n + t**2)
         lower, upper = xp.minimum(lower, high - margin), xp.maximum(upper, low + margin)
@@ -146,9 +143,15 @@ def _extremes(s: Stability) -> tuple[Array, Array]:
     """`extreme` of `_reach`, below and above the estimate."""
     xp = namespace(s.cross)
     below, above = (s.estimate - xp.min(s._terms)) / s._size, (xp.max(s._terms) - s.estimate) / s._size
+    if s.difference:
+        return _SIGNED_SHARE * below, _SIGNED_SHARE * above
     # Uneven weights lengthen the tail, and the sample may lack the largest. This too is set by simulation.
-    signed, one_tailed = xp.isnan(_floor(s)), _ONE_TAILED_SHARE * (s._size / s.effective_n) ** 0.5
-    return _SIGNED_SHARE * below, xp.where(signed, _SIGNED_SHARE * above, one_tailed * above)
+    uneven = (s._size / s.effective_n) ** 0.5
+    if _has_floor(s):
+        return _SIGNED_SHARE * below, _ONE_TAILED_SHARE * uneven * above
+    # With no floor to say which tail is long, the sample does: by how far one outreaches the other.
+    excess = uneven * (above - below)
+    return _SIGNED_SHARE * below + xp.maximum(-excess, 0), _SIGNED_SHARE * above + xp.maximum(excess, 0)
 
 
 def _is_null(s: Stability) -> Array | np.bool_:
@@ -172,7 +175,8 @@ def _limits(s: Stability, t: Array) -> tuple[Array, Array]:
         unseen = (s.zero_one | (standard_error(s) == 0)) & ~_is_null(s)
         least = xp.where(unseen, s.range[1] * t**2 / (s.effective_n + t**2), 0)
         down, up = xp.maximum(down, least), xp.maximum(up, least)
-    lower = xp.where(xp.isnan(_floor(s)), xp.minimum(lower, s.estimate - down), lower)
+    if not _has_floor(s):
+        lower = xp.minimum(lower, s.estimate - down)
     return lower, xp.maximum(upper, s.estimate + up)
 
 
@@ -189,8 +193,8 @@ def _diagnostics(s: Stability) -> Flags:
         )
     if s.difference:
         flags = flags.add(NEVER_DIFFER, _is_null(s))
-    if not s.zero_one:
-        floor = _floor(s)
+    if not (s.zero_one or s.difference):
+        floor = s.range[0] if _has_floor(s) else xp.min(s._terms)
         sizes = s.losses - floor if s.weights is None else s.weights * (s.losses - floor)
         # A loss near the top of its range hides no larger one, and a cluster of equals is a rare class.
         is_tail = (s.range[1] - floor > _ROOM_ABOVE * xp.max(sizes)) & (
@@ -198,6 +202,7 @@ def _diagnostics(s: Stability) -> Flags:
         )
         far_out = sizes > _HEAVY_TAIL_RATIO * math.log(s.n) * (s.estimate - floor)
         flags = flags.add(HEAVY_TAIL, far_out & is_tail)
+    if not s.zero_one:
         flags = flags.add(FEW_ROWS, squares / (s._size * (s._size - 1.0)) > _MOST * variance)
     if math.inf in s.orders:
         largest_share = xp.minimum(s.beta(math.inf) ** 2 / float(s.pairs.total), s.cross)
@@ -233,9 +238,9 @@ def _quantile(s: Stability, delta: Array) -> Array:
 @summary
 def _default_interval(s: Stability, delta: Array, t: Array) -> Interval:
     interval = _interval("default", s, delta, _limits(s, t), _diagnostics(s))
-    if math.isfinite(s.range[1]):
+    if math.isfinite(s.range[1]) or not _has_floor(s):
         return interval
-    level = s.estimate - _floor(s)
+    level = s.estimate - s.range[0]
     useless = interval.ok & (level > 0) & (interval.upper - s.estimate > _USELESS_RATIO * level)
     return evolve(interval, vacuous=interval.vacuous | useless, _flags=interval._flags.add(USELESS, useless))
 

@@ -1,5 +1,6 @@
 """The default interval: its coverage against a known true risk, its diagnostics, and its properties."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -58,6 +59,52 @@ def test_covers_a_signed_loss():
     rng = np.random.default_rng(0)
     results = [assess_losses(rng.normal(-1, 1, size=100)) for _ in range(400)]
     assert 0.93 <= np.mean([r.lower <= -1 <= r.upper for r in results]) <= 0.985
+
+
+@pytest.mark.parametrize("ranged", [False, True])
+def test_limits_move_with_a_constant_added_to_the_loss(ranged):
+    losses = np.random.default_rng(0).chisquare(1, 100)
+    losses[17] = 60
+    losses -= losses.min()
+
+    def moved_back(shift):
+        result = assess_losses(losses + shift, range=(shift, np.inf) if ranged else None)
+        assert "heavy-tail" in names(result)
+        return [result.lower - shift, result.upper - shift]
+
+    for shift in (-1e-6, 1e-6, -5, 5):
+        np.testing.assert_allclose(moved_back(shift), moved_back(0), rtol=1e-9)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_loss_of_no_stated_range_covers_a_long_tail_on_either_side(sign):
+    rng = np.random.default_rng(0)
+    results = [assess_losses(sign * (rng.exponential(size=100) ** 2 - 1)) for _ in range(400)]
+    assert 0.95 <= np.mean([r.lower <= sign <= r.upper for r in results]) <= 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("draw", "mean"), [("exponential", 1), ("normal", 0)])
+def test_covers_a_gaussian_density_under_its_negative_log(draw, mean):
+    class Gaussian(js.Learner):
+        def fit(self, X, y):
+            return jnp.stack([y.mean(), y.var()])
+
+        def predict(self, model, x):
+            return model
+
+    def negative_log(prediction, y):
+        return (jnp.log(prediction[1]) + (y - prediction[0]) ** 2 / prediction[1]) / 2
+
+    def limits(y):
+        result = js.assess(Gaussian(), np.arange(30), y, loss=negative_log)
+        return result.lower, result.upper
+
+    samples = getattr(np.random.default_rng(0), draw)(size=(2000, 30))
+    lower, upper = jax.lax.map(limits, jnp.asarray(samples), batch_size=50)
+    variances = samples.var(axis=1)
+    risks = (np.log(variances) + (1 + (mean - samples.mean(axis=1)) ** 2) / variances) / 2
+    assert 0.93 <= np.mean((lower <= risks) & (risks <= upper)) <= 0.99
 
 
 def test_no_spread_needs_a_range():
