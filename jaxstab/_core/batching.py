@@ -27,7 +27,7 @@ def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyT
     """
     count = len(needed)
     chunk = min(chunk, count)
-    order = jnp.nonzero(needed, size=ceil_div(count, chunk) * chunk, fill_value=count)[0]
+    chunks = jnp.nonzero(needed, size=ceil_div(count, chunk) * chunk, fill_value=count)[0].reshape(-1, chunk)
 
     def skip(positions: Array) -> PyTree:
         return jax.tree.map(lambda leaf: jnp.zeros((chunk, *leaf.shape[1:]), leaf.dtype), otherwise)
@@ -35,7 +35,5 @@ def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyT
     def apply_if_any(positions: Array) -> PyTree:
         return jax.lax.cond(batch_max(count - positions[0]) > 0, function, skip, positions)
 
-    found = jax.lax.map(jax.checkpoint(apply_if_any, prevent_cse=False), order.reshape(-1, chunk))
-    return jax.tree.map(
-        lambda old, new: old.at[order].set(new.reshape(-1, *old.shape[1:]), mode="drop"), otherwise, found
-    )
+    found = jax.lax.map(jax.checkpoint(apply_if_any, prevent_cse=False), chunks)
+    return jax.tree.map(lambda old, new: old.at[chunks].set(new, mode="drop"), otherwise, found)

@@ -18,8 +18,8 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.removals import Predicted, RowSets
 from jaxstab._core.flags import Flags
-from jaxstab._core.numerics import expand_to
-from jaxstab._core.pytree import Array, Module, PyTree, Span, field, indices, known, take
+from jaxstab._core.numerics import expand_to, namespace
+from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, field, indices, known, take
 from jaxstab._refits.faults import mark_failed, prediction_status
 from jaxstab._refits.job import compiled_if_eager
 from jaxstab._refits.partition import Partition
@@ -85,6 +85,8 @@ class HeldOut(Prepared):
         if self.partition is not None:
             return self.partition.map_pairs(functools.partial(self._read_sets, statistic), i, j)
         refits = self.refits
+        if statistic.points is not None:
+            return self._read_sets(statistic, RowSets.of(namespace(i).stack([j, i], axis=1), refits.n), i, j)
         after = changes = Doubles(None, None, 0)  # type: ignore[arg-type]
         if not refits.changes:
             after = Doubles(*refits.without_two(self.singles, i, j))
@@ -99,13 +101,16 @@ class HeldOut(Prepared):
         return _read_each(statistic, refits.y, self.singles.prediction, sides, status)
 
     def _read_sets(self, statistic: PairStatistic, removed: RowSets, i: Array, j: Array) -> TileValues:
-        found = Predicted(*self.refits.without(removed))
+        found = Predicted(*self.refits.without(removed, statistic.points))
+        at_points = None if statistic.points is None else found.at(statistic.points)
         halves = (slice(removed.width // 2), slice(removed.width // 2, None))
         sides = [
             (unit, removed.rows[:, half], found.held_out[:, half], None)
             for unit, half in zip((j, i), halves, strict=True)
         ]
-        return _read_each(statistic, self.refits.y, self.singles.prediction, sides, found.status)
+        # A host learner's points cannot enter a compiled function.
+        statistic = evolve(statistic, points=None)
+        return _read_each(statistic, self.refits.y, self.singles.prediction, sides, found.status, at_points)
 
     def _read_block(self, statistic: PairStatistic, i: Array | Span, j: Array | Span) -> TileValues:
         """A block reports only its own status, so the statistic's faults show only as NaN."""
@@ -131,7 +136,12 @@ class HeldOut(Prepared):
 
 @compiled_if_eager
 def _read_each(
-    statistic: PairStatistic, y: PyTree, held_out: Array, sides: list[PyTree], status: Array
+    statistic: PairStatistic,
+    y: PyTree,
+    held_out: Array,
+    sides: list[PyTree],
+    status: Array,
+    at_points: Array | None = None,
 ) -> TileValues:
     """Each of the two `sides` holds the units, their rows, and the predictions after and their changes."""
 
@@ -141,10 +151,12 @@ def _read_each(
             # Padding repeats the first row, so that it adds no NaN to a value or a gradient.
             is_row = rows < len(held_out)
             rows, after = (jnp.where(expand_to(is_row, x), x, x[:, :1]) for x in (rows, known(after)))
-        return Side(unit, rows, take(y, rows), take(held_out, rows), after, change, is_row)
+        return Side(unit, rows, take(y, rows), take(held_out, rows), after, change, is_row, at_points)
 
     j, i = (side(*each) for each in sides)
     predictions = [each.change if each.after is None else each.after for each in (j, i)]
-    status = prediction_status(jnp.broadcast_to(status, j.unit.shape), *predictions)
+    status = prediction_status(
+        jnp.broadcast_to(status, j.unit.shape), *jax.tree.leaves((predictions, at_points))
+    )
     values, faults = jax.vmap(statistic.of_pair)(j, i)
     return TileValues(values, status | faults)

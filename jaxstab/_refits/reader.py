@@ -6,12 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._contracts.learner import Refits
+from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, known, take
 from jaxstab._refits.candidates import Candidate
 from jaxstab._refits.faults import mark_failed
-from jaxstab._refits.readings import Reading, Statistic, Units
+from jaxstab._refits.readings import Reading, Statistic
 from jaxstab._refits.statistics import PairStatistic, Side
+from jaxstab._refits.units import Shares
 from jaxstab._runtime.compilation import staged
+
+# Two scores of one fit tie if they are closer than this share of the range of its scores.
+_TIED_SHARE = 1e-5
 
 
 class FirstPass(NamedTuple):
@@ -22,6 +28,7 @@ class FirstPass(NamedTuple):
     fixed: tuple[Array, ...]
     scores: Array  # (rows, views)
     tie: Array | None
+    rank_tie: Array | None  # between two scores of one fit
     # For each unit, the weighted sum of its targets with their weight in the last place; and that of all.
     null: tuple[Array, Array] | None
 
@@ -34,6 +41,7 @@ class Readout(NamedTuple):
     contests: Array  # for each view, the weight of the partners ranked rightly; then that of all partners
     scores_j: Array  # (kept rows, views)
     scores_i: Array
+    scale: Array  # (2, views): the mean and the standard deviation of the scores on the reference rows
 
 
 def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
@@ -55,15 +63,17 @@ class Reader(Module):
 
     reading: Reading
     statistics: tuple[Statistic, ...]
-    units: Units
+    units: Shares
     y: PyTree
     ranks: bool
     keeps: bool
+    reference_shares: Array | None = None
 
     def entries(self, statistics: int) -> int:
         """Roughly the numbers that reading one pair holds."""
         width, views = self.units.width, self.reading.views
-        return max(1, width * (statistics + views * (self.keeps + width * self.ranks)))
+        references = 0 if self.reference_shares is None else len(self.reference_shares)
+        return max(1, width * (statistics + views * (self.keeps + width * self.ranks)) + views * references)
 
     def _values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
         reading = evolve(self.reading, tie=tie)
@@ -75,7 +85,18 @@ class Reader(Module):
         held_out, losses = candidate.held_out, candidate.losses
         if self.units.grouping is not None:
             losses = losses[self.units.grouping.codes]
-        return self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
+        first = self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
+        if self.ranks and self.reading.classes and first.tie is not None:
+            return first._replace(rank_tie=self._rank_tie(first.tie, held_out.refits))
+        return first
+
+    @staged
+    def _rank_tie(self, rounding: Array, refits: Refits) -> Array:
+        """A fast path's `rounding` is that of an intercept of size 1, which two scores of one fit share."""
+        scores = jax.vmap(self.reading.scores)(jax.lax.stop_gradient(refits.fitted()))
+        spread = jnp.max(jnp.ptp(scores, axis=0))
+        least = 32 * float(jnp.finfo(rounding.dtype).eps)
+        return jnp.where(spread > least, jnp.clip(_TIED_SHARE * spread, least, rounding), rounding)
 
     @staged
     def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
@@ -94,6 +115,7 @@ class Reader(Module):
         values = jax.vmap(self._values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
         values = [mark_failed(each, failed) for each in values]
         none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.reading.classes
+        tie = jax.lax.stop_gradient(tie)
         return FirstPass(
             jnp.concatenate([none, *values], axis=1),
             tuple(self.units.mean_within(self.units.total(each)) for each in values),
@@ -102,7 +124,8 @@ class Reader(Module):
                 for s in self.statistics
             ),
             mark_failed(jax.vmap(self.reading.scores)(predictions), failed) if scored else none,
-            None if tie is None else jax.lax.stop_gradient(tie),
+            tie,
+            tie,
             null,
         )
 
@@ -136,13 +159,24 @@ class PairReading(PairStatistic):
         order = jnp.sign(of_j[:, None] - of_i[None])
         first, second = scores_j[:, None], scores_i[None]
         partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
-        wins = partners * rightly_ranked(first - second, order, tie_between(first, second, self.first.tie))
+        tie = tie_between(first, second, self.first.rank_tie)
+        wins = partners * rightly_ranked(first - second, order, tie)
         return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
 
     def _kept(self, side: Side, scores: Array) -> Array:
         if self.reader.units.grouping is None:
             return scores
         return scores[jnp.minimum(self.reader.units.kept_places()[side.unit], len(scores) - 1)]
+
+    def _scale(self, predictions: Array) -> Array:
+        shares = known(self.reader.reference_shares)
+        scores = jax.vmap(self.reader.reading.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
+        origin = scores[jnp.argmax(shares)]  # so that a constant has no spread
+        scores -= origin[None]
+        mean = shares @ scores
+        size = unit_scale(scores, axis=0)
+        deviation = size * safe_sqrt(shares @ ((scores - mean[None]) / size[None]) ** 2)
+        return jnp.stack([origin + mean, deviation])
 
     def of_pair(self, j: Side, i: Side) -> tuple[Readout, Array]:
         reader = self.reader
@@ -152,7 +186,9 @@ class PairReading(PairStatistic):
             own, total = self.first.null
             null = _mean_of(total - own[j.unit] - own[i.unit])
         none = jnp.zeros(0, reader.units.share.dtype)
-        found = Readout(self._change(j, null), self._change(i, null), none, none, none)
+        found = Readout(self._change(j, null), self._change(i, null), none, none, none, none)
+        if j.at_points is not None:
+            found = found._replace(scale=self._scale(j.at_points))
         if reader.ranks or reader.keeps:
             scores_j, scores_i = (
                 jax.vmap(reader.reading.scores)(known(side.after)).astype(none.dtype) for side in (j, i)

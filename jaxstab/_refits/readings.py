@@ -6,16 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import expand_to, namespace, safe_divide
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, row_count
-from jaxstab._data.grouping import Grouping
-from jaxstab._data.problem import Problem
-from jaxstab._refits import units as _units
-from jaxstab._runtime.precision import to_host
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree
+from jaxstab._refits.units import Shares
 from jaxstab.losses import _predicted_class
-
-# The rows of a group whose scores are kept for the terms that need three units at once.
-_MOST_KEPT = 4
 
 
 class Reading(Module):
@@ -29,6 +22,7 @@ class Reading(Module):
     positive: int | None
     threshold: Numeric | None = None
     tie: Array | None = None
+    grouped: bool = False
 
     @property
     def sides(self) -> int:
@@ -49,6 +43,15 @@ class Reading(Module):
             return self.side(_predicted_class(prediction, self.output, self.tie))
         cut = jax.scipy.special.logit(self.threshold) if self.output == "logits" else self.threshold
         return (self.scores(prediction)[0] > cut + (0 if self.tie is None else self.tie)).astype(np.int32)
+
+    def margin(self, prediction: Array) -> Array:
+        """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
+        margin, cut = self.scores(prediction)[0], self.threshold
+        if self.output == "probabilities":
+            margin = jax.scipy.special.logit(margin)
+        if cut is not None:
+            margin -= cut if self.output == "margin" else jax.scipy.special.logit(cut)
+        return margin if self.tie is None else jnp.where(jnp.abs(margin) <= self.tie, 0, margin)
 
     def scores(self, prediction: Array) -> Array:
         """A value, or for each class that is viewed its probability, log-odds or margin against the rest."""
@@ -73,77 +76,6 @@ class Reading(Module):
         return (y[:, None] == viewed.astype(y.dtype)[None]).astype(dtype)
 
 
-class Units(Module):
-    """The rows or groups that are left out, and each row's `share` of a mean: these add up to their number.
-
-    `weights` are the units' sampling weights, and `in_fit` those with which rows enter a fit.
-    """
-
-    grouping: Grouping | None
-    share: Array
-    weights: Array | None
-    in_fit: Array
-
-    @staticmethod
-    def of(problem: Problem) -> "Units":
-        grouping, ones = problem.grouping, np.ones(row_count(problem.X), problem.dtype)
-        found = to_host(_units.Units.of(problem))
-        weights, within = found.weights, found.within
-        share = ones if weights is None else weights
-        if grouping is not None:
-            share = share[: grouping.count] / grouping.counts.astype(problem.dtype)
-            share = share[grouping.codes] * (1 if within is None else within)
-        in_fit = ones if problem.weights is None or problem.risk_weights is not None else problem.weights
-        return Units(grouping, share, weights, in_fit)
-
-    @property
-    def plain(self) -> bool:
-        """Whether a mean of indicators is a share of equal trials."""
-        return self.grouping is None and self.weights is None
-
-    @property
-    def count(self) -> int:
-        return len(self.share) if self.grouping is None else self.grouping.count
-
-    @property
-    def width(self) -> int:
-        """The most rows in a unit."""
-        return 1 if self.grouping is None else self.grouping.sizes[-1][-1]
-
-    @property
-    def kept_count(self) -> int:
-        return min(self.width, _MOST_KEPT)
-
-    def sum(self, values: Array) -> Array:
-        return values if self.grouping is None else self.grouping.reduce(values, "sum")
-
-    def total(self, values: Array) -> Array:
-        """Each unit's part in the mean of `values`, times the number of units."""
-        return self.sum(values * expand_to(self.share, values))
-
-    def mean_within(self, totals: Array) -> Array:
-        """From `total` to each unit's own mean."""
-        return totals if self.weights is None else safe_divide(totals, expand_to(self.weights, totals))
-
-    def kept_places(self) -> Array:
-        """Where each unit's kept rows are among its own: evenly spread, or all of them."""
-        places = np.arange(self.kept_count, dtype=np.int32)[None]
-        if self.grouping is None:
-            return np.broadcast_to(places, (self.count, 1))
-        counts = self.grouping.counts[:, None]
-        return namespace(counts).where(counts > _MOST_KEPT, places * counts // _MOST_KEPT, places)
-
-    def kept(self) -> tuple[Array, Array]:
-        """Each unit's kept rows, and the shares with which they stand for all of its rows."""
-        if (grouping := self.grouping) is None:
-            return np.arange(self.count, dtype=np.int32)[:, None], self.share[:, None]
-        places = self.kept_places()
-        real = places < grouping.counts[:, None]
-        rows = grouping.rows[grouping.starts[:, None] + jnp.where(real, places, 0)]
-        shares = jnp.where(real, self.share[rows], 0)
-        return rows, shares * safe_divide(self.sum(self.share), jnp.sum(shares, axis=1))[:, None]
-
-
 class Statistic(Module):
     """Numbers that a row gives, whose means make up a metric."""
 
@@ -156,7 +88,7 @@ class Statistic(Module):
         """Those that depend on a prediction, as a vector. `null` is the kept rows' mean target."""
         raise NotImplementedError
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Units) -> Array:
+    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
         """The units' totals of those that do not: of shape (units, count)."""
         return jnp.zeros((units.count, 0), units.share.dtype)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxstab._contracts.removals import Points
 from jaxstab._core.numerics import ceil_div, namespace
 from jaxstab._core.pytree import Array, Module, evolve, known, take
 from jaxstab._refits.band import Band
@@ -14,8 +15,10 @@ from jaxstab._refits.faults import BITS
 from jaxstab._refits.held_out import TileValues
 from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.pairs import Accumulator, count_failures, sum_over_pairs
-from jaxstab._refits.plans import Bands, Blocks, Tile, Tiling
+from jaxstab._refits.plans import Bands, Blocks, Tile, Tiling, planned
+from jaxstab._refits.points import AtPoints
 from jaxstab._refits.reader import FirstPass, PairReading, Reader, Readout
+from jaxstab._refits.references import reference_rows, references_of
 from jaxstab._refits.stack import Family
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.device import Device
@@ -33,16 +36,17 @@ class Tally(NamedTuple):
     squares: jax.Array  # (L·K, L·K): Σ D_ij·D′_ij over the sampled pairs, in both orders
     contests: jax.Array  # (n, L·2·V): each unit's wins, and its partners
     table: jax.Array  # (n, band, L, kept rows, V): the scores of a unit without it and its neighbour
+    scales: jax.Array  # (n, band, L, 2, V): for a ranking, the `scale` of that fit
     failures: jax.Array  # (L, n)
     causes: jax.Array  # (L, bits)
 
 
 @compiled_if_eager
-def _read(family: Family, reader: Reader, first: FirstPass, tile: Tile) -> TileValues:
-    def read(member: Candidate, first: FirstPass) -> TileValues:
-        return member.held_out.read_pairs(tile, PairReading(reader, first))
+def _read(family: Family, reader: Reader, first: FirstPass, points: Points | None, tile: Tile) -> TileValues:
+    def read(member: Candidate, first: FirstPass, points: Points | None = points) -> TileValues:
+        return member.held_out.read_pairs(tile, PairReading(reader, first, points=points))
 
-    return family.each(read, first)
+    return family.each(read, first) if family.alone else family.each(read, first, points)
 
 
 def _by_channel(values: Array) -> Array:
@@ -78,9 +82,9 @@ def _add_sampled(tally: Tally, tile: Tile, on_j: Array, on_i: Array) -> Tally:
     )
 
 
-def _add_to_table(table: jax.Array, band: Band, tile: Tile, read: Readout) -> jax.Array:
+def _add_to_table(table: jax.Array, band: Band, tile: Tile, for_j: Array, for_i: Array) -> jax.Array:
     i, j = (tile.i, tile.j) if tile.spans is None else jnp.broadcast_arrays(tile.i[:, None], tile.j[None])
-    for own, other, scores in ((j, i, read.scores_j), (i, j, read.scores_i)):
+    for own, other, scores in ((j, i, for_j), (i, j, for_i)):
         column = jnp.where(tile.valid, band.column(band.places[other] - band.places[own]), band.width)
         table = table.at[band.places[own], column].add(jnp.moveaxis(scores, 0, -3), mode="drop")
     return table
@@ -100,7 +104,9 @@ def _add(tally: Tally, band: Band | None, tile: Tile, parts: list[TileValues]) -
     if len(tally.batches):
         tally = _add_sampled(tally, tile, on_j, on_i)
     if band is not None:
-        tally = tally._replace(table=_add_to_table(tally.table, band, tile, read))
+        tally = tally._replace(table=_add_to_table(tally.table, band, tile, read.scores_j, read.scores_i))
+    if read.scale.size:
+        tally = tally._replace(scales=_add_to_table(tally.scales, known(band), tile, read.scale, read.scale))
     if tile.spans is not None:  # a block reports failure only as NaN
         return tally
     failures, causes = jax.vmap(count_failures, (0, 0, None, 0))(tally.failures, tally.causes, tile, status)
@@ -135,25 +141,31 @@ class _Counting(Accumulator):
     panel: Panel
     band: Band | None
     sampled: bool
+    references: tuple[AtPoints, ...]  # for each family, if a ranking needs them
     which: Array | None = None
 
     def shapes(self, n: int) -> list[tuple[int, ...]]:
         learners, reader = self.panel.learners, self.panel.readers[0]
         channels = learners * self.panel.statistics if self.which is None else self.which.shape[1]
         views = reader.reading.views
+        width = 0 if self.band is None else self.band.width
         return [
             (n, channels),
             (channels, channels),
             (BATCHES * (self.sampled and channels > 0), channels, channels),
             (channels, channels),
             (n, learners * 2 * views * reader.ranks),
-            (n, 0 if self.band is None else self.band.width, learners, reader.units.kept_count, views),
+            (n, width, learners, reader.units.kept_count, views),
+            (n, width if self.references else 0, learners, 2, views),
             (learners, n),
             (learners, len(BITS)),
         ]
 
     def tilings(self, candidates: Candidates, plan: Pairs, options: Options) -> list[Tiling]:
         (tiling,) = super().tilings(candidates, plan, options)
+        if self.references:
+            size = min(each.work.pair_tile for each in (candidates, *self.references))
+            tiling = planned(plan, options.tile or size)
         if options.tile is not None:
             return [tiling]
         entries = self.panel.learners * self.panel.readers[0].entries(self.panel.statistics)
@@ -168,7 +180,8 @@ class _Counting(Accumulator):
         return Tally._make(zeros(shape, candidates.losses.dtype) for shape in self.shapes(candidates.n))
 
     def add(self, carry: Tally, candidates: Candidates, tile: Tile) -> Tally:
-        members = zip(self.panel.families, self.panel.readers, self.panel.held, strict=True)
+        points = [each.points for each in self.references] or [None] * len(self.panel.families)
+        members = zip(self.panel.families, self.panel.readers, self.panel.held, points, strict=True)
         parts = [_read(*member, tile) for member in members]
         if self.which is not None:
             return _add_split(carry, self.which, tile, parts[0].values)
@@ -186,9 +199,17 @@ def _in_one_number(counting: _Counting) -> _Counting:
     return evolve(counting, panel=panel, which=split[1])
 
 
-def _tally(candidates: Candidates, panel: Panel, plan: Pairs, band: Band | None, options: Options) -> Tally:
+def _tally(
+    candidates: Candidates, panel: Panel, plan: Pairs, band: Band | None, options: Options, scaled: bool
+) -> Tally:
+    """`scaled` asks for the `scale` of each refit in the band."""
     readers = tuple(evolve(reader, keeps=band is not None) for reader in panel.readers)
-    counting = _Counting(evolve(panel, readers=readers), band, not plan.is_all)
+    references: tuple[AtPoints, ...] = ()
+    if scaled:
+        rows, shares = reference_rows(readers[0].units, known(band))
+        readers = tuple(evolve(reader, reference_shares=shares) for reader in readers)
+        references = tuple(references_of(family, rows) for family in panel.families)
+    counting = _Counting(evolve(panel, readers=readers), band, not plan.is_all, references)
     itemsize, device = candidates.losses.dtype.itemsize, Device.current()
     device.require_room(
         f"Reading metrics of {panel.learners:,} learners on {candidates.n:,} units",
@@ -204,11 +225,14 @@ def read_pairs(
     candidates: Candidates, panel: Panel, plan: Pairs, band: Band | None, options: Options
 ) -> Tally:
     """One visit to each pair of `plan`. `candidates` stands for the whole panel, and decides the tiles."""
-    if band is None or band.is_whole or not (plan.is_all and candidates.block_outputs):
-        return _tally(candidates, panel, plan, band, options)
-    # Picking the band out of a closed form's blocks would cost more than computing its pairs again.
+    ranks = panel.readers[0].ranks
+    shortcut = all(family.members.held_out.has_shortcut for family in panel.families)
+    if band is None or band.is_whole or not (plan.is_all and shortcut):
+        return _tally(candidates, panel, plan, band, options, ranks)
+    # Picking the band out of a shortcut's pairs would cost more than computing its pairs again.
     bare = tuple(evolve(reader, statistics=(), ranks=False) for reader in panel.readers)
-    listed = _tally(candidates, evolve(panel, readers=bare), band.plan(), band, options)
-    if not (panel.statistics or panel.readers[0].ranks):
+    listed = _tally(candidates, evolve(panel, readers=bare), band.plan(), band, options, ranks)
+    if not (panel.statistics or ranks):
         return listed
-    return _tally(candidates, panel, plan, None, options)._replace(table=listed.table)
+    tally = _tally(candidates, panel, plan, None, options, scaled=False)
+    return tally._replace(table=listed.table, scales=listed.scales)

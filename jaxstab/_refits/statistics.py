@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.loss import Loss
-from jaxstab._core.pytree import Array, Module, PyTree, known
+from jaxstab._contracts.removals import Points
+from jaxstab._core.pytree import Array, Module, PyTree, field, known
 from jaxstab._refits.faults import loss_status
 from jaxstab._refits.units import Units
 
@@ -15,7 +16,8 @@ class Side(NamedTuple):
     """One unit of a pair, with its held-out prediction `before` the other unit is removed too.
 
     The new prediction is given as it is `after`, as its `change`, or both. If the unit is a set of rows, the
-    fields from `rows` on have a first axis over those, whose padding repeats the first row.
+    fields from `rows` on have a first axis over those, whose padding repeats the first row. `at_points`,
+    the refit's predictions at a statistic's `points`, is the same for both sides.
     """
 
     unit: Array
@@ -25,10 +27,13 @@ class Side(NamedTuple):
     after: Array | None
     change: Array | None = None
     is_row: Array | None = None
+    at_points: Array | None = None
 
 
 class PairStatistic(Module):
-    """Numbers read from one refit without two units."""
+    """Numbers read from one refit without two units. With `points`, the pairs must come as a list."""
+
+    points: Points | None = field(static=False, default=None, kw_only=True)
 
     # Whether it reads `after` even from refits that give changes.
     needs_predictions: ClassVar[bool] = True

@@ -1,12 +1,17 @@
 """The independent draws of a sample, which are its rows or its groups, and their weights."""
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import held, namespace, safe_divide
-from jaxstab._core.pytree import Array, Module
+from jaxstab._core.numerics import expand_to, held, namespace, safe_divide
+from jaxstab._core.pytree import Array, Module, row_count
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem
 from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.precision import to_host
+
+# The rows of a group whose scores are kept for the terms that need three units at once.
+_MOST_KEPT = 4
 
 
 class Units(Module):
@@ -17,15 +22,81 @@ class Units(Module):
     """
 
     grouping: Grouping | None
-    weights: Array | None = None
-    within: Array | None = None
+    weights: Array | None
+    within: Array | None
 
     @staticmethod
     def of(problem: Problem) -> "Units":
         if problem.weights is None:
-            return Units(problem.grouping)
+            return Units(problem.grouping, None, None)
         keeps_all = np.bool_(problem.risk_weights is not None)
         return Units(problem.grouping, *_scaled_weights(problem.weights, problem.grouping, keeps_all))
+
+
+class Shares(Units):
+    """Units with each row's `share` of a mean, times their number, and its weight `in_fit`."""
+
+    share: Array
+    in_fit: Array
+
+    @staticmethod
+    def of(problem: Problem) -> "Shares":
+        units = to_host(Units.of(problem))
+        ones = np.ones(row_count(problem.X), problem.dtype)
+        share = ones if units.within is None else units.within
+        if (grouping := problem.grouping) is not None:
+            share = share / grouping.counts[grouping.codes].astype(problem.dtype)
+        if units.weights is not None:
+            share = share * (units.weights if grouping is None else units.weights[grouping.codes])
+        in_fit = ones if problem.weights is None or problem.risk_weights is not None else problem.weights
+        return Shares(grouping, units.weights, units.within, share, in_fit)
+
+    @property
+    def plain(self) -> bool:
+        """Whether a mean of indicators is a share of equal trials."""
+        return self.grouping is None and self.weights is None
+
+    @property
+    def count(self) -> int:
+        return len(self.share) if self.grouping is None else self.grouping.count
+
+    @property
+    def width(self) -> int:
+        """The most rows in a unit."""
+        return 1 if self.grouping is None else self.grouping.sizes[-1][-1]
+
+    @property
+    def kept_count(self) -> int:
+        return min(self.width, _MOST_KEPT)
+
+    def sum(self, values: Array) -> Array:
+        return values if self.grouping is None else self.grouping.reduce(values, "sum")
+
+    def total(self, values: Array) -> Array:
+        """Each unit's part in the mean of `values`, times the number of units."""
+        return self.sum(values * expand_to(self.share, values))
+
+    def mean_within(self, totals: Array) -> Array:
+        """From `total` to each unit's own mean."""
+        return totals if self.weights is None else safe_divide(totals, expand_to(self.weights, totals))
+
+    def kept_places(self) -> Array:
+        """Where each unit's kept rows are among its own: evenly spread, or all of them."""
+        places = np.arange(self.kept_count, dtype=np.int32)[None]
+        if self.grouping is None:
+            return np.broadcast_to(places, (self.count, 1))
+        counts = self.grouping.counts[:, None]
+        return namespace(counts).where(counts > _MOST_KEPT, places * counts // _MOST_KEPT, places)
+
+    def kept(self) -> tuple[Array, Array]:
+        """Each unit's kept rows, and the shares with which they stand for all of its rows."""
+        if (grouping := self.grouping) is None:
+            return np.arange(self.count, dtype=np.int32)[:, None], self.share[:, None]
+        places = self.kept_places()
+        real = places < grouping.counts[:, None]
+        rows = grouping.rows[grouping.starts[:, None] + jnp.where(real, places, 0)]
+        shares = jnp.where(real, self.share[rows], 0)
+        return rows, shares * safe_divide(self.sum(self.share), jnp.sum(shares, axis=1))[:, None]
 
 
 @summary

@@ -14,7 +14,8 @@ from jaxstab._inference.approximate import default_interval, dependence
 from jaxstab._inference.metrics.limits import Limits, proportion_limits, quantile
 from jaxstab._inference.metrics.measuring import Need
 from jaxstab._inference.metrics.spread import Spread, effective_count, heavy_count
-from jaxstab._refits.readings import Reading, Statistic, Units
+from jaxstab._refits.readings import Reading, Statistic
+from jaxstab._refits.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
 from jaxstab.metrics._metric import Linear, Metric, Shape
@@ -38,7 +39,7 @@ class _Calls(Statistic):
         calls = called == np.arange(reading.sides, dtype=np.int32)
         return jnp.concatenate([calls & (called == truth), calls])
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Units) -> Array:
+    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
         return units.total(jax.nn.one_hot(reading.side(y), reading.sides, dtype=units.share.dtype))
 
     def split(self, reading: Reading, y: PyTree) -> tuple[Statistic, Array] | None:
@@ -91,7 +92,8 @@ def balance_bias(spread: Spread, sides: int) -> Array:
 
 def _averaged(estimate: Array, direction: Array, amounts: Array, spread: Spread) -> Linear:
     """Of a mean of shares, given the units' `amounts` in each one's denominator."""
-    xp, counts = namespace(amounts), (effective_count if spread.weights is None else heavy_count)(amounts)
+    xp = namespace(amounts)
+    counts = xp.asarray(spread.towards(effective_count(amounts), heavy_count(amounts)))
     inverse = 1 / xp.maximum(counts, 1)
     trials = xp.minimum(len(counts) / xp.mean(inverse), spread.size)
     return Linear(estimate, direction, trials, xp.mean(inverse**2) / len(counts))
@@ -106,10 +108,10 @@ class OfCalls(Metric):
         )
         return _Calls()
 
-    def _limits(self, linear: Linear, s: Stability, delta: Array) -> Limits:
+    def _limits(self, linear: Linear, s: Stability, delta: Array, size: Numeric) -> Limits:
         """A proportion's, at the number of trials that has this variance. `unseen` serves if none shows."""
         (low, high), trials = self._range, known(linear.trials)
-        span, t = high - low, quantile(delta, trials)
+        span, t = high - low, quantile(delta, size)
         share, unseen = (linear.estimate - low) / span, linear.unseen / span**2
         usual = s.variance * (s._size - 1) / (s._size * span) ** 2
         alike = (share * (1 - share) + unseen * trials) / (usual + unseen)
@@ -168,10 +170,9 @@ class _Share(OfCalls):
     def _measured(self, spread: Spread, reading: Reading, delta: Array) -> tuple[Array, Limits, Stability]:
         linear = self._linear(spread, reading)
         s = spread.along(linear.direction)
-        if spread.plain and not self._is_macro(reading):
-            t, trials = quantile(delta, s.n), known(linear.trials)
-            return linear.estimate, proportion_limits(linear.estimate, trials, dependence(s), t, delta), s
-        return linear.estimate, self._limits(linear, s, delta), s
+        trials = known(linear.trials)
+        size = trials if self._is_macro(reading) else spread.degrees(trials)
+        return linear.estimate, self._limits(linear, s, delta, size), s
 
     def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
         return self._finish(*self._measured(spread, reading, delta), delta)
@@ -253,7 +254,9 @@ class _OfTable(OfCalls):
         xp, linear = namespace(spread.values), self._linear(spread, reading)
         if reading.sides > 2:
             s = spread.along(linear.direction)
-            return self._finish(linear.estimate, self._limits(linear, s, delta), s, delta)
+            return self._finish(
+                linear.estimate, self._limits(linear, s, delta, known(linear.trials)), s, delta
+            )
         # One row is added to each cell, so that an empty one still has a variance.
         n, dtype = spread.rows, spread.values.dtype
         forms, cells = _forms(2, dtype), _CELLS.astype(dtype)
@@ -262,7 +265,7 @@ class _OfTable(OfCalls):
         s = spread.along(direction)
         of_rows = n * s.variance * (s._size - 1) / s._size**2 + s.estimate**2
         variance = (n * of_rows + xp.sum((cells @ direction) ** 2)) / ((n + 4) * (n + 3))
-        t = quantile(delta, spread.size if spread.plain else known(linear.trials))
+        t = quantile(delta, spread.degrees(known(linear.trials)))
         reach = t * safe_sqrt(variance + dependence(s))
         limits = xp.minimum(centre - reach, linear.estimate), xp.maximum(centre + reach, linear.estimate)
         return self._finish(linear.estimate, limits, s, delta)

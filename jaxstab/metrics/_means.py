@@ -17,7 +17,8 @@ from jaxstab._inference.metrics.limits import quantile
 from jaxstab._inference.metrics.measuring import Need
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._refits.faults import loss_status, mark_failed
-from jaxstab._refits.readings import Reading, Statistic, Units
+from jaxstab._refits.readings import Reading, Statistic
+from jaxstab._refits.units import Shares
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
 from jaxstab._runtime.compilation import staged
@@ -69,7 +70,7 @@ class _Losses(Statistic):
     def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
         return _scored(self.loss, reading, prediction, y)[None]
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Units) -> Array:
+    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
         if not self.beside_null:
             return super().fixed(reading, held_out, y, units)
         mean = units.in_fit @ reading.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
@@ -94,7 +95,7 @@ class _ErrorAndVariance(Statistic):
     def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
         return Squared()(prediction, y)[None]
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Units) -> Array:
+    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
         y, size = y.reshape(-1), jnp.sum(units.share)
         y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
         deviations = y - units.share @ y / size
@@ -106,6 +107,8 @@ class _Terms(Statistic):
     terms: Callable[[Array, PyTree], Any]
 
     def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        if reading.positive is not None:
+            prediction, y = reading.margin(prediction), reading.side(y)
         leaves = jax.tree.leaves(self.terms(prediction, y))
         return jnp.concatenate([jnp.asarray(leaf).astype(prediction.dtype).reshape(-1) for leaf in leaves])
 
@@ -245,7 +248,11 @@ class OfMeans(Metric):
     """A smooth function of means, of your own. Its interval is the estimate ± t standard errors.
 
     `terms(prediction, y)` gives one row's numbers, and `function` takes their means as its arguments. Write
-    both with `jax.numpy`. A classifier's `y` is its class, from 0. `select` needs `higher_is_better`.
+    both with `jax.numpy`. `select` needs `higher_is_better`.
+
+    Where there is a positive class, `y` is 1 for it and 0 for the rest, and the prediction is one margin: its
+    log-odds (or the learner's own margin) less those of `threshold=`, so above 0 where it exceeds that.
+    Of many classes with none positive, `terms` gets the learner's outputs and the class, from 0.
 
     >>> js.metrics.OfMeans(lambda p, y: (p, y), lambda p, y: p / y - 1, name="relative bias").name
     'relative bias'

@@ -74,8 +74,8 @@ class Metric(Module):
         linear = self._linear(spread, reading)
         s = spread.along(linear.direction)
         # Weights can leave a calibration resting on a few heavy rows of the rarer class.
-        few = spread.trials if spread.weights is not None else None
-        reach = quantile(delta, spread.size if few is None else few) * standard_error(s)
+        size = spread.size if spread.trials is None else spread.towards(spread.size, spread.trials)
+        reach = quantile(delta, size) * standard_error(s)
         return self._finish(linear.estimate, (linear.estimate - reach, linear.estimate + reach), s, delta)
 
     def _finish(self, estimate: Array, limits: Limits, s: Stability, delta: Array) -> Interval:

@@ -24,6 +24,9 @@ class _OfScores(Metric):
 class _Ranking(_OfScores):
     _range, _chance = (0.0, 1.0), 0.5
 
+    def _title(self, reading: Reading) -> str:
+        return f"{self._label} on pairs from different groups" if reading.grouped else self._label
+
     def _linear(self, spread: Spread, reading: Reading) -> Linear:
         return (
             super()._linear(spread, reading)._replace(trials=spread.trials, unseen=1 / (4 * spread.size**2))
@@ -42,10 +45,10 @@ class AUC(_Ranking):
     For many classes it is the mean over each class against the rest.
     """
 
-    _name = "roc_auc"
+    _name, _label = "roc_auc", "AUC"
 
     def _title(self, reading: Reading) -> str:
-        return "AUC" + " (macro)" * (reading.positive is None)
+        return super()._title(reading) + (" (macro)" if reading.positive is None else "")
 
     def _need(self, reading: Reading, shape: Shape) -> Need:
         self._require_classifier(reading, 'Use "concordance", which for a y of two values is the AUC.')
@@ -58,6 +61,12 @@ class Concordance(_Ranking):
     _name, _label = "concordance", "Concordance"
 
     def _need(self, reading: Reading, shape: Shape) -> Need:
+        if not reading.classes and (shape is None or math.prod(shape) != 1):
+            raise ValueError(
+                "concordance needs one number in each row of y. Censored outcomes, such as (time, event), "
+                "are not supported: a censored time is only a lower limit, so one column of it would give "
+                "a wrong number. For Harrell's C, use scikit-survival or lifelines."
+            )
         self._require_one_value(reading, shape, 'Use "roc_auc".')
         return "ranking"
 

@@ -4,11 +4,12 @@ import json
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
-from scipy import stats
+from scipy import special, stats
 from sklearn import metrics as sk
 from sklearn.linear_model import RidgeClassifier
 from sklearn.model_selection import FixedThresholdClassifier
@@ -25,6 +26,15 @@ Y = (X[:, 0] + RNG.standard_normal(N) > 0.3).astype(int)
 THREE = np.digitize(X[:, 0] + 0.5 * RNG.standard_normal(N), [-0.4, 0.4])
 WEIGHTS = RNG.uniform(0.5, 2, N)
 LEARNER, SOME = js.RidgeClassifier(), ["roc_auc", "recall", "accuracy"]
+ILL = np.arange(40) < 12
+SCORE = np.random.default_rng(8).normal(size=40) + 1.5 * ILL
+
+
+class Logits(js.RidgeClassifier):
+    output = "logits"
+
+    def predict(self, model, x):
+        return 2 * super().predict(model, x)
 
 
 def figures(interval):
@@ -42,13 +52,19 @@ def ridge_without(X, targets, left_out, weights=None):
     return design @ np.linalg.solve(gram, design.T * w @ targets)
 
 
-def pair_table(targets):
-    return np.array([[ridge_without(X, targets, [i, j])[j] for j in range(N)] for i in range(N)])
+def pair_table(targets, X=X, standardised=False):
+    def score(i, j):
+        scores = ridge_without(X, targets, [i, j])
+        return (stats.zscore(scores) if standardised else scores)[j]
+
+    return np.array([[score(i, j) for j in range(len(X))] for i in range(len(X))])
 
 
 def ranking_terms(P, y):
-    """The AUC, each row's term, the changes D and the shifts c, triple by triple."""
-    order, moved, lead = np.sign(y[:, None] - y[None]), P - np.diag(P), P.T - P
+    """From standardised scores: the AUC, each row's term, the changes D and the shifts c."""
+    N = len(y)
+    moved = P - np.nanmedian(np.where(np.eye(N), np.nan, P), axis=0)
+    order, lead = np.sign(y[:, None] - y[None]), P.T - P
     partners, H = np.abs(order), order * lead > 0
     scale, estimate = 2 * N / partners.sum(), (H * partners).sum() / partners.sum()
     after = order * (lead + moved[:, :, None] - moved[:, None]) > 0
@@ -59,8 +75,13 @@ def ranking_terms(P, y):
     return np.array(estimate), scale * ((H - estimate) * partners).sum(axis=1), D, c
 
 
+def ranking_variance(terms, D, c):
+    N = len(terms)
+    return terms.var(ddof=1) / N + max((D * D.T).sum() / (N * (N - 1)), 0) + np.mean(c**2)
+
+
 def ranking_limits(estimate, terms, D, c, trials):
-    variance = terms.var(ddof=1) / N + max((D * D.T).sum() / (N * (N - 1)), 0) + np.mean(c**2)
+    N, variance = len(terms), ranking_variance(terms, D, c)
     k = stats.t.isf(0.025, trials - 1) ** 2 * (variance + 1 / (2 * N * trials))
     k /= estimate * (1 - estimate) + 1 / N
     half = np.sqrt(k * estimate * (1 - estimate) + k**2 / 4)
@@ -113,14 +134,9 @@ def test_confusion_examples():
 
 
 def test_ranking_and_calibration_examples():
-    class Logits(js.RidgeClassifier):
-        output = "logits"
-
-        def predict(self, model, x):
-            return 2 * super().predict(model, x)
-
     found = js.evaluate(Logits(), *B, metrics=["roc_auc", "calibration_intercept", "calibration_slope"])
-    close(figures(found["roc_auc"]), [13 / 16, 0.244653, 0.983044])
+    terms = ranking_terms(pair_table(2.0 * B[1] - 1, B[0][:, None], standardised=True), B[1])
+    close(figures(found["roc_auc"]), [13 / 16, *ranking_limits(*terms, 4)[1:]])
     close(figures(found["calibration_intercept"]), [0.012285, -2.531472, 2.556041])
     close(figures(found["calibration_slope"]), [0.924996, -1.560414, 3.410405])
     curve = js.plot.calibration(found, bins=2, ax=Figure().subplots()).lines[0]
@@ -130,17 +146,19 @@ def test_ranking_and_calibration_examples():
     assert np.isnan(apart.estimate) and apart.upper == np.inf and "separate" in apart.advice[0]
 
     against = js.compare(LEARNER, js.Baseline(), *B, metric="roc_auc")
-    close([*figures(against), *against.estimates], [0.3125, -0.323745, 0.948745, 13 / 16, 0.5])
-    close(against.p_value, stats.t.sf(0.3125 / 0.636245 * stats.t.isf(0.025, 3), 3), 1e-4)
+    error = np.sqrt(ranking_variance(*terms[1:]) + 2 / (4 * 8**2))
+    close(figures(against), 0.3125 + np.array([0, -1, 1]) * stats.t.isf(0.025, 3) * error, 1e-4)
+    close(against.estimates, [13 / 16, 0.5])
+    close(against.p_value, stats.t.sf(0.3125 / error, 3), 1e-4)
     assert "higher AUC" in repr(against)
 
 
 def test_auc_equals_real_refits_and_accuracy_equals_assess(report):
-    P = pair_table(2.0 * Y - 1)
-    close(figures(report["roc_auc"]), ranking_limits(*ranking_terms(P, Y), min(np.bincount(Y))))
+    terms = ranking_terms(pair_table(2.0 * Y - 1, standardised=True), Y)
+    close(figures(report["roc_auc"]), ranking_limits(*terms, min(np.bincount(Y))))
     error = js.assess(LEARNER, X, Y, loss=js.losses.ZeroOne())
     close(figures(report["accuracy"]), [1 - error.estimate, 1 - error.upper, 1 - error.lower], 1e-12)
-    right = 1.0 * ((P > 0) == Y)
+    right = 1.0 * ((pair_table(2.0 * Y - 1) > 0) == Y)
     D, ones = right - np.diag(right), Y.sum()
     close(report.balance_bias[1], (Y @ D @ Y / (ones - 1) - D.sum(axis=0) @ Y / (N - 1)) / ones)
 
@@ -148,8 +166,8 @@ def test_auc_equals_real_refits_and_accuracy_equals_assess(report):
 def test_many_classes_are_macro_averages():
     scorers = [sk.balanced_accuracy_score, sk.matthews_corrcoef, sk.accuracy_score]
     found = js.evaluate(LEARNER, X, THREE, metrics=["roc_auc_ovr", "f1", "precision", *scorers])
-    P = pair_table(2.0 * np.eye(3)[THREE] - 1)
-    called = np.diagonal(P).argmax(axis=0)
+    targets = 2.0 * np.eye(3)[THREE] - 1
+    P, called = pair_table(targets, standardised=True), np.diagonal(pair_table(targets)).argmax(axis=0)
     for scorer in scorers:
         close(found[scorer].estimate, scorer(THREE, called))
     macro = sk.precision_recall_fscore_support(THREE, called, average="macro")
@@ -199,8 +217,113 @@ def test_groups_and_weights_equal_real_refits():
 def test_rows_of_weight_zero_are_absent(report):
     padded = np.r_[X, X[:3] + 1], np.r_[Y, 1, 0, 1]
     found = js.evaluate(LEARNER, *padded, metrics=SOME, weights=np.r_[np.ones(N), 0, 0, 0])
-    for name in ("roc_auc", "accuracy"):
+    for name in SOME:
         close(figures(found[name]), figures(report[name]))
+
+
+def test_equal_weights_are_no_weights():
+    names = ["precision", "f1", "f1_macro", "mcc", "calibration_slope", "calibration_intercept", "skill"]
+
+    def limits(weights):
+        found = js.evaluate(Logits(), X, Y, metrics=[*SOME, *names], weights=weights)
+        return [figures(each) for each in found.intervals]
+
+    plain = limits(None)
+    close(limits(np.ones(N)), plain, 1e-9)
+    close(limits(1 + 1e-5 * WEIGHTS), plain, 1e-4)
+
+
+CENTRES = [154, 89, 84, 66, 64, 62, 57, 45, 40, 37, 36, 36, 34, 33, 31, 23, 19, 18, 14, 12, 11, 10, 7, 7, 5]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "others"),
+    [
+        ([70, 9, 5, 2, 1, 1], []),
+        pytest.param([*CENTRES, 4, 1, 1], ["r2"], marks=pytest.mark.slow),
+        pytest.param([70, 9, 5, 2, 1, 1], ["concordance"], marks=pytest.mark.slow),
+    ],
+)
+def test_groups_of_very_unequal_size(sizes, others):
+    groups = np.repeat(np.arange(len(sizes)), sizes)
+    x, y = np.random.default_rng(2).standard_normal((2, len(groups)))
+    found = js.evaluate(js.Ridge(), x, y, metrics=["mse", *others], groups=groups)
+    held_out = [ridge_without(x[:, None], y, np.flatnonzero(groups == g))[j] for j, g in enumerate(groups)]
+    close(found["mse"].estimate, np.average((held_out - y) ** 2, weights=1 / np.bincount(groups)[groups]))
+    assert found.ok
+
+
+class Stretched(js.RidgeClassifier):
+    """Ridge's ranking, with an origin and a unit that jump from one refit to the next."""
+
+    def fit(self, X, y):
+        return super().fit(X, y), jnp.sin(100 * jnp.sum(X))
+
+    def predict(self, model, x):
+        return jnp.exp(3 * model[1]) * super().predict(model[0], x) + 50 * model[1]
+
+    def converged(self, model):
+        return True
+
+
+def test_the_origin_and_unit_of_each_refits_scores_do_not_matter(report):
+    close(figures(js.evaluate(Stretched(), X, Y, metrics=["auc"])["auc"]), figures(report["auc"]))
+
+
+def test_a_heavy_penalty_leaves_a_ranking_and_its_interval():
+    light, heavy = js.Logistic(1.0), js.Logistic(1e6)
+    found = [figures(js.evaluate(each, SCORE, ILL, metrics=["auc"])["auc"]) for each in (light, heavy)]
+    close(found, [[0.747, 0.537, 0.883]] * 2, 5e-4)
+    close(*found, 1e-12)
+    # No pair is ranked differently, so only the allowance for rows that the sample lacks remains.
+    reach = stats.t.isf(0.025, 11) * np.sqrt(2 / (4 * 40**2))
+    close(figures(js.compare(light, heavy, SCORE, ILL, metric="auc")), [0, -reach, reach], 1e-5)
+
+
+@pytest.mark.parametrize("learner", [js.Logistic(1.0), LEARNER])
+def test_scores_in_small_units_do_not_tie(learner):
+    for unit in (1e-5, 3e-6):
+        found = js.evaluate(learner, unit * SCORE, ILL, metrics=["auc"])
+        close(figures(found["auc"]), [0.747, 0.537, 0.883], 5e-4)
+        assert not found.findings
+
+
+def test_a_ranking_that_rounding_decides_fails():
+    def auc(unit):
+        return js.evaluate(LEARNER, unit * SCORE, ILL, metrics=["auc"], dtype=np.float32)["auc"]
+
+    close(auc(1).estimate, 251 / 336)
+    for unit in (3e-4, 1e-6):
+        assert [finding.name for finding in auc(unit).findings if finding.fails] == ["precision"]
+
+
+def test_a_ranking_of_groups_says_what_it_pairs():
+    centres = np.repeat(np.arange(4), [7, 7, 7, 3])
+    y = np.isin(np.arange(N), [0, 7, 14, 21, 22])
+    text = " ".join(repr(js.evaluate(LEARNER, X, y, metrics=["auc"], groups=centres)).split())
+    assert "AUC on pairs from different groups" in text and "a small group weighs as much" in text
+    assert "rare classes" not in text
+    by_size = js.Weights(np.bincount(centres)[centres], fit=False)
+    assert js.evaluate(LEARNER, X, y, metrics=["auc"], groups=centres, weights=by_size).ok
+
+
+@pytest.mark.parametrize("learner", [Logits(), js.KNNClassifier(5), js.from_sklearn(GaussianNB(), n_jobs=1)])
+def test_net_benefit_cuts_at_the_threshold(learner):
+    def terms(margin, y):
+        return (margin > 0) & (y == 1), (margin > 0) & (y == 0)
+
+    benefit = js.metrics.OfMeans(terms, lambda tp, fp: tp - fp / 4)
+    found = js.evaluate(learner, *B, metrics=[benefit], positive=0, threshold=0.2)
+    outputs = js.leave_one_out(learner, *B)
+    called = (special.expit(-outputs) if learner.output == "logits" else outputs[:, 0]) > 0.2
+    close(found["custom"].estimate, np.mean(called * np.where(B[1] == 0, 1, -1 / 4)))
+
+
+@pytest.mark.parametrize("y", [np.c_[R[1], R[1] > 2], (R[1], R[1] > 2)])
+def test_concordance_refuses_censored_outcomes(y):
+    with pytest.raises(ValueError, match=r"Censored outcomes.* not supported") as raised:
+        js.evaluate(js.Ridge(), R[0], y, metrics=["concordance"])
+    assert "one column of it would give a wrong number" in str(raised.value)
 
 
 def test_a_band_or_a_sample_of_pairs_is_near_all_of_them(monkeypatch):
@@ -298,7 +421,7 @@ def test_a_metric_that_fails_leaves_the_others():
         js.KNNClassifier(3), X, Y, metrics=["log_loss", "calibration_slope", "brier_score", "auc"]
     )
     assert [bool(i.ok) for i in found.intervals] == [False, False, True, True] and not found.ok
-    assert "FAILED (Log loss)" in repr(found) and "0 or 1" in repr(found)
+    assert "FAILED (Log loss)" in repr(found) and "0 or 1" in repr(found) and "output=" not in repr(found)
     close(
         figures(found["brier"]), figures(js.assess(js.KNNClassifier(3), X, Y, loss=js.losses.Brier())), 1e-12
     )

@@ -16,9 +16,10 @@ from jaxstab._refits.candidates import Candidates
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import pair_count
 from jaxstab._refits.reader import FirstPass, Reader
-from jaxstab._refits.readings import Reading, Statistic, Units
+from jaxstab._refits.readings import Reading, Statistic
 from jaxstab._refits.readout import Panel, Tally, read_pairs
 from jaxstab._refits.stack import Family, Stack
+from jaxstab._refits.units import Shares
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
@@ -93,13 +94,13 @@ def _of_means(held: Sequence[FirstPass], tally: Tally, k: int, shared: dict[str,
 
 def _of_table(panel: Panel, band: Band, tally: Tally, kind: str, shared: dict[str, Any]) -> Spread:
     xp, parts, start = namespace(tally), [], 0
-    table = xp.moveaxis(tally.table, 2, 0)
+    table, scales = (xp.moveaxis(each, 2, 0) for each in (tally.table, tally.scales))
     contests = xp.moveaxis(
         tally.contests.reshape(band.n, len(table), tally.contests.shape[1] // len(table)), 1, 0
     )
     for family, reader, held in zip(panel.families, panel.readers, panel.held, strict=True):
-        own = take((table, contests), slice(start, start + family.size))
-        parts.append(terms_of(reader, band, held.scores, held.tie, *own, kind=kind))
+        own = take((table, scales, contests), slice(start, start + family.size))
+        parts.append(terms_of(reader, band, held.scores, held.rank_tie, *own, kind=kind))
         start += family.size
     found = to_host(joined(panel.readers[0], band, parts, kind=kind))._asdict()
     # What follows from a failed refit is not worth telling.
@@ -109,7 +110,7 @@ def _of_table(panel: Panel, band: Band, tally: Tally, kind: str, shared: dict[st
 
 
 def measure_metrics(
-    entrants: Sequence[Entrant], units: Units, y: PyTree, pairs: Any, key: Any, options: Options
+    entrants: Sequence[Entrant], units: Shares, y: PyTree, pairs: Any, key: Any, options: Options
 ) -> Measured:
     """Call it inside `problem.computing()`."""
     needs, firsts = entrants[0].needs, _distinct(entrants[0].needs)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import safe_divide, safe_sqrt
+from jaxstab._core.numerics import safe_divide, safe_sqrt, tie_width
 from jaxstab._core.pytree import Array, Numeric
 from jaxstab._inference.metrics.spread import effective_count
 from jaxstab._refits.band import Band
@@ -17,19 +17,31 @@ from jaxstab._runtime.compilation import staged
 
 FEW_PARTNERS = Kind(
     "few-partners",
-    "A ranking needs three rows or groups on its rarer side, and the sample has fewer",
-    "Merge rare classes, or collect more of them.",
+    "A ranking needs three rows on its rarer side, and the sample has fewer, or weights that count as fewer",
+    "Collect more of them, merge rare classes, or cap the largest weights.",
+)
+FEW_GROUPS = Kind(
+    "few-partners",
+    "The ranking pairs rows of different groups, and its interval needs each outcome spread over three "
+    "groups or more. Here an outcome counts as fewer, since a small group weighs as much as a large one",
+    "Add groups. To weigh them by size, pass each row's group size as js.Weights(sizes, fit=False). "
+    "For new rows from these same groups, leave groups= out.",
 )
 MOSTLY_TIES = Kind(
     "mostly-ties",
-    "Nearly all pairs of held-out scores tie, to within rounding, and count as one half",
-    "Unless the learner predicts a constant, lower the penalty or compute in float64.",
+    "Nearly all pairs of held-out scores tie, and count as one half",
+    "The learner predicts a constant, or nearly.",
     fails=False,
+)
+RANKS_LOST = Kind(
+    "precision",
+    "The scores differ by so little that rounding decides their order",
+    "Compute in float64, rescale X, or lower the penalty.",
 )
 CERTAIN = Kind(
     "infinite-logit",
     "A held-out probability is 0 or 1 in {rows}, so its log-odds are infinite and calibration is undefined",
-    'Use the Brier score, or a learner with smooth probabilities (for from_sklearn, try output="logits").',
+    "Use the Brier score or js.plot.calibration, or a learner whose probabilities stay between 0 and 1.",
 )
 NO_FIT = Kind(
     "undefined",
@@ -40,6 +52,8 @@ NO_FIT = Kind(
 _NEWTON_STEPS, _LONGEST_STEP = 40, 4.0
 # Three, less rounding.
 _FEWEST_PARTNERS = 2.999
+# Scores are blurred if their standard deviation is under this many widths of a tie. So few may then tie.
+_BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
 
 
 class Terms(NamedTuple):
@@ -78,10 +92,36 @@ def _rarer_side(reader: Reader, outcomes: Array) -> Array:
     return jnp.minimum(*(effective_count(units.total(each).T) for each in (outcomes, 1 - outcomes)))
 
 
+def _ranking_flags(reader: Reader, band: Band, tie: Array | None, table: Array, deviation: Array) -> Flags:
+    mirror = band.mirrored(table)
+    width = tie_between(table, mirror, tie)
+    tied = jnp.abs(table - mirror) <= width
+    blurred = tied & (deviation < _BLURRED_WIDTHS * width)
+    # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
+    if tie is None or not reader.reading.classes or table.dtype == jnp.float64:
+        blurred &= deviation > 0
+    trials = _rarer_side(reader, reader.reading.outcomes(reader.y, table.dtype))
+    few = FEW_GROUPS if reader.reading.grouped else FEW_PARTNERS
+    flags = Flags().add(few, jnp.min(trials) < _FEWEST_PARTNERS)
+    flags = flags.add(RANKS_LOST, jnp.mean(blurred, dtype=table.dtype) > _MOST_BLURRED)
+    return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied, dtype=table.dtype) > 0.9))
+
+
+def _removal_effects(reader: Reader, band: Band, table: Array) -> Array:
+    """How each neighbour's scores move when the row's unit is removed, from their median over removals."""
+    in_fit = jnp.asarray(reader.units.sum(reader.units.in_fit) > 0)[band.order]
+    removes = in_fit[band.neighbours()][:, :, None, None]
+    usual = jnp.nanmedian(jnp.where(removes, table, jnp.nan), axis=1, keepdims=True)
+    return band.mirrored(jnp.where(removes, table - usual, 0))
+
+
 def _ranking(
-    reader: Reader, band: Band, scores: Array, tie: Array | None, table: Array, contests: Array
+    reader: Reader, band: Band, tie: Array | None, table: Array, scales: Array, contests: Array
 ) -> Terms:
-    """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals."""
+    """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals.
+
+    Those compare the scores of different refits, so each refit's are first standardised.
+    """
     units, n, width, neighbours = reader.units, band.n, band.width, band.neighbours()
     size, (wins, partners) = jnp.sum(units.share), jnp.split(contests, 2, axis=1)
     scale = safe_divide(2 * size, jnp.sum(partners, axis=0))[None]
@@ -90,8 +130,11 @@ def _ranking(
 
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
     outcomes = reader.reading.outcomes(reader.y, table.dtype)[rows]
-    mirror = band.mirrored(table)
-    moved = mirror - scores[rows][neighbours]
+    mean, deviation = jnp.split(scales, 2, axis=2)
+    flags = _ranking_flags(reader, band, tie, table, deviation)
+    ties = safe_divide(tie_between(table, table, tie), deviation) + tie_width(table.dtype)
+    table = safe_divide(table - mean, deviation)
+    mirror, moved = band.mirrored(table), _removal_effects(reader, band, table)
     their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares[neighbours][:, :, None, :, None]
 
     def flips(column: Array) -> Array:
@@ -102,16 +145,12 @@ def _ranking(
         second = jnp.take(mirror[j], columns, axis=1, mode="clip")[:, :, None]
         on_j, on_k = moved[:, column][:, None, :, None], moved[:, :, None]
         order = jnp.sign(outcomes[j][:, None, :, None] - their_outcomes)
-        close = tie_between(first, second, tie)
+        close = jnp.take(ties[j], columns, axis=1, mode="clip")[:, :, :, None]
         # Rows that tie, as in one leaf of a tree, move alike but not equally: their own removals differ.
         stay_tied = (jnp.abs(first - second) <= close) & (
             2 * jnp.abs(on_j - on_k) < jnp.abs(on_j) + jnp.abs(on_k)
         )
-        after = rightly_ranked(
-            first - second + jnp.where(stay_tied, 0, on_j - on_k),
-            order,
-            close + tie_between(on_j, on_k, None),
-        )
+        after = rightly_ranked(first - second + jnp.where(stay_tied, 0, on_j - on_k), order, close)
         change = (after - rightly_ranked(first - second, order, close)) * jnp.abs(order)
         if not units.plain:
             change *= shares[j][:, None, :, None, None] * their_shares
@@ -122,9 +161,6 @@ def _ranking(
     moves = effects * ((n - 1) / (2 * size))
     # The change in the metric itself is taken out, or it would be counted again.
     changes = effects - (scale * partners)[band.order][neighbours] * jnp.mean(moves, axis=1, keepdims=True)
-    ties = jnp.mean(jnp.abs(table - mirror) <= tie_between(table, mirror, tie), dtype=table.dtype)
-    trials = _rarer_side(reader, reader.reading.outcomes(reader.y, table.dtype))
-    flags = Flags().add(FEW_PARTNERS, jnp.min(trials) < _FEWEST_PARTNERS).add(MOSTLY_TIES, ties > 0.9)
     # A block marks a failed pair only by NaN, which a comparison of scores would lose.
     failed = jnp.isnan(table).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
     estimate = jnp.where(jnp.all(jnp.sum(partners, axis=0) > 0), jnp.mean(estimates), jnp.nan)
@@ -231,16 +267,21 @@ def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: 
 
 @functools.partial(staged, static_argnames=("kind",))
 def terms_of(
-    reader: Reader, band: Band, scores: Array, ties: Array | None, table: Array, contests: Array, *, kind: str
+    reader: Reader,
+    band: Band,
+    scores: Array,
+    ties: Array | None,
+    table: Array,
+    scales: Array,
+    contests: Array,
+    *,
+    kind: str,
 ) -> Terms:
     """For each of a family's learners, over which the first axes run. `kind` names the metric."""
-
-    def one(own: tuple[Array, Array | None, Array, Array]) -> Terms:
-        if kind == "ranking":
-            return _ranking(reader, band, *jax.lax.stop_gradient(own))
-        return _calibration(kind == "slope", reader, band, own[0], own[2])
-
-    return jax.lax.map(one, (scores, ties, table, contests))
+    if kind == "ranking":
+        each = jax.lax.stop_gradient((ties, table, scales, contests))
+        return jax.lax.map(lambda own: _ranking(reader, band, *own), each)
+    return jax.lax.map(lambda own: _calibration(kind == "slope", reader, band, *own), (scores, table))
 
 
 @functools.partial(staged, static_argnames=("kind",))

@@ -14,6 +14,8 @@ from jaxstab._results.moments import Pairs, Stability
 from jaxstab._runtime.precision import to_host
 
 WHOLE_LINE = (-math.inf, math.inf)
+# Weights count as fully uneven once their `heavy_count` has lost this share of the units.
+_FULLY_UNEVEN = 1 / 3
 _REMEDY = "An infinite loss needs clip=, and a stated range= must hold every loss."
 BAD_VALUE = Kind(
     "not-finite",
@@ -69,6 +71,19 @@ class Spread(Module):
     def size(self) -> Numeric:
         """The effective number of units."""
         return float(self.plan.n) if self.weights is None else effective_count(self.weights)
+
+    def towards(self, even: Numeric, uneven: Numeric) -> Numeric:
+        """A number of trials: `even` for equal weights, which gives way to `uneven` as they spread out."""
+        if self.weights is None:
+            return even
+        xp = namespace(self.weights, even, uneven)
+        lost = 1 - heavy_count(self.weights) / self.weights.sum()
+        part = xp.clip(lost / _FULLY_UNEVEN, 0, 1)
+        return even + part * (uneven - even)
+
+    def degrees(self, trials: Numeric) -> Numeric:
+        """The size for Student's quantile, in a share of `trials`. Equal trials have a known variance."""
+        return self.towards(self.size, trials) if self.unit == "row" else trials
 
     def weighted(self, values: Array) -> Array:
         """Each unit's part in a mean, over the last axis."""

@@ -17,9 +17,10 @@ from jaxstab._inference.entry import entry_point
 from jaxstab._inference.metrics.measuring import Entrant, Measured, measure_metrics
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._refits.job import Options
-from jaxstab._refits.readings import Reading, Units
+from jaxstab._refits.readings import Reading
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import family_of
+from jaxstab._refits.units import Shares
 from jaxstab._results import text
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.precision import cast
@@ -76,7 +77,7 @@ def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, de
 
 
 def _for_plots(
-    problem: Problem, metrics: Sequence[Metric], reading: Reading, units: Units, measured: Measured
+    problem: Problem, metrics: Sequence[Metric], reading: Reading, units: Shares, measured: Measured
 ) -> dict[str, Any]:
     if not reading.classes:
         return {}
@@ -149,7 +150,7 @@ def evaluate(
     listed = cast(list(asked.values()), problem.dtype)
     needs = task.needs_of(problem, listed, reading)
     require_few_enough(problem, pairs)
-    units, spreads, first = Units.of(problem), dict[int, Spread](), None
+    units, spreads, first = Shares.of(problem), dict[int, Spread](), None
     for served in _passes(problem, listed, reading):
         family = family_of(task.with_carrier(problem, [listed[k] for k in served], reading), None, options)
         entrant = Entrant(family, reading, [needs[k] for k in served])

@@ -15,9 +15,10 @@ from jaxstab._inference.metrics.measuring import Entrant, measure_metrics
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._inference.simultaneous import Errors, simultaneous
 from jaxstab._refits.job import Options
-from jaxstab._refits.readings import Reading, Units
+from jaxstab._refits.readings import Reading
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import family_of
+from jaxstab._refits.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
 from jaxstab._runtime.compilation import summary
@@ -56,7 +57,7 @@ def measure_several(
         Entrant(family_of(task.with_carrier(problem, [metric], reading), learners, options), reading, own)
         for problem, learners, reading, own in zip(problems, together, readings, needs, strict=True)
     ]
-    measured = measure_metrics(entrants, Units.of(problems[0]), problems[0].y, pairs, key, options)
+    measured = measure_metrics(entrants, Shares.of(problems[0]), problems[0].y, pairs, key, options)
     return Joint(metric, measured.spreads[0], readings[0])
 
 

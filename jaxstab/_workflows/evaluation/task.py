@@ -65,13 +65,13 @@ def _code_of(positive: Any, classes: tuple[Any, ...]) -> int | None:
 
 
 def reading_of(problem: Problem, positive: Any, threshold: Any) -> Reading:
-    learner = problem.learner
+    learner, grouped = problem.learner, problem.grouping is not None
     if learner.output == "value":
         if not (positive is threshold is None):
             raise ValueError(
                 "positive= and threshold= are for a classifier, but this learner predicts values."
             )
-        return Reading("value", 0, None)
+        return Reading("value", 0, None, grouped=grouped)
     code = _code_of(positive, learner.classes)
     if threshold is not None and code is None:
         raise ValueError(f"With {len(learner.classes)} classes, a threshold needs its class, as positive=.")
@@ -81,7 +81,9 @@ def reading_of(problem: Problem, positive: Any, threshold: Any) -> Reading:
             wanted = "a margin" if learner.output == "margin" else "a probability between 0 and 1"
             raise ValueError(f"For this learner, threshold must be {wanted}; got {threshold!r}.")
         threshold = float(threshold)
-    return Reading(learner.output, len(learner.classes), code, cast(threshold, problem.dtype))
+    return Reading(
+        learner.output, len(learner.classes), code, cast(threshold, problem.dtype), grouped=grouped
+    )
 
 
 def needs_of(problem: Problem, metrics: Sequence[Metric], reading: Reading) -> list[Need]:
