@@ -1,6 +1,7 @@
 """Plots of results. Each draws on `ax`, or on a new figure, and returns the axes. They need matplotlib."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -50,6 +51,11 @@ def _axes(ax: Any, *results: Any, height: float = 3.6) -> Any:
     return pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
 
 
+def _literal(label: Any) -> str:
+    """A user's text, in which matplotlib would read `$...$` as a formula and `_...` as no label."""
+    return re.sub("^_", " _", str(label).replace("$", r"\$"))
+
+
 def _headline(result: Any) -> Any:
     return getattr(result, "interval", result)
 
@@ -67,7 +73,7 @@ def _named_intervals(results: Any) -> dict[str, Interval]:
 
 
 def _label_rows(ax: Any, labels: list[str]) -> None:
-    ax.set_yticks(range(len(labels)), labels)
+    ax.set_yticks(range(len(labels)), list(map(_literal, labels)))
     ax.set_ylim(len(labels) - 0.5, -0.5)
 
 
@@ -97,7 +103,7 @@ def terms(results: Any, *, ax: Any = None) -> Any:
     for row, interval in enumerate(named.values()):
         start: Numeric = 0.0
         for name, term in interval.terms.items():
-            label = None if name in colours else name.replace("_", " ")
+            label = None if name in colours else _literal(name.replace("_", " "))
             ax.barh(row, term, left=start, label=label, color=colours.setdefault(name, f"C{len(colours)}"))
             start += term
     _label_rows(ax, list(named))
@@ -209,7 +215,7 @@ def influence(result: Any, *, top: int = 5, ax: Any = None) -> Any:
     for row in np.argsort(-np.abs(s.influence))[:top]:
         point = (s.losses[row], s.influence[row])
         ax.annotate(
-            str(labels.get(row, row)), point, xytext=(3, 3), textcoords="offset points", fontsize="small"
+            _literal(labels.get(row, row)), point, xytext=(3, 3), textcoords="offset points", fontsize="small"
         )
     ax.margins(0.08)
     ax.set(xlabel=f"the {s.unit}'s held-out loss", ylabel="others' loss, change on its removal")
@@ -286,7 +292,8 @@ def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
             label="chosen" if result.simplest else "best",
         )
         spans_decades = values.min() > 0 and values.max() > 30 * values.min()
-        ax.set(xlabel=name, ylabel=result.metric_name or "risk", xscale="log" if spans_decades else "linear")
+        ax.set(xlabel=_literal(name), ylabel=_literal(result.metric_name or "risk"))
+        ax.set_xscale("log" if spans_decades else "linear")
     ax.legend(frameon=False, fontsize="small")
     return ax
 
@@ -336,8 +343,8 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
         order = np.argsort(rates)
         heights = np.cumsum(weights[order]) / weights.sum()
         label = f"{name} against the rest, AUC {1 - rates @ weights / weights.sum():.3f}"
-        ax.step(np.r_[0, rates[order], 1], np.r_[0, heights, 1], where="post", label=label)
-    ax.set_title(f"{report.labels[place]} {estimate} {limits}", fontsize="medium")
+        ax.step(np.r_[0, rates[order], 1], np.r_[0, heights, 1], where="post", label=_literal(label))
+    ax.set_title(f"{_literal(report.labels[place])} {estimate} {limits}", fontsize="medium")
     ax.legend(frameon=False, fontsize="small", loc="lower right")
     return _unit_square(ax, "1 − specificity", "sensitivity")
 
@@ -359,10 +366,10 @@ def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
         place = np.searchsorted(np.quantile(predicted[shares > 0], np.arange(1, bins) / bins), predicted)
         mass, *sums = (np.bincount(place, shares * each) for each in (1, predicted, observed))
         means = [each[mass > 0] / mass[mass > 0] for each in sums]
-        (line,) = ax.plot(*means, "o-", markersize=5, label=name)
+        (line,) = ax.plot(*means, "o-", markersize=5, label=_literal(name))
         if len(report._viewed) == 1:
             ax.plot(predicted, observed, "|", color=line.get_color(), alpha=0.3, markersize=6)
     if len(report._viewed) == 1:
-        return _unit_square(ax, f"held-out probability of {report._viewed[0]}", "observed share")
+        return _unit_square(ax, f"held-out probability of {_literal(report._viewed[0])}", "observed share")
     ax.legend(fontsize="small", loc="upper left")
     return _unit_square(ax, "held-out probability", "observed share")

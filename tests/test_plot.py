@@ -2,8 +2,11 @@ import sys
 
 import matplotlib
 import numpy as np
+import pandas as pd
 import pytest
+from matplotlib.cbook import is_math_text
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from reference import regression
 
 import jaxstab as js
@@ -58,6 +61,42 @@ def test_tuning(ax):
     assert ax.lines[0].get_xydata().tolist() == [[1, chosen.estimates[1]], [100, chosen.estimates[0]]]
     tuned = js.tune(js.Ridge(), X, Y, loss=SQUARED)
     np.testing.assert_array_equal(js.plot.tuning(tuned).lines[0].get_ydata(), tuned.values)
+
+
+MARKUP = "<u>p|q</u> $^$"
+
+
+@pytest.fixture(scope="module")
+def report():
+    own = js.metrics.OfMeans(lambda p, y: (p[0],), lambda p: p, name=MARKUP)
+    labels = np.where(Y > 0, f"_{MARKUP}", "0")
+    return js.evaluate(js.KNNClassifier(3), X, labels, metrics=[own, "roc_auc", "brier_score"])
+
+
+def test_a_users_text_stays_text_in_tables(report):
+    assert report.to_markdown().splitlines()[2].startswith(r"| \<u\>p\|q\</u\> \$\^\$ | ")
+    for html in (report._repr_html_(), report.table._repr_html_()):
+        assert "<u>" not in html and "<th>&lt;u&gt;p|q&lt;/u&gt; $^$</th>" in html
+        assert html.startswith('<table class="tex2jax_ignore mathjax_ignore">')
+
+
+def test_a_users_text_stays_text_in_plots(report, result):
+    frame = pd.DataFrame(X, index=[f"{MARKUP}{k}" for k in range(len(X))])
+    chosen = js.select(js.Ridge(), X, Y, loss=SQUARED, grid={"alpha": [100, 1]})
+    for plot, shown in (
+        (js.plot.forest, report),
+        (js.plot.roc, report),
+        (js.plot.calibration, report),
+        (js.plot.intervals, {MARKUP: result}),
+        (js.plot.terms, {MARKUP: result}),
+        (js.plot.influence, js.diagnose(js.Ridge(), frame, Y, loss=SQUARED)),
+        (js.plot.tuning, chosen.replace(metric_name=MARKUP)),
+    ):
+        texts = [each.get_text() for each in plot(shown, ax=Figure().subplots()).findobj(Text)]
+        own = [each for each in texts if MARKUP in each.replace(r"\$", "$")]
+        assert own and not any(map(is_math_text, own)), plot.__name__
+    legend = js.plot.roc(report, ax=Figure().subplots()).get_legend()
+    assert "_<u>" in legend.get_texts()[0].get_text()
 
 
 def test_a_missing_extra_says_what_to_install(result, monkeypatch):

@@ -1,7 +1,6 @@
 """A small labelled table that needs no data-frame library."""
 
 import datetime
-import html
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -77,8 +76,4 @@ class Table(Record):
         return "\n".join(self.lines())
 
     def _repr_html_(self) -> str:
-        head, *body = ([html.escape(cell) for cell in row] for row in self._cells())
-        rows = "".join(f"<tr><th>{row[0]}</th><td>{'</td><td>'.join(row[1:])}</td></tr>" for row in body)
-        return (
-            f"<table><thead><tr><th>{'</th><th>'.join(head)}</th></tr></thead><tbody>{rows}</tbody></table>"
-        )
+        return text.html_table(self._cells())

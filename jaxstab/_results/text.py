@@ -1,6 +1,8 @@
 """Numbers and tables as text."""
 
+import html
 import math
+import re
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -66,8 +68,33 @@ def table(rows: Sequence[Sequence[Any]], right: Iterable[int] = ()) -> list[str]
     ]
 
 
+def html_table(rows: Sequence[Sequence[str]], caption: str = "") -> str:
+    """The first row and the first column are headings. The classes keep MathJax from reading formulas."""
+    head, *body = ([html.escape(cell) for cell in row] for row in rows)
+    lines = "".join(f"<tr><th>{row[0]}</th><td>{'</td><td>'.join(row[1:])}</td></tr>" for row in body)
+    title = f"<caption>{html.escape(caption)}</caption>" if caption else ""
+    return (
+        f'<table class="tex2jax_ignore mathjax_ignore">{title}'
+        f"<thead><tr><th>{'</th><th>'.join(head)}</th></tr></thead><tbody>{lines}</tbody></table>"
+    )
+
+
+def for_markdown(cell: str) -> str:
+    """Text that Markdown shows as it is, on one line of a table."""
+    return re.sub(r"[\\`*_~^$@&|<>\[\]]", r"\\\g<0>", " ".join(cell.splitlines()))
+
+
 def wrapped(sentence: str) -> str:
     return textwrap.fill(sentence, _WIDTH, initial_indent="  ", subsequent_indent="    ")
+
+
+def premise_lines(premises: Iterable[str]) -> list[str]:
+    return [wrapped(f"Premise: {each}.") for each in premises]
+
+
+def key_lines(key: Any) -> list[str]:
+    """How to repeat a call whose key is an integer, as a fresh one is."""
+    return [f"  To repeat it, pass key={key}."] if key is not None and np.ndim(key) == 0 else []
 
 
 def verdict_lines(findings: Sequence[Finding]) -> list[str]:

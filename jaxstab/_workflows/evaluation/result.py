@@ -133,6 +133,7 @@ class Evaluation(Record):
     def to_markdown(self) -> str:
         """The printed table alone, for a manuscript."""
         head, *body = self._cells()
+        body = [[text.for_markdown(label), *figures] for label, *figures in body]
         rule = [":--", *["--:"] * (len(head) - 1)]
         return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
@@ -144,9 +145,5 @@ class Evaluation(Record):
     def _repr_html_(self) -> str:
         if not text.is_printable(self, self.delta):
             return super()._repr_html_()
-        head, *body = ([html.escape(cell) for cell in row] for row in self._cells())
-        rows = "".join(f"<tr><th>{row[0]}</th><td>{'</td><td>'.join(row[1:])}</td></tr>" for row in body)
-        return (
-            f"<table><caption>{html.escape(self._heading())}</caption><thead><tr><th>{'</th><th>'.join(head)}"
-            f"</th></tr></thead><tbody>{rows}</tbody></table><pre>{html.escape(chr(10).join(self._notes()))}</pre>"
-        )
+        notes = html.escape("\n".join(self._notes()))
+        return f"{text.html_table(self._cells(), self._heading())}<pre>{notes}</pre>"
