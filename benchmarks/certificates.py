@@ -25,7 +25,7 @@ def beyond_the_fits(quick: bool) -> list[Row]:
     n, rng = 10_000 if quick else 1_000_000, np.random.default_rng(0)
     X = rng.uniform(-1, 1, (n, 10))
     y = X[:, 0] + rng.normal(size=n) / 2
-    certify = functools.partial(js.certify, FewRows(), X, y, loss=js.losses.Absolute(clip=1.5))
+    certify = functools.partial(js.certify, FewRows(), X, y, loss=js.losses.Absolute(clip=1.5), key=0)
     rows = []
     for method in ("holdout", "ladder", "progressive", "bridge"):
         premises = js.bounds.Premises(x_range=(-1, 1)) if method == "bridge" else None

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flagged
+from jaxstab._core.keys import is_too_wide_to_trace, key_or_fresh
 from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array, evolve, field
 from jaxstab._core.tracing import is_concrete, is_tracing
@@ -27,12 +28,11 @@ class Mixture(Flagged):
 
     def _drawn(self, answers: list[Array], key: Any) -> Array:
         rows = len(answers[0])
+        key = key_or_fresh(key)
         draws: Array
         if isinstance(key, jax.Array):
             draws = jax.random.uniform(key, (rows,), np.float32)
             draws = draws if is_tracing() else np.asarray(draws)
-        elif key is None and is_tracing():
-            raise ValueError("Inside jit or vmap, every call would repeat the same draws. Pass key=.")
         else:
             draws = np.random.default_rng(key).random(rows, np.float32)
         xp = namespace(answers, draws, self.weights)
@@ -59,10 +59,8 @@ class _Proved(Headline):
         changed = super().replace(**changes)
         return evolve(changed, interval=changed.interval._untied()) if changes else changed
 
-    def _last_lines(self) -> list[str]:
-        return [text.wrapped(f"Premise: {each}.") for each in self.premises] + text.verdict_lines(
-            self.findings
-        )
+    def _last_lines(self, key: Any) -> list[str]:
+        return [*text.premise_lines(self.premises), *text.key_lines(key), *text.verdict_lines(self.findings)]
 
     @property
     def _width(self) -> Array:
@@ -92,6 +90,7 @@ class Certificate(_Proved):
     - `sizes`: how many of the `n` rows or groups it was fitted on; for a `Mixture`, each of its models
     - `holdout_width`: what holding out 20% of the rows gives at the same δ. For one side, the distance from
       its estimate to its limit. It is only for comparison: taking the narrower interval voids both
+    - `key`: what shuffled the rows. Pass it as `key=` to repeat the call
     """
 
     model: Any = field(static=False)
@@ -103,6 +102,7 @@ class Certificate(_Proved):
     unit: str
     learner_names: tuple[str, ...]
     loss_name: str
+    key: Any = field(static=is_too_wide_to_trace, default=None)
 
     @property
     def covers(self) -> str:
@@ -133,7 +133,7 @@ class Certificate(_Proved):
                 against = f"a plain 20% hold-out's is {text.number(self.holdout_width, width)}"
                 rows.append((name, text.number(width, width), against))
             lines += [*text.table(rows), text.wrapped(f"It covers .model: {self.covers}.")]
-        return "\n".join(lines + self._last_lines())
+        return "\n".join(lines + self._last_lines(self.key))
 
 
 class CertifiedChoice(_Proved):
@@ -174,6 +174,11 @@ class CertifiedChoice(_Proved):
         return self.certificates[0].unit
 
     @property
+    def key(self) -> Any:
+        """What shuffled the rows for all the candidates."""
+        return self.certificates[0].key
+
+    @property
     def table(self) -> Table:
         """The candidates, by their upper limits."""
         order = np.argsort([each.upper for each in self.certificates], kind="stable").tolist()
@@ -193,4 +198,4 @@ class CertifiedChoice(_Proved):
                 text.wrapped(f"It covers .model: {self.covers}. All these intervals hold at once:"),
                 *self.table.lines(_ROWS_PRINTED),
             ]
-        return "\n".join(lines + self._last_lines())
+        return "\n".join(lines + self._last_lines(self.key))

@@ -9,10 +9,10 @@ import numpy as np
 from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.keys import key_or_fresh, storable
 from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, evolve, known, take
-from jaxstab._data.arrays import column_names
-from jaxstab._data.candidates import choose_columns, open_each
+from jaxstab._data.candidates import open_each
 from jaxstab._data.problem import Problem
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._inference.certificates.bridge import MOMENTS_SHARE
@@ -81,12 +81,12 @@ class _Sample:
         self.loss = known(self.problems[0].loss)
         require_bounded(self.loss)
         self.dtype, self.method, self.side = self.problems[0].dtype, method, side
-        self.names = [column_names(choose_columns(X, own)) for own in columns]
         self.classes_stated = [
             reading["classes"] is not None or each.classes is not None for each in learners
         ]
         self.premises, self.options = premises, Options(progress=progress)
-        self.order = shuffle(self.problems[0], key)
+        self.key = key_or_fresh(key)
+        self.order = shuffle(self.problems[0], self.key)
 
     def certificate(self, members: Sequence[int], delta: Array) -> Certificate:
         """Of one learner's risk, or of the first's minus the second's."""
@@ -100,9 +100,7 @@ class _Sample:
             request = Request(
                 plan, self.order, self.premises, MOMENTS_SHARE * delta / len(members), self.options
             )
-            found = [
-                gather(self.problems[k], self.names[k], self.classes_stated[k], request) for k in members
-            ]
+            found = [gather(self.problems[k], self.classes_stated[k], request) for k in members]
             distances = tuple(each.distances for each in found if each.distances is not None)
             conclusion = to_host(conclude(tuple(each.losses for each in found), distances, delta, plan))
             flags = to_host(found[0].flags if single else found[0].flags | found[1].flags)
@@ -111,7 +109,7 @@ class _Sample:
             basis = Basis.of([self.problems[k].learner for k in members], self.loss, first.draw)
             interval = evolve(interval, _basis=basis.resting_on(in_words(self.loss, self.premises)))
             models = [
-                _model(self.problems[k], self.names[k], each, conclusion.weights)
+                _model(self.problems[k], each, conclusion.weights)
                 for k, each in zip(members, found, strict=True)
             ]
             certificate = Certificate(
@@ -125,6 +123,7 @@ class _Sample:
                 first.unit,
                 tuple(text.describe(self.problems[k].learner) for k in members),
                 text.describe(self.loss),
+                storable(self.key),
                 _flags=interval._flags,
             )
             return first.named(to_host(certificate), *(self.problems[k] for k in members[1:]))
@@ -133,8 +132,10 @@ class _Sample:
 def _interval(
     name: str, conclusion: Conclusion, loss_range: tuple[float, float], delta: Array, side: str, flags: Flags
 ) -> Interval:
-    low, length = loss_range[0], loss_range[1] - loss_range[0]
-    estimate, lower, upper = (low + length * each for each in conclusion.limits)
+    low, high = loss_range
+    length = high - low
+    # In this form 0 and 1 give the range's ends exactly.
+    estimate, lower, upper = (low * (1 - each) + high * each for each in conclusion.limits)
     radius = {"both": (upper - lower) / 2, "upper": upper - estimate, "lower": estimate - lower}[side]
     terms = {"sampling": radius}
     if conclusion.pad is not None:
@@ -152,19 +153,18 @@ def _interval(
     )
 
 
-def _model(problem: Problem, names: list[Any] | None, found: Evidence, weights: Array | None) -> Any:
-    flags, shapes = found.model_flags, problem.schema.row_shapes
+def _model(problem: Problem, found: Evidence, weights: Array | None) -> Any:
+    flags = found.model_flags
     models = tuple(
         Fitted(
-            problem.learner,
+            evolve(problem.learner, _layout=layout),
             model,
             problem.dtype.name,
-            tuple(names or ()),
-            shapes,
+            *problem.schema,
             _offset_shape=problem.offset_shape,
             _flags=flags,
         )
-        for model in found.models
+        for layout, model in found.models
     )
     return models[0] if weights is None else Mixture(models, weights, _flags=flags)
 
@@ -200,13 +200,14 @@ def certify(
         premises: for the bridge, `js.bounds.Premises(x_range=(low, high))`.
         weights: only frequencies, as `js.Weights(counts, kind="frequency")`.
         classes: a classifier's labels. Without them, the first model's rows must hold every class.
-        key: a JAX key or an integer, which shuffles the rows; None is a fixed seed.
+        key: a random JAX key or integer, which shuffles the rows. By default a fresh one is drawn, and
+            `key=cert.key` repeats the call. Inside jit, vmap or grad it must be given.
 
     The other arguments are those of `assess`. Trying several keys, methods or learners and keeping the best
     interval voids it: use `certify_best`, or certify `Tuned(learner)`.
 
     >>> X, y = js.datasets.penguins()
-    >>> cert = js.certify(js.Ridge(), X, y, loss=js.losses.Absolute(clip=1000))
+    >>> cert = js.certify(js.Ridge(), X, y, loss=js.losses.Absolute(clip=1000), key=0)
     >>> print(cert.guarantee, cert.covers)
     proved Ridge fitted on a random 266 of the 333 rows; not a fit to all of them
     >>> cert.model.predict(X[:2]).shape
@@ -245,7 +246,7 @@ def certify_difference(
 
     >>> X, y = js.datasets.penguins()
     >>> loss = js.losses.Absolute(clip=1000)
-    >>> print(js.certify_difference(js.Ridge(), js.Ridge(1e9), X, y, loss=loss).upper < 0)
+    >>> print(js.certify_difference(js.Ridge(), js.Ridge(1e9), X, y, loss=loss, key=0).upper < 0)
     True
     """
     choices = _Choices(method, side, premises, key, progress)
@@ -282,7 +283,7 @@ def certify_best(
 
     >>> X, y = js.datasets.penguins()
     >>> loss = js.losses.Absolute(clip=1000)
-    >>> js.certify_best(js.Ridge(), X, y, loss=loss, grid={"alpha": [1, 1e9]}).learner
+    >>> js.certify_best(js.Ridge(), X, y, loss=loss, grid={"alpha": [1, 1e9]}, key=0).learner
     Ridge(alpha=1.0, intercept=True)
     """
     candidates = _candidates(learners, grid)

@@ -177,9 +177,10 @@ def test_every_workflow_takes_the_frame(table):
     assert np.isclose(chosen.estimates[0], estimate)
     assert js.tune(PIPELINE, FRAME, Y, **options).estimate <= estimate
     assert js.diagnose(PIPELINE, FRAME, Y, **options).ok
-    assert js.simulate(PIPELINE, (FRAME, Y), n=6, repeats=8, **options).ok
+    assert js.simulate(PIPELINE, (FRAME, Y), n=6, repeats=8, key=0, **options).ok
     new = FRAME.iloc[:1].assign(colour="pink")
     assert js.predict_interval(PIPELINE, FRAME, Y, new, delta=0.3).ok
     assert js.value_rows(PIPELINE, FRAME, Y, new, Y[:1], **options).ok
-    for fitted in (js.fit(js.Tuned(PIPELINE), FRAME, Y), js.certify(PIPELINE, FRAME, Y, **options).model):
+    certified = js.certify(PIPELINE, FRAME, Y, key=0, **options).model
+    for fitted in (js.fit(js.Tuned(PIPELINE), FRAME, Y), certified):
         assert fitted.predict(new) == fitted.predict(new.assign(colour="grey")) != 0

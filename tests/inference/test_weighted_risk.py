@@ -280,8 +280,8 @@ def test_poisson_with_exposures_in_every_workflow():
 def test_a_certificate_with_an_offset_is_that_of_the_shifted_targets():
     (X, y), loss = regression(400, 1), js.losses.Absolute(clip=3)
     found, expected = (
-        js.certify(Level(), X, y + 9 * X[:, 0], loss=loss, offset=9 * X[:, 0]),
-        js.certify(Level(), X, y, loss=loss),
+        js.certify(Level(), X, y + 9 * X[:, 0], loss=loss, offset=9 * X[:, 0], key=0),
+        js.certify(Level(), X, y, loss=loss, key=0),
     )
     np.testing.assert_allclose([found.lower, found.upper], [expected.lower, expected.upper])
     np.testing.assert_allclose(found.model.predict(X, offset=0), expected.model.predict(X))

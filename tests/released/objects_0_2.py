@@ -77,14 +77,16 @@ def results():
         "Comparison-metric": js.compare(ridge, stiff, X, Y, metric="r2"),
         "Selection-metric": js.select([ridge, stiff], X, Y, metric="r2"),
         "Selection-one-se": js.select(ridge, X, Y, loss=squared, grid={"alpha": [0.1, 1.0]}, rule="one-se"),
-        "Certificate": js.certify(ridge, X, Y, loss=clipped),
-        "Certificate-table": js.certify(table, TABLE, Y, loss=clipped),
-        "Certificate-progressive": js.certify(ridge, X, Y, loss=clipped, method="progressive"),
-        "Certificate-bridge": js.certify(ridge, X, Y, loss=clipped, method="bridge", premises=premises),
-        "Certificate-difference": js.certify_difference(ridge, stiff, X, Y, loss=clipped),
-        "CertifiedChoice": js.certify_best([ridge, stiff], X, Y, loss=clipped),
+        "Certificate": js.certify(ridge, X, Y, loss=clipped, key=0),
+        "Certificate-table": js.certify(table, TABLE, Y, loss=clipped, key=0),
+        "Certificate-progressive": js.certify(ridge, X, Y, loss=clipped, key=0, method="progressive"),
+        "Certificate-bridge": js.certify(
+            ridge, X, Y, loss=clipped, key=0, method="bridge", premises=premises
+        ),
+        "Certificate-difference": js.certify_difference(ridge, stiff, X, Y, loss=clipped, key=0),
+        "CertifiedChoice": js.certify_best([ridge, stiff], X, Y, loss=clipped, key=0),
         "PredictionInterval": js.predict_interval(ridge, X, Y, NEW, delta=0.2),
-        "PredictionSet": js.predict_set(logistic, X, TWO, NEW, delta=0.2, adaptive=True),
+        "PredictionSet": js.predict_set(logistic, X, TWO, NEW, delta=0.2, adaptive=True, key=0),
         "RowValues": js.value_rows(ridge, X, Y, NEW, Y[:6], loss=squared, interactions=True),
         "TrainingPath": js.training_path(js.MLP((3,), steps=8), X, Y, loss=squared, steps=(2, 8)),
     }

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pickle
+import random
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,9 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import jaxstab as js
 from benchmarks.coverage.certificates import STUDY, study
+from jaxstab._data.problem import prepare
+from jaxstab._inference.certificates.categories import unlisted_columns
+from jaxstab._inference.certificates.holdout import holdout
 
 N, RNG = 1000, np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (N, 2))
@@ -25,7 +29,7 @@ LABELS = np.where(Y > 0, "high", "low")
 LOSS, ZERO_ONE = js.losses.Absolute(clip=1.5), js.losses.ZeroOne()
 BOX = js.bounds.Premises(x_range=(-1, 1))
 METHODS = ("ladder", "holdout", "progressive", "bridge")
-# The order in which the default key takes the rows.
+# The order in which key=0 takes the rows.
 ORDER = np.random.default_rng(0).permutation(N)
 
 
@@ -59,9 +63,9 @@ class Careless(Slopes):
         return Slopes.fit_weighted(self, X, y, weights) / jnp.max(abs(y))
 
 
-def certify(learner=None, X=X, y=Y, method="ladder", loss=LOSS, **options):
+def certify(learner=None, X=X, y=Y, method="ladder", loss=LOSS, key=0, **options):
     options.setdefault("premises", BOX if method == "bridge" else None)
-    return js.certify(learner or Slopes(), X, y, loss=loss, method=method, **options)
+    return js.certify(learner or Slopes(), X, y, loss=loss, method=method, key=key, **options)
 
 
 def limits(cert):
@@ -89,6 +93,94 @@ def test_the_result_carries_its_model_says_so_and_is_stored(method):
     assert cert.holdout_width == pytest.approx(np.ptp(limits(certify(method="holdout"))))
     assert (f"hold-out's is {cert.holdout_width:.3f}"[:-1] in str(cert)) == (method != "holdout")
     assert pickle.loads(pickle.dumps(cert)) == js.from_dict(json.loads(json.dumps(cert.to_dict()))) == cert
+
+
+def test_without_a_key_each_call_draws_its_own_and_says_which():
+    first, second = certify(key=None), certify(key=None)
+    assert first.fitted_rows.tolist() != second.fitted_rows.tolist()
+    assert certify(key=first.key) == first and f"key={first.key}." in str(first)
+    best = js.certify_best([Slopes(), Slopes(0.3)], X, Y, loss=LOSS)
+    assert [each.key for each in best.certificates] == [best.key] * 2 and f"key={best.key}." in str(best)
+    with pytest.raises(ValueError, match="Pass key="):
+        jax.jit(lambda X: certify(X=X, key=None))(X)
+
+
+@pytest.mark.parametrize("key", [2**70, np.int64(3), jax.random.key(3)], ids=["wide", "numpy", "jax"])
+def test_any_key_is_stored_and_repeats_the_call(key):
+    cert = certify(key=key)
+    stored = js.from_dict(json.loads(json.dumps(cert.to_dict())))
+    np.testing.assert_array_equal(certify(key=stored.key).fitted_rows, cert.fitted_rows)
+
+
+def test_labels_given_as_counts_and_so_in_sorted_order_are_covered(monkeypatch):
+    """With key=0 in every call, the hold-out would almost never cover these rows."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+    n, covered = 10_000, []
+    for count in np.random.default_rng(0).binomial(n, 0.85, 60):
+        counts = js.Weights([n - count, count], "frequency")
+        cert = certify(js.Baseline(), [0, 0], [False, True], "holdout", ZERO_ONE, None, weights=counts)
+        covered.append(cert.lower <= 0.15 <= cert.upper)
+    assert np.mean(covered) >= 0.88
+
+
+class Wide(Slopes):
+    """Depends on how many columns there are, as a network's random start does."""
+
+    def predict(self, model, x):
+        return x @ jnp.nan_to_num(model) + len(x) / 10
+
+
+@pytest.mark.parametrize("label", ["ab", None])
+@pytest.mark.parametrize("method", ["holdout", pytest.param("progressive", marks=pytest.mark.slow)])
+def test_a_later_rows_category_or_gap_shapes_no_earlier_model(method, label):
+    learner = js.Pipeline(js.OneHot(), Wide())
+    frame = pd.DataFrame({"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")})
+    frame.loc[ORDER[750], "kind"] = "c"
+    changed = frame.copy()
+    changed.loc[ORDER[900], "kind"] = label
+    before, after = (certify(learner, table, method=method) for table in (frame, changed))
+    # A mixture's weights are the stakes, which do follow the later losses.
+    models = getattr(after.model, "models", (after.model,))
+    assert getattr(before.model, "models", (before.model,)) == models
+    alone = js.fit(learner, changed.iloc[after.fitted_rows], Y[after.fitted_rows])
+    np.testing.assert_allclose(models[-1].predict(changed), alone.predict(changed))
+    if method == "holdout":
+        losses = np.minimum(abs(alone.predict(changed) - Y), 1.5)
+        assert after.estimate == pytest.approx(losses[ORDER[800:]].mean())
+
+
+@pytest.mark.parametrize(
+    ("learner", "shaped"),
+    [
+        (js.Ridge(), False),
+        (js.Tuned(js.KernelRidge(kernel=js.kernels.RBF())), False),
+        (js.KernelRidge(kernel=lambda x, x2: jnp.mean(x * x2)), True),
+        (js.MLP(), True),
+        (js.Tuned(js.MLP()), True),
+    ],
+)
+def test_fits_share_a_layout_only_if_an_empty_column_cannot_change_them(learner, shaped):
+    problem = prepare(js.Pipeline(js.OneHot(), learner), LABELS, Y)
+    assert unlisted_columns(problem) == ([0] if shaped else None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("learner", [js.MLP(2, steps=5), js.Ridge()], ids=["MLP", "Ridge"])
+def test_a_held_out_rows_label_does_not_move_a_built_in_model(learner):
+    changed = np.where(np.arange(N) == ORDER[900], "a", LABELS)
+    pipeline = js.Pipeline(js.OneHot(), learner)
+    before, after = (certify(pipeline, rows, method="holdout").model for rows in (LABELS, changed))
+    np.testing.assert_allclose(after.predict(changed), before.predict(changed), atol=1e-12)
+
+
+def test_each_fit_has_the_categories_of_its_own_rows_and_those_listed():
+    table = np.c_[X[:, 0] > 0, X[:, 1] > 0].astype(float)
+    table[ORDER[750]] = -1
+    learner = js.Pipeline(js.OneHot(columns={0: None, 1: (-1, 0, 1)}), Wide())
+    models = certify(learner, table, method="progressive").model.models
+    assert [len(each.model.model) for each in models] == [5] * 7 + [6]
+    with pytest.raises(ValueError, match="pass an integer key, or list"):
+        jax.jit(lambda key: certify(learner, table, key=key))(jax.random.key(0))
 
 
 def test_it_states_its_premises_and_loses_its_label_when_edited():
@@ -359,26 +451,42 @@ def test_the_bridge_does_not_depend_on_the_columns_units():
     assert 0 < found.interval.terms["bridge"] < found.interval.radius
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "stated"), [(1000, (0.056, 0.072)), (3000, (0.031, 0.033))])
+def test_the_manuals_widths_of_half_held_out_and_of_the_ladder(n, stated, x64):
+    widths, half = [], n // 2
+    limits_of = jax.jit(lambda losses: holdout(losses, jnp.full(1, 0.025), False))
+    for rng in map(np.random.default_rng, range(20)):
+        rows = rng.uniform(-1, 1, (n, 4))
+        y = rows[:, 0] + rng.normal(size=n) / 2
+        errors = js.fit(js.Ridge(), rows[:half], y[:half]).predict(rows[half:]) - y[half:]
+        held_out, ladder = limits_of(np.minimum(abs(errors) / 1.5, 1)), certify(js.Ridge(), rows, y)
+        widths.append((1.5 * (held_out.upper - held_out.lower)[0], ladder.upper - ladder.lower))
+    np.testing.assert_allclose(np.mean(widths, axis=0), stated, atol=5e-4)
+
+
 def test_a_difference_covers_the_pair_and_is_antisymmetric():
     pair = Slopes(), Slopes(0.0)
-    cert, mirrored = (js.certify_difference(*order, X, Y, loss=LOSS) for order in (pair, pair[::-1]))
+    cert, mirrored = (js.certify_difference(*order, X, Y, loss=LOSS, key=0) for order in (pair, pair[::-1]))
     np.testing.assert_allclose(limits(cert), -limits(mirrored)[::-1], atol=1e-7)
     rng = np.random.default_rng(1)
     fresh = rng.uniform(-1, 1, (100_000, 2))
     truth = study.true_risk(cert.model, LOSS, (fresh, fresh[:, 0] + rng.normal(size=len(fresh)) / 2))
     assert cert.lower < truth < cert.upper < 0
-    assert names(js.certify_difference(Slopes(), Slopes(fewest=900), X, Y, loss=LOSS)) == {"not-finite"}
+    assert names(js.certify_difference(Slopes(), Slopes(fewest=900), X, Y, loss=LOSS, key=0)) == {
+        "not-finite"
+    }
 
 
 def test_a_choice_splits_delta_and_passes_over_a_failure():
     candidates = [Slopes(fewest=900), Slopes(0.3), Slopes(), Slopes(2.0)]
-    best = js.certify_best(candidates, X, Y, loss=LOSS)
+    best = js.certify_best(candidates, X, Y, loss=LOSS, key=0)
     assert best.ok and best.index == 2 and best.learner == Slopes() and names(best) == {"some-failed"}
     np.testing.assert_allclose(limits(best), limits(certify(delta=0.05 / 4)))
     np.testing.assert_allclose(best.model.model, slopes_on(ORDER[:800]))
     assert best.delta == 0.05 and best.table.index[0] == 2 and "best of 4" in str(best)
     assert str(js.from_dict(json.loads(json.dumps(best.to_dict())))) == str(best)
-    assert not js.certify_best(Slopes(), X, Y, loss=LOSS, grid={"fewest": [900, 950]}).ok
+    assert not js.certify_best(Slopes(), X, Y, loss=LOSS, key=0, grid={"fewest": [900, 950]}).ok
 
 
 def test_jit_and_vmap_over_keys_and_data(x64):
@@ -405,7 +513,7 @@ def test_gradients_match_finite_differences(method, x64):
 @pytest.mark.slow
 def test_a_choice_under_jit_in_float32():
     def choose(shrinks, delta):
-        return js.certify_best(Unweighted(shrinks), X, Y, loss=LOSS, delta=delta)
+        return js.certify_best(Unweighted(shrinks), X, Y, loss=LOSS, key=0, delta=delta)
 
     traced, shrinks = jax.jit(choose), np.array([0.3, 1.0])
     np.testing.assert_allclose(limits(traced(shrinks, 0.05)), limits(choose(shrinks, 0.05)), atol=1e-5)
