@@ -73,7 +73,7 @@ def _against_sklearn(what: str, quick: bool, target: float | None, **options: An
     repeats, sampled = (1000, 100) if quick else (10_000, 500)
     ours = timed(
         lambda: js.simulate(
-            js.Ridge(1.0), draw, n=ROWS, loss=js.losses.Squared(), repeats=repeats, **options
+            js.Ridge(1.0), draw, n=ROWS, loss=js.losses.Squared(), repeats=repeats, key=0, **options
         ),
         repeats=1 if quick else 2,
     )
@@ -82,7 +82,7 @@ def _against_sklearn(what: str, quick: bool, target: float | None, **options: An
     pool = draw_with_numpy(rng, sim.fresh) if sim.fresh else None
 
     # The peer repeats our first samples, to compare the changes themselves.
-    population = Population(seed_of(None), draw)
+    population = Population(seed_of(0), draw)
     again = jax.jit(jax.vmap(lambda repeat: draw(jax.random.split(population.key(repeat))[0], size)))
     samples = zip(*map(np.asarray, again(np.arange(20))), strict=True)
     reference = np.array([sklearn_repeat(X, y, pool)[:3] for X, y in samples]).T

@@ -135,7 +135,7 @@ def _network(refits: int) -> Call:
 
 def _simulate(repeats: int) -> Call:
     def call() -> list[Any]:
-        result = js.simulate(js.Ridge(), draw, n=200, loss=SQUARED, repeats=repeats)
+        result = js.simulate(js.Ridge(), draw, n=200, loss=SQUARED, repeats=repeats, key=0)
         result.check()
         return [result.risk, result.beta(2), result.training_errors]
 

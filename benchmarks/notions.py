@@ -62,7 +62,7 @@ def main() -> None:
         if arguments.words and not any(word in name for word in arguments.words):
             continue
         sizes = SVM_SIZES if isinstance(learner, js.SVM) else SIZES
-        scaling = js.simulate_sizes(learner, table, sizes=sizes, loss=loss, **options)
+        scaling = js.simulate_sizes(learner, table, sizes=sizes, loss=loss, key=0, **options)
         scaling.check()
         cells = (cell(scaling.simulations, notion, loss) for notion in NOTIONS)
         print(f"| {name} | {sizes[0]} to {sizes[1]} | {' | '.join(cells)} |", flush=True)

@@ -1,19 +1,23 @@
 """Spreading a job's tiles over a mesh of devices."""
 
 import functools
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
+from jaxstab._core.keys import key_or_fresh, storable
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, PyTree, take
 from jaxstab._core.tracing import is_tracing
 from jaxstab._refits.job import Job, Options, add_tiles, progress_bar, scan_tiles
 from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.precision import on_host, transfers_meant
 
 _MESH_CHUNKS = 256
 _IDLE_SHARE = 0.25
@@ -97,6 +101,31 @@ def _working_mesh(job: Job, mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=current.axis_types)
 
 
+def key_for_all_hosts(mesh: Mesh | None, key: Any) -> Any:
+    """The user's key, or one fresh key that all hosts share."""
+    if key is None and mesh is not None and mesh.is_multi_process:
+        with transfers_meant():
+            return int(multihost_utils.broadcast_one_to_all(key_or_fresh(None)))
+    require_same_on_all_hosts(mesh, key)
+    return key_or_fresh(key)
+
+
+def require_same_on_all_hosts(mesh: Mesh | None, inputs: PyTree) -> None:
+    """Refuse inputs that differ between hosts. A traced call has no values to compare."""
+    if mesh is None or not mesh.is_multi_process or is_tracing() or on_host(inputs):
+        return
+    digest = 0
+    with transfers_meant():
+        for leaf in jax.tree.leaves(inputs):
+            digest = zlib.crc32(np.asarray(storable(leaf)).tobytes(), digest)
+        digests = multihost_utils.process_allgather(np.uint32(digest))
+    if np.any(digests != digest):
+        raise ValueError(
+            "The hosts of this mesh were given different data or arguments. Give every host all the rows, in "
+            "the same order, and the same arguments. If their cards differ, pass tile= too."
+        )
+
+
 def run_on_mesh(job: Job, options: Options, label: str) -> PyTree:
     assert options.mesh is not None
     mesh = _working_mesh(job, options.mesh)
@@ -106,6 +135,7 @@ def run_on_mesh(job: Job, options: Options, label: str) -> PyTree:
             break
         job = finer
     rounds = ceil_div(job.tiles, mesh.size)
+    require_same_on_all_hosts(mesh, job.tiles)
     if is_tracing() or rounds == 1:
         return _spread(job, mesh)
     job = _replicated(job, mesh)

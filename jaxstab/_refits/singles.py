@@ -30,6 +30,7 @@ from jaxstab._refits.driver import map_indices
 from jaxstab._refits.faults import SWAMPED, prediction_status
 from jaxstab._refits.held_out import HeldOut, Prepared
 from jaxstab._refits.job import Options, compiled_if_eager
+from jaxstab._refits.mesh import require_same_on_all_hosts
 from jaxstab._refits.partition import Partition
 from jaxstab._refits.plans import MOST_LISTED, pair_count, require_listable
 from jaxstab._refits.swamping import in_losses, in_predictions, may_swamp
@@ -54,6 +55,7 @@ def _prepare(
 
 def prepare_refits(problem: Problem, options: Options, shared: PyTree = None, runs: Runs = 1) -> Prepared:
     """The problem's refits. `runs` is how much their preparation's own speed counts."""
+    require_same_on_all_hosts(options.mesh, problem)
     learner, X = problem.learner, problem.X
     if isinstance(learner, HostLearner):
         learner = learner.for_loss(problem.loss)

@@ -25,6 +25,7 @@ from jaxstab._refits.candidates import (
     common_block_outputs,
 )
 from jaxstab._refits.job import Options, compiled_if_eager
+from jaxstab._refits.mesh import require_same_on_all_hosts
 from jaxstab._refits.moments import Moments, Sums
 from jaxstab._refits.pairs import Accumulator, sum_over_pairs
 from jaxstab._refits.plans import Tile
@@ -87,6 +88,7 @@ def family_of(problem: Problem, learners: Learner | None, options: Options) -> F
         shared = learners.prepare_grid(
             problem.X, problem.y, **accepted(learners.prepare_grid, problem.metadata)
         )
+    require_same_on_all_hosts(options.mesh, (problem, learners))
     members = _members(problem, learners, shared, options=options, in_turn=in_turn)
     count, n = members.losses.shape
     in_turn |= Device.current().is_cpu and (n <= _FEW_ROWS or count > _MANY_CANDIDATES)

@@ -11,6 +11,7 @@ from jaxstab._core.pytree import Array, PyTree, evolve
 from jaxstab._data.problem import Problem
 from jaxstab._refits.candidates import Candidate, candidate_of
 from jaxstab._refits.job import Options
+from jaxstab._refits.mesh import require_same_on_all_hosts
 from jaxstab._refits.stack import Family, Stack
 from jaxstab._runtime.compilation import staged
 
@@ -51,6 +52,7 @@ def _members(problem: Problem, steps: tuple[int, ...], options: Options) -> Cand
 
 def stages_of(problem: Problem, steps: tuple[int, ...], options: Options) -> Stack:
     """A stack with a candidate for each of `steps`, whose pairs cost those of one."""
+    require_same_on_all_hosts(options.mesh, problem)
     members = _members(problem, steps=steps, options=options)
     stages = _Stages(members, alone=False, in_turn=False, problem=problem, steps=steps)
     return evolve(Stack.of((stages,)), work=members.work)

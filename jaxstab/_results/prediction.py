@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxstab._core.keys import is_too_wide_to_trace
 from jaxstab._core.pytree import Array, field
 from jaxstab._results import text
 from jaxstab._results.record import Record
@@ -16,7 +17,8 @@ _ROWS_PRINTED = 8
 class Prediction(Record):
     """`1 − delta` is the share of new rows covered, on average over samples and rows.
 
-    The `guarantee` for that is "proved" or "approximate". `proved_coverage` is proved in either case.
+    The `guarantee` for that is "proved" or "approximate", and `proved_coverage` is proved in either case.
+    Where the theorem needs `premises` that nothing has checked, "proved" gives way to "assumed".
     """
 
     delta: Array
@@ -26,19 +28,21 @@ class Prediction(Record):
     unit: str
     whole_groups: bool
     learner_name: str
+    premises: tuple[str, ...] = field(static=True, default=(), kw_only=True)
 
-    def _described(self, what: str, table: Table) -> str:
+    def _described(self, what: str, table: Table, key: Any = None) -> str:
         covered = "a new row" if self.unit == "row" else "a random row of a new group"
         covered = "all rows of a new group at once" if self.whole_groups else covered
+        label = "assumed" if self.premises else "proved"
         level = text.level(self.delta)
-        claim = f"at least {level} (proved)"
-        if self.guarantee != "proved":
-            claim = f"usually {level}, and at least {text.level(1 - self.proved_coverage)} (proved)"
+        claim = f"at least {level} ({label})"
+        if self.guarantee == "approximate":
+            claim = f"usually {level}, and at least {text.level(1 - self.proved_coverage)} ({label})"
         lines = [f"Jackknife+ {what} of {self.learner_name} ({self.n:,} {self.unit}s)"]
         if self.ok:
             sentence = f"The chance of covering {covered} is {claim}, on average over samples and new rows."
-            lines += [text.wrapped(sentence), *table.lines(_ROWS_PRINTED)]
-        return "\n".join(lines + text.verdict_lines(self.findings))
+            lines += [text.wrapped(sentence), *table.lines(_ROWS_PRINTED), *text.premise_lines(self.premises)]
+        return "\n".join(lines + text.key_lines(key) + text.verdict_lines(self.findings))
 
 
 class PredictionInterval(Prediction):
@@ -67,10 +71,14 @@ class PredictionInterval(Prediction):
 
 
 class PredictionSet(Prediction):
-    """`contains[r, k]` says whether the set of new row r holds `classes[k]`. Unless `ok`, all do."""
+    """`contains[r, k]` says whether the set of new row r holds `classes[k]`. Unless `ok`, all do.
+
+    `key` drew the random shares of adaptive sets. Pass it as `key=` to repeat the call.
+    """
 
     contains: Array
     classes: tuple[Any, ...] = field(static=True)
+    key: Any = field(static=is_too_wide_to_trace, default=None)
 
     @property
     def sets(self) -> list[tuple[Any, ...]]:
@@ -86,4 +94,4 @@ class PredictionSet(Prediction):
     def __repr__(self) -> str:
         if not text.is_printable(self, self.ok):
             return f"PredictionSet(contains={self.contains}, ok={self.ok})"
-        return self._described("sets", self.table)
+        return self._described("sets", self.table, self.key)

@@ -11,15 +11,18 @@ import numpy as np
 from jaxstab._contracts.learner import Learner, require_class_scores
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import held, namespace, unless_failed
+from jaxstab._core.keys import storable
+from jaxstab._core.numerics import held, namespace, tie_width, unless_failed
 from jaxstab._core.pytree import Array, PyTree, known, row_count, take
 from jaxstab._data.points import read_points
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._data.weights import as_weights
+from jaxstab._inference.certificates.categories import unlisted_columns
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.jackknife import Votes, kept_labels, limits, oddness, spare
 from jaxstab._refits.faults import fit_flags, prediction_status, single_flags
 from jaxstab._refits.job import Options
+from jaxstab._refits.mesh import key_for_all_hosts, require_same_on_all_hosts
 from jaxstab._refits.points import PointStatistic, PointValues, in_turns, without_each_unit
 from jaxstab._refits.singles import held_out_status, prepare_refits
 from jaxstab._results import text
@@ -56,7 +59,10 @@ class _Residuals(PointStatistic):
                 f"A prediction has shape {at.fitted.shape[1:]}, but a row of y has {self.y.shape[1:]}."
             )
         held_out, after, status = _checked(removed, found, at)
-        return PointValues(after, status, jnp.abs(self.y[removed.indices].reshape(held_out.shape) - held_out))
+        targets = self.y[removed.indices].reshape(held_out.shape)
+        # Residuals round up, or a limit that should equal a common value of y could fall just short of it.
+        rounding = tie_width(held_out.dtype) * held(jnp.maximum(jnp.abs(targets), jnp.abs(held_out)))
+        return PointValues(after, status, jnp.abs(targets - held_out) + rounding)
 
 
 class _Nonconformity(PointStatistic):
@@ -103,8 +109,21 @@ def _request(
     return _Request(delta, bool(proved), bool(whole_groups), options)
 
 
+def _premises(problem: Problem, classes_stated: bool) -> tuple[str, ...]:
+    """What the theorem needs where a refit knows something of the rows that it lacks."""
+    premises = []
+    if not (classes_stated or isinstance(problem.learner.classes[0], bool)):
+        premises.append("the population has no class that this sample lacks (state classes= for a proof)")
+    if unlisted_columns(problem):
+        premises.append("the population has no category that this sample lacks (list them in OneHot)")
+    if "rows" in problem.metadata:
+        premises.append("the learner's draws for a row, such as minibatches, ignore the row's position")
+    return tuple(premises)
+
+
 def _jackknife(
     problem: Problem,
+    premises: tuple[str, ...],
     points: PyTree,
     flags: Flags,
     request: _Request,
@@ -113,6 +132,7 @@ def _jackknife(
 ) -> tuple[PyTree, Array, dict[str, Any]]:
     """What `conclude` finds for each point, the full fit's predictions, and the fields of a `Prediction`."""
     delta, grouping, n, learner = request.delta, problem.grouping, row_count(problem.X), problem.learner
+    require_same_on_all_hosts(request.options.mesh, points)
     level = delta / 2 if request.proved else delta
     beyond = spare(held(level), problem.units)
     votes = Votes.of(None if request.whole_groups else grouping)
@@ -133,10 +153,12 @@ def _jackknife(
             found.append((conclude(table, own, votes, beyond), at.fitted))
     xp = namespace(found, delta)
     flags = flags.add(BAD_DELTA, xp.logical_not((delta > 0) & (delta < 1))).add(TOO_FEW, beyond < 0)
+    strongest = "assumed" if premises else "proved"
     fields = {
         "delta": xp.asarray(delta)[()],
         "proved_coverage": xp.maximum(1 - 2 * level, 0),
-        "guarantee": "proved" if request.proved else "approximate",
+        "guarantee": strongest if request.proved else "approximate",
+        "premises": premises,
         "n": problem.units,
         "unit": problem.unit,
         "whole_groups": request.whole_groups,
@@ -187,18 +209,17 @@ def predict_interval(
     if not hasattr(problem.y, "shape"):
         raise ValueError("predict_interval needs y as one array, of the values that the learner predicts.")
     points, flags = read_points(problem, X_new, offset_new, "new")
-    with problem.computing():
-        (lower, upper), fitted, fields = _jackknife(
-            problem, points, flags, request, lambda _: _Residuals(problem.y), limits
-        )
-        ok = fields["_flags"].ok
-        band = PredictionInterval(
-            lower=unless_failed(ok, lower, -np.inf),
-            upper=unless_failed(ok, upper, np.inf),
-            prediction=unless_failed(ok, fitted, np.nan),
-            **fields,
-        )
-        return band
+    premises = _premises(problem, classes_stated=True)
+    (lower, upper), fitted, fields = _jackknife(
+        problem, premises, points, flags, request, lambda _: _Residuals(problem.y), limits
+    )
+    ok = fields["_flags"].ok
+    return PredictionInterval(
+        lower=unless_failed(ok, lower, -np.inf),
+        upper=unless_failed(ok, upper, np.inf),
+        prediction=unless_failed(ok, fitted, np.nan),
+        **fields,
+    )
 
 
 @functools.partial(staged, static_argnames=("count",))
@@ -207,8 +228,8 @@ def _uniform(key: Array, count: int) -> Array:
 
 
 def _shares(key: Any, count: int, dtype: np.dtype) -> Array:
-    if key is None or isinstance(key, int | np.integer):
-        return np.random.default_rng(key or 0).random(count).astype(dtype)
+    if isinstance(key, int):
+        return np.random.default_rng(key).random(count).astype(dtype)
     return to_host(_uniform(key, count)).astype(dtype)
 
 
@@ -239,6 +260,8 @@ def predict_set(
     A label stays unless the refits find it less likely (or its margin lower) than nearly all held-out labels.
     `adaptive=True` scores it by the probability of the likelier labels plus a random share of its own, drawn
     from `key`: sets are then larger, and cover hard rows better. A rare class may be covered far less often.
+    Each call needs a key of its own: by default a fresh one is drawn, which the result holds. Inside jit,
+    vmap or grad it must be given. Without `classes` or boolean labels, the coverage is only "assumed".
 
     >>> X, y = [0, 1, 2, 3, 7, 8, 9, 10], list("aaaabbbb")
     >>> js.predict_set(js.KNNClassifier(k=3), X, y, [1, 9], delta=0.2).sets
@@ -257,13 +280,14 @@ def predict_set(
         raise ValueError(f"adaptive=True needs probabilities, but {learner.printed_name} gives margins.")
     points, flags = read_points(problem, X_new, offset_new, "new")
     n = row_count(problem.X)
-    with problem.computing():
-        shares = _shares(key, n + row_count(points), problem.dtype) if adaptive else None
+    premises = _premises(problem, classes_stated=classes is not None or learner.classes is not None)
+    key = key_for_all_hosts(mesh, key) if adaptive else None
+    shares = None if key is None else _shares(key, n + row_count(points), problem.dtype)
 
-        def statistic(turn: slice) -> _Nonconformity:
-            own, new = (None, None) if shares is None else (shares[:n], shares[n:][turn])
-            return _Nonconformity(problem.y, output, len(labels), own, new)
+    def statistic(turn: slice) -> _Nonconformity:
+        own, new = (None, None) if shares is None else (shares[:n], shares[n:][turn])
+        return _Nonconformity(problem.y, output, len(labels), own, new)
 
-        kept, _, fields = _jackknife(problem, points, flags, request, statistic, kept_labels)
-        sets = PredictionSet(contains=kept | ~fields["_flags"].ok, classes=labels, **fields)
-        return sets
+    kept, _, fields = _jackknife(problem, premises, points, flags, request, statistic, kept_labels)
+    contains = kept | ~fields["_flags"].ok
+    return PredictionSet(contains=contains, classes=labels, key=storable(key), **fields)

@@ -27,6 +27,7 @@ from jaxstab._refits.faults import (
 )
 from jaxstab._refits.held_out import Prepared
 from jaxstab._refits.job import Options
+from jaxstab._refits.mesh import require_same_on_all_hosts
 from jaxstab._refits.points import PointStatistic, PointValues, in_turns, ready_for_pairs, without_each_unit
 from jaxstab._refits.singles import prepare_refits
 from jaxstab._refits.statistics import change_in_loss
@@ -195,6 +196,7 @@ def value_rows(
     if problem.risk_weights is not None:
         raise ValueError("With fit=False these weights would weigh nothing. Pass weights_valid.")
     valid, flags = read_validation(problem, X_valid, y_valid, weights_valid, offset_valid)
+    require_same_on_all_hosts(mesh, valid)
     n = problem.units
     if interactions:
         remedy = "Leave interactions out, or put the rows in groups."

@@ -22,7 +22,7 @@ def simulation():
     """The majority vote where 30% of the labels are 1."""
     table = np.zeros(10), 1 * (np.arange(10) < 3)
     loss = js.losses.ZeroOne()
-    return js.simulate(examples.MajorityVote(), table, n=N, loss=loss, repeats=10_000, fresh=0)
+    return js.simulate(examples.MajorityVote(), table, n=N, loss=loss, repeats=10_000, fresh=0, key=0)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ def proved():
 
 @pytest.fixture(scope="module")
 def simulation():
-    return js.simulate(RIDGE, (X, Y), n=12, loss=SQUARED, repeats=20, deleted=0)
+    return js.simulate(RIDGE, (X, Y), n=12, loss=SQUARED, repeats=20, deleted=0, key=0)
 
 
 @pytest.fixture(params=["proved", "simulated"])

@@ -16,6 +16,7 @@ import numpy as np
 from jax.sharding import AxisType
 
 import jaxstab as js
+from jaxstab._refits.mesh import key_for_all_hosts
 
 LOSS = js.losses.Squared()
 _random = np.random.default_rng(0)
@@ -192,14 +193,39 @@ def groups(mesh):
 
 @case
 def simulate(mesh):
-    sim = js.simulate(Descent(), draw, n=10, loss=LOSS, repeats=13, fresh=64, deleted=0, mesh=mesh)
+    sim = js.simulate(Descent(), draw, n=10, loss=LOSS, repeats=13, fresh=64, deleted=0, key=0, mesh=mesh)
     return sim.beta(2), sim.cv.failure(0.01)
 
 
 @case
 def simulate_deleted(mesh):
-    sim = js.simulate(js.Ridge(), draw, n=10, loss=LOSS, repeats=13, fresh=64, deleted=5, mesh=mesh)
+    sim = js.simulate(js.Ridge(), draw, n=10, loss=LOSS, repeats=13, fresh=64, deleted=5, key=0, mesh=mesh)
     return jax.tree.leaves(sim)
+
+
+def hosts_differ(mesh):
+    """Each call's refusal when the hosts' inputs differ, and the fresh key on which they then agree."""
+    host, refusals = jax.process_index(), []
+    own = np.where(np.arange(37) == 5, host, Y)
+    calls = (
+        lambda: js.assess(Descent(), X, own, loss=LOSS, mesh=mesh),
+        lambda: js.select(Descent(), X, own, loss=LOSS, grid={"rate": [0.1, 0.2]}, mesh=mesh),
+        lambda: js.tune(js.Ridge(), X, own, loss=LOSS, objective="estimate", mesh=mesh),
+        lambda: js.leave_one_out(Descent(0.1 + host), X, Y, mesh=mesh),
+        lambda: js.predict_interval(Descent(), X, Y, X[:2] + host, mesh=mesh),
+        lambda: js.value_rows(Descent(), X, Y, X, own, loss=LOSS, mesh=mesh),
+        lambda: js.training_path(js.MLP(2, steps=2), X, own, loss=LOSS, mesh=mesh),
+        lambda: js.simulate(Descent(), (X, own), n=10, loss=LOSS, key=0, mesh=mesh),
+        lambda: js.simulate(Descent(), draw, n=10, loss=LOSS, key=host, mesh=mesh),
+        lambda: js.leave_one_out(Descent(), X, Y, tile=5 + host, mesh=mesh),
+    )
+    for call in calls:
+        try:
+            call()
+            refusals.append("none")
+        except ValueError as error:
+            refusals.append(str(error))
+    return refusals, key_for_all_hosts(mesh, None)
 
 
 def devices_used(mesh):

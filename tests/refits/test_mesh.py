@@ -83,13 +83,16 @@ def test_host_devices_agree_with_one(layout, expected, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the CPU collectives are tested on Linux")
-def test_two_processes_agree_with_one(expected, tmp_path):
+def test_two_processes_agree_with_one_and_refuse_inputs_that_differ(expected, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
-    for results in run(
-        tmp_path, [*CASES["processes"], "devices_used"], ["two", port, "0"], ["two", port, "1"]
-    ):
+    names = ["hosts_differ", *CASES["processes"], "devices_used"]
+    hosts = run(tmp_path, names, ["two", port, "0"], ["two", port, "1"])
+    refusals, keys = zip(*(results.pop("hosts_differ") for results in hosts), strict=True)
+    assert [each for each in refusals[0] + refusals[1] if "different data" not in each] == []
+    assert keys[0] == keys[1]
+    for results in hosts:
         assert_all_devices_worked(results, 2)
         assert_equal(results, expected)
 

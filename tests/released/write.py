@@ -43,7 +43,7 @@ def results():
             f"Diagnosis{variant}": js.diagnose(learner, *data, top=3, **options),
         }
     draw, rule = js.examples.UnitInterval(0.4, 0.1), js.examples.ThresholdRule()
-    small = {"loss": zero_one, "repeats": 12, "fresh": 32, "classes": 2}
+    small = {"loss": zero_one, "repeats": 12, "fresh": 32, "classes": 2, "key": 0}
     scaling = js.simulate_sizes(rule, draw, sizes=(6, 8, 10), **small)
     curves = js.stability_curves(ridge, X[:6], Y[:6], loss=clipped)
     simulation, bound = scaling.simulations[0], js.bounds.EfronStein()

@@ -3,6 +3,7 @@
 import itertools
 import json
 import pickle
+import random
 
 import jax
 import jax.numpy as jnp
@@ -206,6 +207,70 @@ def test_sets_follow_their_definition():
         )
         assert 0 < found.contains.mean() < 1 and found.classes == ("cat", "dog", "eel")
     assert found.sets == [tuple(itertools.compress(found.classes, row)) for row in found.contains]
+
+
+def test_adaptive_sets_draw_fresh_shares_so_that_one_row_a_call_is_covered(monkeypatch):
+    """With one key for all calls, the new row's share is always the same, and so is its fate."""
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
+
+    def predict(**options):
+        rows = np.linspace(5, 6, N) * np.where(np.arange(N) % 2, 1, -1)
+        return js.predict_set(Slope(), rows, rows > 0, [5.5], delta=0.3, adaptive=True, **options)
+
+    found = [predict() for _ in range(60)]
+    assert 0.55 < np.mean([each.contains[0, 1] for each in found]) < 0.85
+    assert predict(key=found[0].key) == found[0] and f"key={found[0].key}." in str(found[0])
+    with pytest.raises(ValueError, match="Pass key="):
+        jax.jit(predict)()
+
+
+def test_classes_read_from_the_sample_are_a_premise():
+    def predict(labels, **options):
+        return js.predict_set(BAYES, POINTS[:N], labels[:N], POINTS[N:], delta=0.3, **options)
+
+    read, usual = predict(LABELS, proved=True), predict(LABELS)
+    assert read.guarantee == "assumed" and "state classes=" in read.premises[0]
+    assert "(proved)" not in f"{read}{usual}" and "Premise: the population has no class" in str(usual)
+    for stated in (predict(LABELS, proved=True, classes=np.unique(LABELS)), predict(CODES > 0, proved=True)):
+        assert (stated.guarantee, stated.premises, stated.key) == ("proved", (), None)
+
+
+class Numbered(Shrunk):
+    fit_metadata = ("rows",)
+
+    def fit(self, X, y, rows=None):
+        return super().fit(X, y)
+
+
+@pytest.mark.parametrize(
+    ("learner", "guarantee"),
+    [
+        (Numbered(), "assumed"),
+        (js.Pipeline(js.OneHot(columns=[0]), Shrunk()), "assumed"),
+        (js.Pipeline(js.OneHot(columns={0: (0, 1)}), Shrunk()), "proved"),
+        (js.Pipeline(js.OneHot(columns=[0]), js.Baseline()), "proved"),
+        pytest.param(js.Pipeline(js.OneHot(columns=[0]), js.MLP(2, steps=2)), "assumed", marks=slow),
+        pytest.param(js.MLP(2, steps=2, batch_size=4), "assumed", marks=slow),
+    ],
+)
+def test_a_refit_that_knows_of_the_row_left_out_is_not_proved(learner, guarantee):
+    rows = np.arange(N) % 2.0
+    assert js.predict_interval(learner, rows, Y, [1.0], delta=0.4, proved=True).guarantee == guarantee
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_limits_round_outward(dtype):
+    class First(js.Learner):
+        def fit(self, X, y):
+            return None
+
+        def predict(self, model, x):
+            return x[0]
+
+    values = np.arange(1, 10, dtype=dtype) / 10
+    for guess, target in itertools.permutations(values, 2):
+        band = js.predict_interval(First(), np.full(4, guess), np.full(4, target), [guess], delta=0.4)
+        assert band.lower <= target <= band.upper and band.upper - band.lower < 2 * abs(target - guess) + 1e-5
 
 
 def test_sets_equal_mapies():

@@ -55,7 +55,7 @@ def output_itself(prediction, y):
     return prediction
 
 
-def coin(key=None, **options):
+def coin(key=0, **options):
     options = {"n": N, "repeats": 500, "deleted": 500, "orders": (2, 4), **options}
     return js.simulate(Mean(), COIN, loss=SQUARED, key=key, **options)
 
@@ -169,11 +169,20 @@ def test_tile_mesh_and_kind_of_key_change_nothing(runs):
         _ = other.v_del
 
 
+def test_without_a_key_each_simulation_draws_its_own_and_says_which():
+    first, second = coin(None), coin(None)
+    assert first.key != second.key and not np.array_equal(first.risks, second.risks)
+    assert coin(first.key) == first and f"key={first.key}" in str(first)
+    with pytest.raises(ValueError, match="Pass key="):
+        jax.jit(lambda: coin(None))()
+
+
 def test_closed_forms_under_jit_vmap_and_grad():
     def measure(scale):
         sim = js.simulate(
             Mean(scale),
             gaussian,
+            key=0,
             n=10,
             loss=output_itself,
             repeats=3000,
@@ -203,7 +212,7 @@ def product(prediction, y):
 
 def last_row(limit):
     return js.simulate(
-        LastRow(limit), gaussian, n=16, loss=product, repeats=1000, deleted=0, fresh=32, orders=2
+        LastRow(limit), gaussian, n=16, loss=product, repeats=1000, deleted=0, fresh=32, orders=2, key=0
     )
 
 
@@ -239,13 +248,14 @@ def test_a_classifier_matches_real_refits_repeat_by_repeat(fresh):
         js.RidgeClassifier(2.0),
         signs,
         n=n,
+        key=0,
         loss=js.losses.Hinge(),
         repeats=4,
         deleted=0,
         fresh=fresh,
         orders=2,
     )
-    population, size = Population(seed_of(None), signs), n + 1 + PROBES * bool(fresh)
+    population, size = Population(seed_of(0), signs), n + 1 + PROBES * bool(fresh)
     again = jax.jit(jax.vmap(lambda repeat: signs(jax.random.split(population.key(repeat))[0], size)))
     for repeat, (X, y) in enumerate(zip(*jax.device_get(again(np.arange(4))), strict=True)):
         samples = slice(n), slice(1, n + 1), slice(1, n), slice(2, n)
@@ -264,7 +274,7 @@ def test_a_classifier_matches_real_refits_repeat_by_repeat(fresh):
 
 def test_sizes_show_the_trend():
     scaling = js.simulate_sizes(
-        Mean(), COIN, sizes=(40, N), loss=SQUARED, repeats=500, deleted=0, orders=(2, 4)
+        Mean(), COIN, sizes=(40, N), loss=SQUARED, repeats=500, deleted=0, orders=(2, 4), key=0
     )
     assert scaling.sizes == (N, 40) and scaling.beta(2)[0] == pytest.approx(true_norm("beta", 2), rel=0.1)
     assert (scaling.trend(2), scaling.trend(2, power=0.5)) == ("falls", "falls")

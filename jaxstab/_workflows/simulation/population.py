@@ -27,9 +27,9 @@ _GENERATOR = "threefry2x32"
 
 
 def seed_of(key: Any) -> Array:
-    """Two words from a JAX key, an integer or None."""
-    if key is None or isinstance(key, int | np.integer):
-        return np.array(divmod(int(key or 0) % 2**64, 2**32), np.uint32)
+    """Two words from a JAX key or an integer."""
+    if isinstance(key, int):
+        return np.array(divmod(key % 2**64, 2**32), np.uint32)
     is_key = hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if is_key and key.shape == ():
         key = jax.random.key_data(key)
@@ -127,6 +127,6 @@ def read_population(
     if is_tracing() and learner.output != "value" and classes is None and learner.classes is None:
         # Labels fix shapes, so they are read now, from a draw that no tracer enters unless draw holds one.
         with jax.ensure_compile_time_eval():
-            labelled = shared_rows(evolve(population, seed=seed_of(None)), PILOT_ROWS)
+            labelled = shared_rows(evolve(population, seed=seed_of(0)), PILOT_ROWS)
             classes = prepare(learner, labelled[0], labelled[1]).learner.classes
     return population, open_problem(learner, pilot[0], pilot[1], loss, classes=classes, dtype=dtype)

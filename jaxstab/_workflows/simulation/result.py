@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.keys import is_too_wide_to_trace
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, Numeric, evolve, field
 from jaxstab._core.tracing import is_concrete
+from jaxstab._results import text
 from jaxstab._results.confidence import as_dtype, guarded, norm_limit, weighted_norm
 from jaxstab._results.curves import Curve, Notions, curve_of, uniform_curve, with_side
 from jaxstab._results.interval import check_delta
@@ -43,6 +45,7 @@ class Simulation(Notions):
       `weak_error_noise` are the standard errors of one risk and of one change in risk
     - `averaged`: the learner is not declared symmetric, so the row removed or replaced is at a random
       position. `β_q^q` and η are then means over positions, and lower limits on the maxima
+    - `key`: what drew the samples. Pass it as `key=` to repeat the call
     """
 
     n: int
@@ -56,6 +59,7 @@ class Simulation(Notions):
     # By name, with repeats along the last axis.
     _values: dict[str, Array] = field(static=False, repr=False)
     unit: str = "repeat"
+    key: Any = field(static=is_too_wide_to_trace, default=None, kw_only=True)
     _label: str = field(default="simulated", kw_only=True, repr=False)
 
     def beta(self, q: float, *, before: bool = False, delta: Any = None, side: str = "upper") -> Any:
@@ -257,4 +261,5 @@ class Simulation(Notions):
             lines.append(
                 f"deleted estimate: rms error {error:.4g}, v_del {self.v_del:.4g} ({self.deleted} repeats)"
             )
-        return "\n  ".join([*lines, *self._curve_lines(*["weak_error"] * bool(self.fresh))])
+        described = "\n  ".join([*lines, *self._curve_lines(*["weak_error"] * bool(self.fresh))])
+        return "\n".join([described, *text.key_lines(self.key)])

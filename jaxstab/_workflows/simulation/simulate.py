@@ -12,11 +12,13 @@ import numpy as np
 
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
+from jaxstab._core.keys import storable
 from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
 from jaxstab._data.problem import Problem
 from jaxstab._inference.entry import entry_point
 from jaxstab._refits.driver import map_indices
 from jaxstab._refits.job import Options
+from jaxstab._refits.mesh import key_for_all_hosts, require_same_on_all_hosts
 from jaxstab._results.basis import Basis, stated_range
 from jaxstab._results.curves import ORDER_MATTERS
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
@@ -174,7 +176,8 @@ def simulate(
             taken as the population, from which rows are drawn with replacement.
         n: the size of a training sample.
         loss: one of `js.losses`, or any function `loss(prediction, y)`.
-        key: a JAX key or an integer; None is a fixed seed.
+        key: a random JAX key or integer. By default a fresh one is drawn, and `key=sim.key` repeats the
+            call. Inside jit, vmap or grad it must be given.
         repeats: the number of samples.
         fresh: how many fresh points estimate each true risk. As many as a table has rows makes it exact.
             0 is fastest, and measures only the curves that need none: CV, overlap, training and weak
@@ -190,7 +193,8 @@ def simulate(
         mesh, progress: as for `js.stability`.
 
     >>> table = [0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 0.0, 1.0]
-    >>> sim = js.simulate(js.Ridge(), table, n=20, loss=js.losses.Squared(clip=1), repeats=200, deleted=0)
+    >>> loss = js.losses.Squared(clip=1)
+    >>> sim = js.simulate(js.Ridge(), table, n=20, loss=loss, key=0, repeats=200, deleted=0)
     >>> sim.guarantee, sim.exact_risk, bool(sim.beta(2) < sim.beta(2, delta=0.05))
     ('simulated', True, True)
     """
@@ -205,7 +209,10 @@ def simulate(
     if count is not None and count > repeats:
         raise ValueError(f"deleted counts repeats, so it cannot exceed repeats = {repeats}; got {count}.")
     wanted = int(np.clip(_FRESH_PER_ROW * n, *_FRESH_LIMITS)) if points is None else points
+    key = key_for_all_hosts(mesh, key)
     population, problem = read_population(learner, draw, loss, key, wanted, classes, dtype)
+    # Rows that a host has drawn itself may differ by rounding.
+    require_same_on_all_hosts(mesh, (population.table, problem.learner, problem.loss, n, repeats))
     assert problem.loss is not None
     rows, averaged = (problem.X, problem.y), not problem.learner.symmetric
     experiment = Experiment(
@@ -241,6 +248,7 @@ def simulate(
         averaged=averaged,
         orders=experiment.orders,
         range=problem.loss.limits,
+        key=storable(key),
         _values=values,
         _flags=flags,
         _basis=Basis.of(problem.learner, problem.loss).resting_on(_SAME_SOURCE | stated_range(problem.loss)),
@@ -265,6 +273,7 @@ def simulate_sizes(
     if len(chosen) < 2 or any(a == b for a, b in itertools.pairwise(chosen)):
         raise ValueError(f"sizes must list at least two sizes, each once; got {chosen}.")
     makes_learner = callable(learner) and not isinstance(learner, Learner | type)
+    key = key_for_all_hosts(options.get("mesh"), key)
     simulations, flags = [], Flags()
     for n in chosen:
         # An odd multiplier spreads sizes over the word, away from the seeds that people choose.
@@ -272,4 +281,4 @@ def simulate_sizes(
         sized: Any = learner(n) if makes_learner else learner  # type: ignore[operator]
         simulations.append(simulate(sized, draw, n=n, loss=loss, key=seed, **options))
         flags |= anywhere(simulations[-1]._flags, f"some repeats at n = {n:,}")
-    return Scaling(tuple(simulations), _flags=flags)
+    return Scaling(tuple(simulations), storable(key), _flags=flags)

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxstab._core.keys import is_too_wide_to_trace
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, field
 from jaxstab._core.tracing import is_concrete
+from jaxstab._results import text
 from jaxstab._results.confidence import norm_limit
 from jaxstab._results.curves import Curve
 from jaxstab._results.record import Record
@@ -98,9 +100,10 @@ def _default_lam(curve: Curve, failure: float) -> float:
 
 
 class Scaling(Record):
-    """One `Simulation` for each of `sizes`, in `simulations`. It prints as a table."""
+    """One `Simulation` for each of `sizes`, in `simulations`, printed as a table. `key` repeats it."""
 
     simulations: tuple[Simulation, ...] = field(static=False)
+    key: Any = field(static=is_too_wide_to_trace, default=None)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -190,4 +193,5 @@ class Scaling(Record):
         lines = [head, *map("  ".join, zip(*padded, strict=True))]
         if fresh:
             lines.append(f"β2 (Assumption 1): {self.trend(2)}; √n·β2: {self.trend(2, power=0.5)}")
-        return "\n  ".join([*lines, *map(repr, decays), *map(str, self.findings)])
+        described = "\n  ".join([*lines, *map(repr, decays), *map(str, self.findings)])
+        return "\n".join([described, *text.key_lines(self.key)])

@@ -18,6 +18,7 @@ from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import measure_problem
 from jaxstab._refits.job import Options
+from jaxstab._refits.mesh import require_same_on_all_hosts
 from jaxstab._refits.singles import require_few_enough
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
@@ -160,6 +161,7 @@ def tune(
         Goal(objective, delta, tolerance, names, unconstrained, steps, optimizer, options),  # type: ignore[arg-type]
         problem.dtype,
     )
+    require_same_on_all_hosts(mesh, problem)
     require_few_enough(problem, pairs)
     plan = fixed_plan(problem, goal, pairs, key)
     tuned, reported, search = minimize(problem, goal, plan)
