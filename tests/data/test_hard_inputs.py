@@ -14,8 +14,8 @@ SQUARED, ZERO_ONE = js.losses.Squared(), js.losses.ZeroOne()
 TOY_HELD_OUT = np.array([9 / 4, 77 / 39, 13 / 4, 125 / 39, 121 / 24])
 
 
-def toy(X=TOY_X, y=TOY_Y, alpha=1.0):
-    return js.stability(js.Ridge(alpha), X, y, loss=SQUARED)
+def toy(X=TOY_X, y=TOY_Y, alpha=1.0, dtype=None):
+    return js.stability(js.Ridge(alpha), X, y, loss=SQUARED, dtype=dtype)
 
 
 def test_fast_path_gives_the_exact_fractions():
@@ -55,7 +55,7 @@ def test_ill_conditioning():
     powers = x[:, None] ** np.arange(1, 6)
     expected = toy(np.polynomial.legendre.legvander((x - 140) / 90, 5)[:, 1:], y, 0.0).losses
     np.testing.assert_allclose(toy(powers, y, 0.0).losses, expected, rtol=1e-6)
-    narrow = toy(powers.astype(np.float32), y.astype(np.float32), 0.0)
+    narrow = toy(powers.astype(np.float32), y.astype(np.float32), 0.0, np.float32)
     # Row 0 extrapolates, and its loss is near 0, so only its prediction can be held to float32's limit.
     assert "precision" in names(narrow, fails=True) or (
         np.allclose(narrow.losses[1:], expected[1:], rtol=1e-2, atol=1e-5)

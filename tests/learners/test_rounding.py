@@ -221,24 +221,24 @@ def outlying(value):
 def test_an_outlier_spoils_only_what_its_rounding_reaches():
     X, y = outlying(1e12)
     with pytest.warns(RuntimeWarning, match="y in row 3 is so far from the rest"):
-        table = js.leave_two_out(js.Ridge(), X, y)
+        table = js.leave_two_out(js.Ridge(), X, y, dtype=X.dtype)
     touches = (np.arange(N) == 3)[:, None] | (np.arange(N) == 3)
     np.testing.assert_array_equal(np.isnan(table), touches)
     with pytest.warns(RuntimeWarning, match="row 3"):
-        assert np.flatnonzero(np.isnan(js.leave_one_out(js.Ridge(), X, y))).tolist() == [3]
-    clipped = js.stability(js.Ridge(), X, y, loss=CLIPPED[0])
+        assert np.flatnonzero(np.isnan(js.leave_one_out(js.Ridge(), X, y, dtype=X.dtype))).tolist() == [3]
+    clipped = js.stability(js.Ridge(), X, y, loss=CLIPPED[0], dtype=X.dtype)
     assert [(each.name, each.rows) for each in clipped.findings if each.fails] == [("precision", (3,))]
-    assert js.stability(js.Ridge(), *outlying(1e8), loss=L.Squared()).ok
-    assert js.stability(js.Ridge(), *outlying(300), loss=CLIPPED[0]).ok
+    assert js.stability(js.Ridge(), *outlying(1e8), loss=L.Squared(), dtype=X.dtype).ok
+    assert js.stability(js.Ridge(), *outlying(300), loss=CLIPPED[0], dtype=X.dtype).ok
 
 
 @pytest.mark.slow
 def test_an_outlier_is_flagged_in_every_workflow():
     (X, y), ridge, loss = outlying(1e12), js.Ridge(), CLIPPED[0]
-    assert not js.stability(ridge, X, y, loss=loss, groups=np.arange(N) // 2).ok
-    assert not js.stability_curves(ridge, X, y, loss=loss).ok
-    assert not js.compare(ridge, js.Ridge(2.0), X, y, loss=loss).ok
-    assert not js.select(ridge, X, y, loss=loss, grid={"alpha": [1, 2]}).ok
+    assert not js.stability(ridge, X, y, loss=loss, groups=np.arange(N) // 2, dtype=X.dtype).ok
+    assert not js.stability_curves(ridge, X, y, loss=loss, dtype=X.dtype).ok
+    assert not js.compare(ridge, js.Ridge(2.0), X, y, loss=loss, dtype=X.dtype).ok
+    assert not js.select(ridge, X, y, loss=loss, grid={"alpha": [1, 2]}, dtype=X.dtype).ok
     assert not jax.jit(lambda y: js.assess(ridge, X, y, loss=loss).ok)(y)
     assert np.isnan(jax.jit(lambda y: js.leave_one_out(ridge, X, y))(y)[3])
 
@@ -247,7 +247,9 @@ def test_a_wide_fit_keeps_a_large_columns_small_coefficient():
     X, y = sample("values", "plain", 0, 30)
     X[:, 0] *= 3e3
     expected = ridge_predictor(1.0)(X.astype(float), y.astype(float), X[::-1] * 2.0)
-    np.testing.assert_allclose(js.fit(js.Ridge(), X, y).predict(X[::-1] * 2), expected, atol=2e-3)
+    np.testing.assert_allclose(
+        js.fit(js.Ridge(), X, y, dtype=X.dtype).predict(X[::-1] * 2), expected, atol=2e-3
+    )
 
 
 def test_a_column_that_nearly_only_two_rows_use_is_right_or_flagged():
@@ -265,9 +267,9 @@ def test_a_refits_vanishing_mean_is_no_failure():
     rng = np.random.default_rng(2)
     X, y = rng.normal(size=(41, 3)), np.append(rng.poisson(3, 40) + 1, 1e4)
     X[[-1, 0, 1], 0] = 3, 6, -12
-    table = js.leave_two_out(without_fast_path(js.Poisson)(), X, y)
+    table = js.leave_two_out(without_fast_path(js.Poisson)(), X, y, dtype=X.dtype)
     assert np.min(table / np.diag(table)) < 1e-17
-    s = js.stability(js.Poisson(), X, y, loss=L.PoissonDeviance())
+    s = js.stability(js.Poisson(), X, y, loss=L.PoissonDeviance(), dtype=X.dtype)
     assert_moments_match(s, OF_COUNTS[0][1](table, y), rtol=1e-6)
 
 
@@ -334,5 +336,5 @@ def test_an_svm_on_binary_columns_has_one_estimate():
 
 def test_scores_that_are_all_near_a_tie_are_flagged():
     X, y = sample(2, "plain", 0, 3)
-    s = js.stability(js.RidgeClassifier(1e9, intercept=False), X, y, loss=L.ZeroOne())
+    s = js.stability(js.RidgeClassifier(1e9, intercept=False), X, y, loss=L.ZeroOne(), dtype=X.dtype)
     assert names(s, fails=True) == {"precision"}
