@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from narwhals.dependencies import is_pandas_like_dataframe, is_pandas_like_series
+from narwhals.dependencies import get_pandas, is_pandas_like_dataframe, is_pandas_like_series
 
 from jaxstab._core.wording import RowsError
 from jaxstab._data.arrays import is_list, is_pytree
@@ -30,6 +30,14 @@ def _counts_rows(index: Any) -> bool:
 def row_labels(**named: Any) -> Any:
     """The first index that says more than the positions do, or None."""
     return next((index for index in _indexes(named).values() if not _counts_rows(index)), None)
+
+
+def time_order(labels: Any) -> np.ndarray | None:
+    """The first row at each time, from early to late, if the rows' labels are times."""
+    pandas = get_pandas()
+    if not pandas or not isinstance(labels, pandas.DatetimeIndex | pandas.PeriodIndex):
+        return None
+    return np.unique(labels.asi8, return_index=True)[1].astype(np.int32)
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from jaxstab._data import checks
 from jaxstab._data.arrays import as_inputs, as_targets, column_names, is_pytree
 from jaxstab._data.duplicates import DUPLICATES, duplicate_flags
 from jaxstab._data.grouping import Grouping
-from jaxstab._data.index import naming_rows, require_aligned, row_labels
+from jaxstab._data.index import naming_rows, require_aligned, row_labels, time_order
 from jaxstab._data.labels import encode_groups, encode_labels, is_text
 from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
 from jaxstab._data.weights import (
@@ -54,6 +54,8 @@ class Problem(Module):
     metadata: Metadata = field(static=False, default_factory=dict)
     # Sampling weights that the fit is not to see.
     risk_weights: Array | None = None
+    # If the rows have a time index and no groups: one row for each time, in order.
+    time_order: Array | None = None
     # These are no fields, so that no stage is compiled for them. `labels` names each unit, or is None.
     labels: ClassVar[Any] = None
     schema: ClassVar[Schema]
@@ -254,7 +256,9 @@ def prepare(
             problem = _with_weights_and_offset(problem, weights, offset, fewest)
     if are_copies:
         problem = evolve(problem, flags=problem.flags.without((DUPLICATES,)))
-    return problem if problem.grouping is not None else evolve(problem, labels=labels)
+    if problem.grouping is not None:
+        return problem
+    return evolve(problem, labels=labels, time_order=time_order(labels))
 
 
 def _with_weights_and_offset(problem: Problem, weights: Weights | None, offset: Any, fewest: int) -> Problem:

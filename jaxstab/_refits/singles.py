@@ -26,6 +26,7 @@ from jaxstab._data.blur import without_harmless_blur
 from jaxstab._data.checks import per_group
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem
+from jaxstab._refits.dependence import dependence_flags
 from jaxstab._refits.driver import map_indices
 from jaxstab._refits.faults import SWAMPED, prediction_status
 from jaxstab._refits.held_out import HeldOut, Prepared
@@ -160,9 +161,8 @@ def leave_each_out(
     prepared = prepare_refits(problem, options, shared, _WorthOptimising(problem.units, request, 4))
     singles = _singles(prepared, options, _WorthOptimising(problem.units, request, 100)(prepared))
     require_class_scores(problem.learner, singles.prediction.shape[1:])
-    held_out = HeldOut(
-        prepared.refits, prepared.partition, prepared.flags, prepared.work, prepared.rounding, singles
-    )
+    flags = prepared.flags | dependence_flags(problem, singles.prediction)
+    held_out = HeldOut(prepared.refits, prepared.partition, flags, prepared.work, prepared.rounding, singles)
     if prepared.rounding is None or problem.learner.output != "value":
         return held_out
     return evolve(held_out, flags=held_out.flags | _swamped(problem, held_out, table))
