@@ -71,7 +71,7 @@ class Column(NamedTuple):
     @property
     def is_text(self) -> bool:
         if self.values.dtype == object:
-            return any(isinstance(value, str | bytes) for value in self.values.flat)
+            return any(isinstance(value, str | bytes) for value in self.values.ravel())
         return self.values.dtype.kind in "US"
 
     @property
@@ -97,9 +97,10 @@ class Column(NamedTuple):
             return values
         if self.is_text:
             refuse_numbers_as_text(values.ravel(), self.where)
-            what, odd = "text", next(each for each in values.flat if isinstance(each, str | bytes))
+            what = "text"
+            odd: Any = next(each for each in values.ravel() if isinstance(each, str | bytes))
         else:
-            odd = next((each for each in values.flat if not _is_real(each)), None)
+            odd = next((each for each in values.ravel() if not _is_real(each)), None)
             if odd is None:
                 return values.astype(float)
             what, remedy = f"{type(odd).__name__} values", TO_CONVERT

@@ -16,11 +16,11 @@ from jaxstab._data.text import refuse_numbers_as_text, refuse_respelled
 
 
 def _portable(label: Any) -> Any:
-    """A label in the form that it keeps in every precision of floats and every unit of time."""
+    """A label in the form that it keeps in every precision of floats and every unit of time: nanoseconds."""
     if isinstance(label, float | np.floating) and label % 1:
         return float(np.float32(label))
     if isinstance(label, datetime.date | np.datetime64) and not getattr(label, "tzinfo", None):
-        return 1000 * int(np.datetime64(label, "us").astype(np.int64))
+        return 1000 * int(np.array(label, "M8[us]").astype(np.int64))
     if isinstance(label, datetime.timedelta | np.timedelta64):
         return 1000 * int(np.timedelta64(label, "us").astype(np.int64))
     return label
@@ -101,7 +101,7 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
         if not column.order:
             return codes, tuple(seen)
         classes = tuple(seen[k] for k in np.argsort(codes_of(distinct, column.order)))
-    codes = codes_of(distinct, classes)[codes]
+    codes = np.asarray(codes_of(distinct, classes))[codes]
     if (codes < 0).any():
         label = values[codes.argmin()]
         message = f"y holds {label_text(label)} in {{rows}}, which is not among classes={classes}."

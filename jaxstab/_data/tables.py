@@ -66,7 +66,7 @@ class Schema(NamedTuple):
             tables, structure = jax.tree.flatten(data, is_list)
             for k, names in enumerate(self.names[: len(tables)]):
                 tables[k] = self._replace(names=names).select(tables[k], name)
-            return structure.unflatten(tables)
+            return jax.tree.unflatten(structure, tables)
         frame = as_narwhals(data)
         if isinstance(frame, nw.Series) and frame.dtype != nw.Array and len(self.names) > 1:
             raise ValueError(

@@ -16,7 +16,7 @@ from reference import TOY_X, TOY_Y
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import jaxstab as js
-from jaxstab._data.candidates import prepare_each
+from jaxstab._data.candidates import choose_columns
 from jaxstab._data.problem import prepare
 
 FILES = pathlib.Path(__file__).parent / "files"
@@ -251,6 +251,26 @@ def test_a_stated_order_is_the_order_of_the_classes():
         assert prepare(js.Logistic(), TOY_X, y).learner.classes == ("high", "low")
 
 
+def test_the_last_of_a_stated_order_is_the_positive_class():
+    y = pd.Categorical(["low", "low", "high", "low", "low", "high", "low"], ["low", "high"], ordered=True)
+    report = js.evaluate(js.RidgeClassifier(1e3), np.arange(7), y, metrics=["sensitivity", "specificity"])
+    assert (report["sensitivity"].estimate, report["specificity"].estimate) == (0, 1)
+
+
+def test_the_bridge_probes_a_host_learner_with_frames_of_its_own_kind():
+    rows = np.random.default_rng(0).uniform(-1, 1, size=(2, 40))
+    options = {"loss": js.losses.Absolute(clip=1), "premises": js.bounds.Premises(x_range=(-1, 1)), "key": 0}
+    learner, y = js.from_sklearn(LinearRegression()), np.sin(rows[0])
+    tables = [
+        rows.T,
+        pd.DataFrame(rows.T),
+        *(frame({"a": rows[0], "b": rows[1]}) for frame in FRAMES.values()),
+    ]
+    uppers = [js.certify(learner, X, y, method="bridge", **options).upper for X in tables]
+    np.testing.assert_allclose(uppers, uppers[0], rtol=1e-9)
+    assert uppers[0] < 1
+
+
 def test_a_name_for_a_column_and_a_series_for_a_row_are_told_what_to_write():
     frame = pd.DataFrame({**COLUMNS, "mpg": PLANE})
     with pytest.raises(ValueError, match=r"y=frame\['mpg'\].*frame\.drop\(columns='mpg'\)"):
@@ -269,6 +289,6 @@ def test_frequency_weights_and_chosen_columns_keep_a_frames_types(library):
     X, y = load(library, "visits")
     copies = prepare(PIPELINE, X, y, weights=js.Weights([2] * 14, "frequency")).X
     np.testing.assert_array_equal(copies.codes[::2], read(X).codes)
-    chosen = prepare_each([PIPELINE], X, y, None, [["region", "bmi"]])[0].X
+    chosen = read(choose_columns(X, ["region", "bmi"]))
     np.testing.assert_array_equal(chosen.codes, read(X).codes)
     assert chosen.numbers.shape == (14, 1) and chosen.numbers[0, 0] == 19.02

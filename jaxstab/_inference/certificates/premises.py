@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab import losses
@@ -12,7 +13,7 @@ from jaxstab._core.numerics import namespace, safe_divide
 from jaxstab._core.pytree import Array, Module, PyTree
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.wording import RowsError
-from jaxstab._data.arrays import as_inputs, column_names
+from jaxstab._data.arrays import as_inputs, as_narwhals
 from jaxstab._data.checks import per_group
 from jaxstab._data.problem import Problem
 from jaxstab._results import text
@@ -90,8 +91,10 @@ def as_given(rows: Array, X: PyTree) -> PyTree:
     """A matrix in the form of X, which for a learner on the host may be a frame."""
     if not isinstance(X, HostData):
         return rows
-    names = column_names(X.table)
-    return HostData(type(X.table)(dict(zip(names, rows.T, strict=True))) if names else rows)
+    if not isinstance(frame := as_narwhals(X.table), nw.DataFrame):
+        return HostData(rows)
+    columns = dict(zip(frame.columns, np.asarray(rows).T, strict=True))
+    return HostData(nw.from_dict(columns, backend=frame.implementation).to_native())
 
 
 def box_of(premises: Premises, table: Array, names: list[Any] | None) -> Box:
