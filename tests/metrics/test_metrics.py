@@ -288,13 +288,15 @@ def test_scores_in_small_units_do_not_tie(learner):
         assert not found.findings
 
 
-def test_a_ranking_that_rounding_decides_fails():
+def test_a_ranking_that_rounding_decides_fails_or_runs_again():
     def auc(unit):
         return js.evaluate(LEARNER, unit * SCORE, ILL, metrics=["auc"], dtype=np.float32)["auc"]
 
     close(auc(1).estimate, 251 / 336)
     for unit in (3e-4, 1e-6):
         assert [finding.name for finding in auc(unit).findings if finding.fails] == ["precision"]
+        again = js.evaluate(LEARNER, np.float32(unit * SCORE), ILL, metrics=["auc"])
+        close(again["auc"].estimate, 251 / 336)
 
 
 def test_a_ranking_of_groups_says_what_it_pairs():
