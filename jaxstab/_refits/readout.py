@@ -164,7 +164,7 @@ class _Counting(Accumulator):
     def tilings(self, candidates: Candidates, plan: Pairs, options: Options) -> list[Tiling]:
         (tiling,) = super().tilings(candidates, plan, options)
         if self.references:
-            size = min(each.work.pair_tile for each in (candidates, *self.references))
+            size = min(candidates.work.pair_tile, *(each.work.pair_tile for each in self.references))
             tiling = planned(plan, options.tile or size)
         if options.tile is not None:
             return [tiling]
@@ -180,7 +180,8 @@ class _Counting(Accumulator):
         return Tally._make(zeros(shape, candidates.losses.dtype) for shape in self.shapes(candidates.n))
 
     def add(self, carry: Tally, candidates: Candidates, tile: Tile) -> Tally:
-        points = [each.points for each in self.references] or [None] * len(self.panel.families)
+        points: list[Points | None] = [each.points for each in self.references]
+        points = points or [None] * len(self.panel.families)
         members = zip(self.panel.families, self.panel.readers, self.panel.held, points, strict=True)
         parts = [_read(*member, tile) for member in members]
         if self.which is not None:
