@@ -68,7 +68,7 @@ MARKUP = "<u>p|q</u> $^$"
 
 @pytest.fixture(scope="module")
 def report():
-    own = js.metrics.OfMeans(lambda p, y: (p[0],), lambda p: p, name=MARKUP)
+    own = js.metrics.OfMeans(lambda p, y: (p.clip(-1, 1),), lambda p: p, name=MARKUP)
     labels = np.where(Y > 0, f"_{MARKUP}", "0")
     return js.evaluate(js.KNNClassifier(3), X, labels, metrics=[own, "roc_auc", "brier_score"])
 
