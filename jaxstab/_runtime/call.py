@@ -13,8 +13,8 @@ class Call(contextlib.ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        # Those of the user's code, by the program that asked for them.
-        self.traces: dict[Any, Any] = {}
+        # What has been learnt of the user's code.
+        self.memo: dict[Any, Any] = {}
         self.problems: Sequence[Any] = ()
         # Those of a result that is a bare array, and so cannot hold them.
         self.findings: tuple[Finding, ...] = ()
@@ -37,5 +37,5 @@ def current_call() -> Call:
 def new_call() -> Iterator[Call]:
     with Call() as call:
         call.callback(_current.reset, _current.set(call))
-        call.callback(call.traces.clear)
+        call.callback(call.memo.clear)
         yield call

@@ -6,7 +6,7 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.extend.core
@@ -19,7 +19,7 @@ from jaxstab._runtime.cost import jaxpr_cost
 from jaxstab._runtime.device import Device, require_unforked
 from jaxstab._runtime.jaxprs import fingerprint, in_small_batches, with_own_constants
 from jaxstab._runtime.precision import on_host, to_host
-from jaxstab._runtime.user_code import snapshot, user_code
+from jaxstab._runtime.user_code import Snapshot, user_code
 
 _T = TypeVar("_T")
 
@@ -169,11 +169,12 @@ def _fitting(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptio
     return BRISK if entries <= _BRISK_ENTRIES else options
 
 
-class _Traces(NamedTuple):
-    """A stage under one state of the user's variables, and the program for each of its traces."""
+@jax.tree_util.register_static
+class _Settings:
+    """Stands for one state of the settings that a trace depends on. JAX tells them apart only in `jit`."""
 
-    jitted: Any
-    programs: dict[Any, Any]
+
+_settings = jax.jit(lambda: _Settings())
 
 
 class _Retraced:
@@ -184,36 +185,41 @@ class _Retraced:
 
     def __init__(self, stage: staged, code: tuple[Any, ...], runs: Runs, options: CompilerOptions) -> None:
         self._stage, self._code, self._runs, self._options = stage, code, runs, options
-        self._lasting: tuple[Any, _Traces] | None = None
+        # The variables as they last were, and the programs that were traced with them.
+        self._latest: tuple[Snapshot | None, dict[Any, Any]] = (None, {})
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.resolved(args, keywords)(*args, **keywords)
 
-    def _traces(self) -> _Traces:
-        """Those of the variables as they are now. If one of them is mutable, they end with the call."""
-        of_call = current_call().traces
-        if self not in of_call:
-            now, lasting = snapshot(self._code), self._lasting
-            if now is None or lasting is None or list(map(id, lasting[0])) != list(map(id, now)):
-                lasting = (now, _Traces(self._stage._jit(self._stage._copy()), {}))
-                self._lasting = None if now is None else lasting
-            of_call[self] = lasting[1]
-        return of_call[self]
+    def _programs(self) -> dict[Any, Any]:
+        """Those for the variables as they are now. If changes cannot be seen, they last for one call."""
+        memo, names = current_call().memo, tuple(map(id, self._code))
+        if names not in memo:
+            memo[names] = Snapshot(self._code)
+        if memo[names].key is None:
+            return memo.setdefault(self, {})
+        latest = self._latest
+        if latest[0] is None or latest[0].key != memo[names].key:
+            latest = self._latest = (memo[names], {})
+        return latest[1]
 
     def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
         """The program for the variables as they are now."""
-        jitted, programs = self._traces()
+        stage = self._stage
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return jitted
-        traced = jitted.trace(*args, **keywords)
-        leaves = self._stage._leaves(args, keywords)
-        if len(traced.jaxpr.in_avals) > len(leaves):  # the code closes over a tracer
-            return jitted
-        if traced.jaxpr not in programs:
-            programs[traced.jaxpr] = self._shared(traced)
-        flat = programs[traced.jaxpr]
+            return stage._function
+        programs, leaves = self._programs(), stage._leaves(args, keywords)
+        with jax.core.eval_context():
+            key = (_settings(), *map(jax.typeof, leaves))
+        if key not in programs:
+            jitted = stage._jit(stage._copy())
+            traced = jitted.trace(*args, **keywords)
+            if len(traced.jaxpr.in_avals) > len(leaves):  # the code closes over a tracer
+                return jitted
+            programs[key] = self._shared(traced), traced.out_tree
+        flat, structure = programs[key]
         flat = executable(flat, *leaves) if compiled else flat
-        return lambda *args, **keywords: traced.out_tree.unflatten(flat(*self._stage._leaves(args, keywords)))
+        return lambda *args, **keywords: structure.unflatten(flat(*stage._leaves(args, keywords)))
 
     def _shared(self, traced: Any) -> Any:
         options = self._options and _fitting(self._options, traced, self._runs)

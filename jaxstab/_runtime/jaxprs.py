@@ -19,7 +19,8 @@ _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
 _UNSPLIT_WORK = LAPACK_BATCH_WORK / 10
 
 
-def _of_constant(value: Any) -> Hashable:
+def digest(value: Any) -> Hashable:
+    """A key for the contents of an array."""
     if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         value = jax.random.key_data(value)
     array = np.asarray(value)
@@ -31,7 +32,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return atom.aval, _of_constant(atom.val)
+            return atom.aval, digest(atom.val)
         return atom.aval, numbers.setdefault(atom, len(numbers))
 
     steps: list[Hashable] = [tuple(map(name, (*jaxpr.constvars, *jaxpr.invars)))]
@@ -48,7 +49,7 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
 def fingerprint(value: Any) -> Hashable:
     """A key that two jaxprs share only if they compute the same, from the same constants."""
     if isinstance(value, ClosedJaxpr):
-        return _of_jaxpr(value.jaxpr), tuple(map(_of_constant, value.consts))
+        return _of_jaxpr(value.jaxpr), tuple(map(digest, value.consts))
     if isinstance(value, Jaxpr):
         return _of_jaxpr(value)
     if isinstance(value, tuple):

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 
 from jaxstab._core.pytree import Module, is_built_in
+from jaxstab._runtime.jaxprs import digest
 
-# Their functions depend on nothing but arguments and closures. NumPy's may read a file or a random state.
-_PURE_PACKAGES = ("jaxstab", "jax", "jaxlib", "optax", "math", "builtins")
+# Their functions depend on nothing but arguments and closures.
+_PURE_PACKAGES = ("jaxstab", "jax", "jaxlib", "optax", "numpy", "math", "builtins")
 _IMMUTABLE = (int, float, complex, str, bytes, range, types.NoneType, np.number, np.bool_, np.dtype)
-_IMPURE_BUILTINS = ("open", "globals", "eval")
+# Those of their functions that do read something else.
+_IMPURE_NAMES = frozenset({"open", "globals", "eval", "load", "loadtxt", "genfromtxt", "fromfile"})
 
 
 def _is_pure(module_name: Any) -> bool:
@@ -47,8 +49,7 @@ def user_code(structure: Any, static: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @functools.lru_cache(maxsize=512)
 def _outer_names(code: types.CodeType) -> tuple[tuple[str, str], ...]:
-    steps = dis.get_instructions(code)
-    own = [(step.opname, step.argval) for step in steps if step.opname in ("LOAD_GLOBAL", "IMPORT_NAME")]
+    own = [(step.opname, step.argval) for step in dis.get_instructions(code) if step.opcode in dis.hasname]
     inner = [
         name for each in code.co_consts if isinstance(each, types.CodeType) for name in _outer_names(each)
     ]
@@ -64,9 +65,9 @@ def _read_by(function: types.FunctionType) -> Iterator[Any]:
     for operation, name in _outer_names(function.__code__):
         if operation == "IMPORT_NAME":
             yield sys.modules.get(name)
-        elif name in _IMPURE_BUILTINS:
+        elif name in _IMPURE_NAMES:
             yield object()
-        else:
+        elif operation == "LOAD_GLOBAL":
             yield function.__globals__.get(name)
 
 
@@ -79,13 +80,17 @@ def _members(cls: type) -> Iterator[Any]:
 
 
 def _parts(value: Any) -> tuple[Any, ...] | None:
-    """What `value` depends on, or None if it can change from within, as an array or a dict can."""
+    """What `value` depends on, or None if that cannot be listed."""
     if isinstance(value, (*_IMMUTABLE, types.CodeType)):
         return ()
     if isinstance(value, jax.Array):
         return None if isinstance(value, jax.core.Tracer) else ()
     if isinstance(value, tuple | frozenset):
         return (type(value), *value)
+    if type(value) is list:
+        return (list, *value)
+    if type(value) is dict:
+        return (dict, *value, *value.values())
     if isinstance(value, Module):
         return (type(value), *vars(value).values())
     if isinstance(value, types.FunctionType):
@@ -107,13 +112,24 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
     return () if callable(value) and _is_pure(getattr(value, "__module__", None)) else None
 
 
-def snapshot(code: tuple[Any, ...]) -> list[Any] | None:
-    """All that `code` can reach by name, or None if some is mutable. The same objects give the same trace."""
-    values, seen = list(code), set()
-    for value in values:  # which grows
-        if id(value) not in seen:
-            seen.add(id(value))
-            if (parts := _parts(value)) is None:
+class Snapshot:
+    """All that some code can reach by name. While `key` is the same, and not None, so is the code's trace."""
+
+    def __init__(self, code: tuple[Any, ...]) -> None:
+        # These are held, so that no other object takes one's id.
+        self._values = list(code)
+        self.key = self._contents()
+
+    def _contents(self) -> dict[int, Any] | None:
+        contents: dict[int, Any] = {}
+        for value in self._values:  # which grows
+            if id(value) in contents:
+                continue
+            if type(value) is np.ndarray and not value.dtype.hasobject:
+                contents[id(value)] = digest(value)
+            elif (parts := _parts(value)) is None:
                 return None
-            values += parts
-    return values
+            else:
+                contents[id(value)] = tuple(map(id, parts))
+                self._values += parts
+        return contents

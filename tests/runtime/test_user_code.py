@@ -72,7 +72,7 @@ def applied(loss, x):
 def holders():
     """Pairs of a function that reads 1 from outside, and of one that changes that to 2."""
     table, box, module = {"k": 1.0}, types.SimpleNamespace(k=1.0), types.ModuleType("settings")
-    narrow, wide = np.ones(2, np.float32), np.ones(2)
+    narrow, wide, items = np.ones(2, np.float32), np.ones(2), [1.0]
     module.k = 1.0
 
     class Own(js.Loss):
@@ -85,6 +85,7 @@ def holders():
     attribute.k = 1.0
     return {
         "dict": (js.Loss(lambda p, y: table["k"] * p), lambda: table.update(k=2.0)),
+        "list": (js.Loss(lambda p, y: items[-1] * p), lambda: items.append(2.0)),
         "object": (js.Loss(lambda p, y: box.k * p), lambda: setattr(box, "k", 2.0)),
         "module": (js.Loss(lambda p, y: module.k * p), lambda: setattr(module, "k", 2.0)),
         "attribute": (js.Loss(attribute), lambda: setattr(attribute, "k", 2.0)),
@@ -137,8 +138,14 @@ def test_a_threads_program_is_todays(monkeypatch):
 
 
 def test_code_that_reads_nothing_new_is_not_traced_again(monkeypatch):
+    costs = {"under": np.ones(2)}
+
+    def with_numpy(prediction, y):
+        return np.pi * costs["under"][0] * (prediction - y) ** 2
+
     def calls():
         js.assess(js.Ridge(), X, Y, loss=scaled)
+        js.leave_one_out(js.Ridge(), X, Y, loss=with_numpy)
         js.leave_two_out(ScaledMean(), X, Y, tile=64)
 
     calls()
