@@ -95,38 +95,34 @@ class _Sample:
         single = len(members) == 1
         zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and single and first.grouping is None
         plan = plan_for(self.method, first.units, self.side, zero_one)
-        with first.computing():
-            delta = cast(delta, self.dtype)
-            request = Request(
-                plan, self.order, self.premises, MOMENTS_SHARE * delta / len(members), self.options
-            )
-            found = [gather(self.problems[k], self.classes_stated[k], request) for k in members]
-            distances = tuple(each.distances for each in found if each.distances is not None)
-            conclusion = to_host(conclude(tuple(each.losses for each in found), distances, delta, plan))
-            flags = to_host(found[0].flags if single else found[0].flags | found[1].flags)
-            loss_range = (low, high) if single else (low - high, high - low)
-            interval = _interval(plan.method, conclusion, loss_range, delta, self.side, flags)
-            basis = Basis.of([self.problems[k].learner for k in members], self.loss, first.draw)
-            interval = evolve(interval, _basis=basis.resting_on(in_words(self.loss, self.premises)))
-            models = [
-                _model(self.problems[k], each, conclusion.weights)
-                for k, each in zip(members, found, strict=True)
-            ]
-            certificate = Certificate(
-                interval,
-                models[0] if single else tuple(models),
-                self.order.rows[: self.order.row_count(plan.sizes[-1])],
-                unless_failed(flags.ok, conclusion.holdout_width * (loss_range[1] - loss_range[0]), np.nan),
-                plan.method,
-                first.units,
-                plan.sizes[-plan.covered :],
-                first.unit,
-                tuple(text.describe(self.problems[k].learner) for k in members),
-                text.describe(self.loss),
-                storable(self.key),
-                _flags=interval._flags,
-            )
-            return first.named(to_host(certificate), *(self.problems[k] for k in members[1:]))
+        delta = cast(delta, self.dtype)
+        request = Request(plan, self.order, self.premises, MOMENTS_SHARE * delta / len(members), self.options)
+        found = [gather(self.problems[k], self.classes_stated[k], request) for k in members]
+        distances = tuple(each.distances for each in found if each.distances is not None)
+        conclusion = to_host(conclude(tuple(each.losses for each in found), distances, delta, plan))
+        flags = to_host(found[0].flags if single else found[0].flags | found[1].flags)
+        loss_range = (low, high) if single else (low - high, high - low)
+        interval = _interval(plan.method, conclusion, loss_range, delta, self.side, flags)
+        basis = Basis.of([self.problems[k].learner for k in members], self.loss, first.draw)
+        interval = evolve(interval, _basis=basis.resting_on(in_words(self.loss, self.premises)))
+        models = [
+            _model(self.problems[k], each, conclusion.weights) for k, each in zip(members, found, strict=True)
+        ]
+        certificate = Certificate(
+            interval,
+            models[0] if single else tuple(models),
+            self.order.rows[: self.order.row_count(plan.sizes[-1])],
+            unless_failed(flags.ok, conclusion.holdout_width * (loss_range[1] - loss_range[0]), np.nan),
+            plan.method,
+            first.units,
+            plan.sizes[-plan.covered :],
+            first.unit,
+            tuple(text.describe(self.problems[k].learner) for k in members),
+            text.describe(self.loss),
+            storable(self.key),
+            _flags=interval._flags,
+        )
+        return first.named(to_host(certificate), *(self.problems[k] for k in members[1:]))
 
 
 def _interval(

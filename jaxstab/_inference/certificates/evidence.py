@@ -130,7 +130,7 @@ def _fit_by_layout(
 
 
 def gather(problem: Problem, classes_stated: bool, request: Request) -> Evidence:
-    """Run the plan's fits. Call it inside `problem.computing()`."""
+    """Run the plan's fits."""
     (plan, order, premises, failure, options), loss = request, known(problem.loss)
     if isinstance(problem.learner, HostLearner):
         problem = evolve(problem, learner=problem.learner.for_loss(loss))

@@ -112,7 +112,6 @@ def _of_table(panel: Panel, band: Band, tally: Tally, kind: str, shared: dict[st
 def measure_metrics(
     entrants: Sequence[Entrant], units: Shares, y: PyTree, pairs: Any, key: Any, options: Options
 ) -> Measured:
-    """Call it inside `problem.computing()`."""
     needs, firsts = entrants[0].needs, _distinct(entrants[0].needs)
     counted = [k for k in sorted(set(firsts)) if isinstance(needs[k], Statistic)]
     kinds = {need for need in needs if isinstance(need, str)}
