@@ -37,6 +37,7 @@ nav:
   - Start from your question: index.md
   - How good is my model?:
       - intervals.md
+      - folds.md
       - metrics.md
       - prediction.md
       - weights.md

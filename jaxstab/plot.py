@@ -204,6 +204,7 @@ def curves(result: Any, *, ax: Any = None) -> Any:
 def influence(result: Any, *, top: int = 5, ax: Any = None) -> Any:
     """Each row's influence against its held-out loss. The `top` are named, by their labels in a diagnosis."""
     s = getattr(result, "stability", result)
+    s._require_rows("This plot")
     ax = _axes(ax, s)
     labels = (
         dict(zip(result.rows["position"], result.rows.index, strict=True))

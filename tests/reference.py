@@ -135,3 +135,38 @@ def run_script(script):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def fold_table(predict, X, y, folds):
+    """Entry [a, r]: the prediction on row r without its own fold and fold a, from `predict(X, y, at)`."""
+    table = np.empty((folds.max() + 1, len(X), *np.shape(predict(X, y, X[:1]))[1:]))
+    for a, b in itertools.combinations_with_replacement(range(len(table)), 2):
+        kept = (folds != a) & (folds != b)
+        table[a, folds == b] = predict(X[kept], y[kept], X[folds == b])
+        table[b, folds == a] = predict(X[kept], y[kept], X[folds == a])
+    return table
+
+
+def variance_between_folds(D):
+    """What folds add to the squared standard error, from the change D[a, b] on fold b without fold a."""
+    count = len(D)
+    off = ~np.eye(count, dtype=bool)
+    slope = D[off].mean()
+    covariance = ((D - slope) * (D.T - slope))[off].mean()
+    influences = D.sum(axis=1) / (count - 1)
+    return max(covariance, 0) + influences.var(ddof=1) / 2 + (slope * (count - 2) / count) ** 2 / 2
+
+
+def estimate_by_folds(losses, folds, weights=None, groups=None):
+    """The estimate and its standard error, from a `fold_table` of losses."""
+    count, n = losses.shape
+    weights = np.ones(n) if weights is None else weights
+    groups = np.arange(n) if groups is None else groups
+    own = losses[folds, np.arange(n)]
+    shares = weights / np.bincount(groups, weights > 0).clip(1)[groups]
+    shares /= shares.sum()
+    units = np.count_nonzero(np.bincount(groups, shares))
+    estimate = shares @ own
+    usual = np.sum(np.bincount(groups, shares * (own - estimate)) ** 2) * units / (units - 1)
+    D = np.array([count * np.bincount(folds, shares * (line - own)) for line in losses])
+    return estimate, np.sqrt(usual + variance_between_folds(D))

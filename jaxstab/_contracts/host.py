@@ -3,7 +3,7 @@
 import functools
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import jax
@@ -25,10 +25,11 @@ from jaxstab._contracts.metadata import Metadata, WithOffset
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.pytree import Array, PyTree, row_count, take
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.precision import HostData
 
 # Declared so dear that pairs="auto" takes its smallest sample.
-_PAIR_FLOPS = 1e12
+HOST_FLOPS = 1e12
 _TILE = 256
 
 
@@ -46,6 +47,11 @@ class HostLearner(Learner):
     bad_fit: ClassVar[Kind] = Kind(
         "not-converged", "The fit to all rows did not converge, or failed", "Look at it with js.fit."
     )
+
+    @property
+    def fits_inside(self) -> int:
+        """Optional: how many fits one `fit` makes, as a search does. `folds="auto"` counts them."""
+        return 1
 
     def read_table(self, X: Any) -> Any:
         """The user's X in the form that the other methods want."""
@@ -86,17 +92,17 @@ class HostLearner(Learner):
         """Optional: the learner for a y of this form, as the user passed it."""
         return self
 
-    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> list:
-        """`refit(tasks)`, which may be split among processes. One fit a row takes about `pass_seconds`."""
-        return refit(tasks)
+    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> Iterable:
+        """The results of `refit(tasks)` as they come. Their whole pass takes about `pass_seconds`."""
+        return (result for task in tasks for result in refit([task]))
 
     def refits(self, X: HostData, y: PyTree, **metadata: Any) -> Refits:
         started, rows = time.perf_counter(), np.arange(X.shape[0])
         # On copies, as for every refit: a fit that works in place would change the rows for all the others.
         model, predict = _fit_kept(self, X.table, y, metadata, rows, rows)
-        pass_seconds = (time.perf_counter() - started) * X.shape[0]
+        fit_seconds = time.perf_counter() - started
         outputs = np.asarray(predict(), float_dtype(y))
-        return _HostRefits(self, X, y, outputs, bool(self.fit_status(model) == 0), pass_seconds)
+        return _HostRefits(self, X, y, outputs, bool(self.fit_status(model) == 0), fit_seconds)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -157,7 +163,7 @@ class _HostRefits(Refits):
     learner: HostLearner
     outputs: Array
     full_fit_is_good: bool
-    pass_seconds: float
+    fit_seconds: float
 
     def _run(self, removed: Array, at: Array, points: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Row t of `removed` (padded with n) is left out to predict on row t of `at`, then at `points`."""
@@ -169,7 +175,12 @@ class _HostRefits(Refits):
         tasks = [(removed[t][removed[t] < n], at[t]) for t in first]
         y = jax.tree.map(np.asarray, self.y)
         refit = functools.partial(_refit_each, self.learner, self.X.table, y, self._metadata, n, points)
-        results, status = zip(*self.learner.map_refits(refit, tasks, self.pass_seconds), strict=True)
+        pass_seconds = self.fit_seconds * max(len(tasks), n // removed.shape[1])
+        found = []
+        for result in self.learner.map_refits(refit, tasks, pass_seconds):
+            found.append(result)
+            current_call().progress.count_fit(HOST_FLOPS)
+        results, status = zip(*found, strict=True)
         if errors := [result for result in results if isinstance(result, str)]:
             message = f"A refit raised {errors[0]} (in {self.learner.printed_name})"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -202,8 +213,8 @@ class _HostRefits(Refits):
     def fitted(self) -> Array:
         return self.outputs
 
-    def cost(self, width: int) -> Work:
-        return Work(_TILE, _TILE, _PAIR_FLOPS)
+    def refit_cost(self, width: int) -> Work:
+        return Work(_TILE, _TILE, HOST_FLOPS)
 
     def preparation_flags(self) -> Flags:
         return Flags().add(self.learner.bad_fit, not self.full_fit_is_good)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,15 +10,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.metadata import Metadata, WithOffset, accepted, less_groups, serves, with_offset
+from jaxstab._contracts.metadata import (
+    Metadata,
+    WithOffset,
+    accepted,
+    groups_kept,
+    less_groups,
+    serves,
+    with_offset,
+)
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._contracts.table import Intake, Layout
+from jaxstab._core.batching import map_where
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import namespace
 from jaxstab._core.parameters import with_values
 from jaxstab._core.pytree import (
     Array,
     Module,
+    Numeric,
     PyTree,
     Span,
     evolve,
@@ -318,25 +329,22 @@ class Refits(Module):
         return row_count(self.X)
 
     @property
-    def inputs(self) -> PyTree:
+    def predict_inputs(self) -> PyTree:
         """All rows as `predict` gets them: X, or `(X, offset)` if there is an offset."""
         return with_offset(self.X, self._metadata)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         """The fits without each set of rows: their predictions on those rows, and at new points if given."""
         new = None if at is None else at.rows
-        refits = [functools.partial(self._refit, size, removed.groups, new) for size in removed.sizes]
-        if len(refits) == 1:
-            predictions, status = jax.vmap(refits[0])(removed.rows)
-        elif self._refits_by_weights:
-            models = jax.vmap(functools.partial(self._fit_weighted, removed.groups))(removed.kept)
+        groups = removed.groups if "groups" in self._metadata else removed.groups[:1]
+        shapes = list(itertools.product(removed.sizes, groups))
+        if len(shapes) == 1:
+            predictions, status = jax.vmap(functools.partial(self._refit, *shapes[0], new))(removed.rows)
+        elif refits_by_weights(self.learner, self._metadata):
+            models = jax.vmap(functools.partial(self._fit_weighted, groups[0]))(removed.kept)
             return self.predictions_of(models, removed, at)
         else:
-            # Each size is a shape of its own. Under vmap a switch would run them all.
-            branches = jnp.searchsorted(jnp.asarray(removed.sizes), removed.is_row.sum(axis=1))
-            predictions, status = jax.lax.map(
-                lambda each: jax.lax.switch(each[0], refits, each[1]), (branches, removed.rows)
-            )
+            predictions, status = self._refit_by_shape(shapes, new, removed)
         held_out, after = jnp.split(predictions, [removed.width], axis=1)
         return Predicted(held_out, status, None if at is None else after)
 
@@ -344,13 +352,13 @@ class Refits(Module):
         """The answer to `without`, from a stack of what `fit` would return for each set."""
 
         def predicted(model: PyTree, rows: Array) -> Predicted:
-            held_out = predict_rows(self.learner, model, take(self.inputs, rows))
+            held_out = predict_rows(self.learner, model, take(self.predict_inputs, rows))
             after = None if at is None else predict_rows(self.learner, model, at.rows)
             return Predicted(held_out, self.learner.fit_status(model), after)
 
         return jax.vmap(predicted)(models, removed.indices)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         """How many refits to run at once, and what one costs, by which `pairs="auto"` decides.
 
         `width` is 1 for `without_one` and `without_two`, and otherwise that of the sets of `without`. The
@@ -362,7 +370,7 @@ class Refits(Module):
 
         kept = rows(self.n - 2, (self.X, self.y))
         metadata = rows(self.n - 2, self._metadata)
-        cost = cost_of(fit_and_predict, self.learner, *kept, rows(2, self.inputs), metadata)
+        cost = cost_of(fit_and_predict, self.learner, *kept, rows(2, self.predict_inputs), metadata)
         copied = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept))
         cost = cost._replace(flops=cost.flops + copied, bytes=cost.bytes + copied)
         return Work(batch_size(cost), batch_size(cost), cost.flops, options=self.learner.compiler_options)
@@ -392,7 +400,7 @@ class Refits(Module):
 
         Override it only if `singles` holds what they need.
         """
-        points = self.read_points(take(self.inputs, rows), (1,))
+        points = self.read_points(take(self.predict_inputs, rows), (1,))
 
         def predictions(i: Array) -> Array:
             return Predicted(*self.without(RowSets.of(i[None, None], self.n), points)).at(points)[0]
@@ -410,7 +418,7 @@ class Refits(Module):
 
     def fitted(self) -> Array:
         """The predictions on all rows of the fit to all rows."""
-        return fit_and_predict(self.learner, self.X, self.y, self.inputs, self._metadata)[0]
+        return fit_and_predict(self.learner, self.X, self.y, self.predict_inputs, self._metadata)[0]
 
     def rounding(self) -> Array | None:
         """A fast path's rounding: of a classifier's scores, or else as a share of the largest target."""
@@ -429,26 +437,48 @@ class Refits(Module):
         X, y, metadata = jax.tree.map(
             lambda leaf: jnp.asarray(leaf).at[kept].get(mode="promise_in_bounds"), (self.X, self.y, metadata)
         )
-        at = take(self.inputs, removed % self.n if size < len(removed) else removed)
+        at = take(self.predict_inputs, removed % self.n if size < len(removed) else removed)
         if new is not None:
             at = jax.tree.map(lambda *both: jnp.concatenate(both), at, new)
         return fit_and_predict(self.learner, X, y, at, metadata)
 
-    @property
-    def _keywords_beside_weights(self) -> Metadata:
-        return {name: value for name, value in self._metadata.items() if name not in ("weights", "rows")}
+    def _refit_by_shape(self, shapes: list[tuple[int, int]], new: PyTree, removed: RowSets) -> PyTree:
+        """`_refit` of each set, under one vmap for each number of rows and of groups that it may hold."""
 
-    @property
-    def _refits_by_weights(self) -> bool:
-        method, keywords = self.learner.fit_weighted, self._keywords_beside_weights
-        if "groups" in keywords and "groups" not in inspect.signature(method).parameters:
-            return False
-        return self.learner.has_fit_weighted and serves(method, keywords)
+        def refit(shape: tuple[int, int], positions: Array) -> PyTree:
+            # The filling repeats a set of this shape.
+            positions = jnp.where(positions < len(removed.rows), positions, positions[0])
+            return jax.vmap(functools.partial(self._refit, *shape, new))(removed.rows[positions])
+
+        sizes = removed.is_row.sum(axis=1)
+        counts: Numeric = shapes[0][1]
+        if (groups := self._metadata.get("groups")) is not None and len(removed.groups) > 1:
+            counts = groups.count - jax.vmap(groups_kept, (None, 0))(groups, removed.kept).sum(axis=1)
+        outline = jax.eval_shape(functools.partial(refit, shapes[0]), jnp.arange(len(sizes)))
+        found = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), outline)
+        # Each shape's last chunk is partly filling.
+        chunk = max(1, len(sizes) // (2 * len(shapes)))
+        for size, count in shapes:
+            belongs = (sizes == size) & (counts == count)
+            found = map_where(belongs, functools.partial(refit, (size, count)), found, chunk)
+        return found
 
     def _fit_weighted(self, groups: int, kept: Array) -> PyTree:
         weights = self._metadata.get("weights", jnp.ones(self.n, float_dtype(self.X, self.learner)))
-        keywords = less_groups(self._keywords_beside_weights, kept, groups)
+        keywords = less_groups(_beside_weights(self._metadata), kept, groups)
         return self.learner.fit_weighted(self.X, self.y, jnp.where(kept, weights, 0), **keywords)
+
+
+def _beside_weights(metadata: Metadata) -> Metadata:
+    return {name: value for name, value in metadata.items() if name not in ("weights", "rows")}
+
+
+def refits_by_weights(learner: Learner, metadata: Metadata) -> bool:
+    """Whether `fit_weighted` can stand for the fits that get this metadata."""
+    keywords = _beside_weights(metadata)
+    if "groups" in keywords and "groups" not in inspect.signature(learner.fit_weighted).parameters:
+        return False
+    return learner.has_fit_weighted and serves(learner.fit_weighted, keywords)
 
 
 def _rows_kept(removed: Array, size: int, n: int) -> Array:
@@ -464,7 +494,7 @@ def _rows_kept(removed: Array, size: int, n: int) -> Array:
 
 def fits_at_once(refits: Refits, one: RowSets, at: Points) -> int:
     """How many refits like `one` to run at once at these points."""
-    work = refits.cost(one.width)
+    work = refits.refit_cost(one.width)
     size = min(work.single_tile, work.pair_tile)
     if at.shared is None:  # each model predicts for itself, which may hold far more than its fit
         size = min(size, batch_size(cost_of(refits.without, one, at)))

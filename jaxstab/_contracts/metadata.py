@@ -69,14 +69,17 @@ def accepted(method: Callable[..., Any], metadata: Metadata) -> Metadata:
 
 
 def less_groups(metadata: Metadata, kept: Array, left_out: int) -> Metadata:
-    """The metadata of all rows, for a refit that keeps the rows `kept` and lacks so many whole groups.
+    """The metadata of all rows, for a refit that keeps the rows `kept` and lacks so many groups, or more.
 
     The groups that remain are numbered without gaps. A row that is not kept gets their count: no group.
     """
     if (groups := metadata.get("groups")) is None:
         return metadata
     count = groups.count - left_out
-    remains = jnp.zeros(groups.count, bool).at[groups.codes].max(kept)
-    numbers = jnp.cumsum(remains, dtype=jnp.int32) - 1
+    numbers = jnp.cumsum(groups_kept(groups, kept), dtype=jnp.int32) - 1
     codes = jnp.where(kept & (groups.codes < groups.count), numbers[groups.codes], count)
     return {**metadata, "groups": evolve(groups, codes=codes, count=count)}
+
+
+def groups_kept(groups: RowGroups, kept: Array) -> Array:
+    return jnp.zeros(groups.count, bool).at[groups.codes].max(kept)

@@ -11,13 +11,13 @@ class RowSets(Module):
     """The rows that each of several refits leaves out, of a sample of `n`.
 
     `rows` has the shape (fits, width), and is padded with n anywhere. `sizes` lists in order how many rows a
-    set may hold. If the sets are made of whole groups, `groups` says of how many.
+    set may hold. `groups` lists likewise how many whole groups it may hold.
     """
 
     rows: Array
     n: int
     sizes: tuple[int, ...]
-    groups: int = 0
+    groups: tuple[int, ...] = (0,)
 
     @staticmethod
     def of(rows: Array, n: int) -> "RowSets":

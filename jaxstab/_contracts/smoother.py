@@ -178,9 +178,9 @@ class SmootherRefits(BlockRefits):
 
         return jax.vmap(solve)(removed)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         if width > WIDEST_CLOSED_FORM:
-            return super().cost(width)
+            return super().refit_cost(width)
         if width == 1:
             flops = self._coupling_flops + 60 * self.t[0].size
             tile = max(1, Device.current().tile_bytes // (4 * flops * self.t.dtype.itemsize))

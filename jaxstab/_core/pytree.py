@@ -150,6 +150,16 @@ class Module:
             static.append("_static_leaves")
         object.__setattr__(self, "_static_names", tuple(static))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A static field that is newer than a pickle takes its default."""
+        vars(self).update(state)
+        added = [
+            name for name, static in self._declared_static.items() if static is True and name not in state
+        ]
+        if added and "_static_names" in state:
+            names = (*self._field_names, "_static_leaves")
+            vars(self)["_static_names"] = tuple(n for n in names if n in added or n in state["_static_names"])
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]

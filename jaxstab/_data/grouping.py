@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.metadata import RowGroups
-from jaxstab._core.numerics import expand_to, namespace
+from jaxstab._core.numerics import expand_to, namespace, safe_divide
 from jaxstab._core.pytree import Array, Module, field
 
 # Each class is compiled for, so one may take up to this many times its rows.
@@ -80,6 +80,10 @@ class Grouping(Module):
         if len(parts) == 1:
             return parts[0]
         return namespace(parts, self.places).concatenate(parts)[self.places]
+
+    def mean(self, values: Array) -> Array:
+        """Of a vector, for each group. Within a fit a group may have no rows, and then gets 0."""
+        return safe_divide(self.reduce(values, "sum"), self.counts.astype(values.dtype))
 
     def reduce(self, values: Array, reduction: str, **options: object) -> Array:
         """For each group, the NumPy reduction of this name over its rows' values."""

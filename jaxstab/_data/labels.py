@@ -109,14 +109,16 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
     return codes, classes
 
 
-def encode_groups(groups: Any, n: int, *, check_spelling: bool = False) -> tuple[Grouping, np.ndarray]:
+def encode_groups(
+    groups: Any, n: int, name: str = "groups", *, check_spelling: bool = False
+) -> tuple[Grouping, np.ndarray]:
     """The groups and their labels, both in the labels' sorted order."""
-    column = _one_per_row(groups, "groups")
+    column = _one_per_row(groups, name)
     if isinstance(column.values, jax.core.Tracer):
-        raise ValueError("groups fixes array shapes, so it cannot be traced. Close over it instead.")
+        raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead.")
     if len(column.values) != n:
-        raise ValueError(f"groups has {len(column.values)} entries, but X has {n} rows.")
-    labels, codes = _distinct(column.values, "groups")
+        raise ValueError(f"{name} has {len(column.values)} entries, but X has {n} rows.")
+    labels, codes = _distinct(column.values, name)
     if check_spelling and column.is_plain_text:
         refuse_respelled(column.values, "groups", "give groups a categorical type, or number them")
     return Grouping.of(codes), labels

@@ -17,6 +17,7 @@ from jaxstab._core.wording import Wording
 from jaxstab._data import checks
 from jaxstab._data.arrays import as_inputs, as_targets, column_names, is_pytree
 from jaxstab._data.duplicates import DUPLICATES, duplicate_flags
+from jaxstab._data.folds import Folds
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.index import naming_rows, require_aligned, row_labels, time_order
 from jaxstab._data.labels import encode_groups, encode_labels, is_text
@@ -56,6 +57,8 @@ class Problem(Module):
     risk_weights: Array | None = None
     # If the rows have a time index and no groups: one row for each time, in order.
     time_order: Array | None = None
+    # What is left out together, if not each unit.
+    folds: Folds | None = None
     # These are no fields, so that no stage is compiled for them. `labels` names each unit, or is None.
     labels: ClassVar[Any] = None
     schema: ClassVar[Schema]

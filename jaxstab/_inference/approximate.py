@@ -8,7 +8,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, incomplete_beta, namespace, safe_divide, safe_sqrt, student_quantile
 from jaxstab._core.pytree import Array, Numeric, evolve
 from jaxstab._results.interval import Interval, make_interval, weakest
-from jaxstab._results.moments import Stability
+from jaxstab._results.moments import Stability, shift_of_folds
 from jaxstab._runtime.compilation import summary
 
 NO_SPREAD = Kind(
@@ -78,8 +78,20 @@ def dependence(s: Stability) -> Array:
     return namespace(s.cross).maximum(s.cross, 0) + s.cross_error + _shift(s)
 
 
+def fold_terms(influence: Array) -> Array:
+    """Numbers whose squares add up to half the variance of the folds' influences and half the squared shift.
+
+    The folds run along the last axis. The two halves are calibrated by simulation.
+    """
+    xp, folds = namespace(influence), influence.shape[-1]
+    spread = (influence - influence.mean(axis=-1, keepdims=True)) / math.sqrt(folds - 1)
+    return xp.concatenate([spread, shift_of_folds(influence)[..., None]], axis=-1) / math.sqrt(2)
+
+
 def _shift(s: Stability) -> Array:
     xp = namespace(s.cross)
+    if s.pairs.folds is not None:
+        return xp.sum(fold_terms(s.influence) ** 2)
     # `v_del` is net of the noise that sampled pairs add to each row's influence.
     noise = xp.sum(s.deleted_changes**2) - s.v_del
     return xp.maximum(xp.sum(s.influence**2) - noise, 0) / s._size
@@ -156,7 +168,7 @@ def _extremes(s: Stability) -> tuple[Array, Array]:
 
 def _is_null(s: Stability) -> Array | np.bool_:
     """Two learners that agree on every refit."""
-    return namespace(s.cross).all(s._terms == 0) & (s.beta(2) == 0) if s.difference else np.False_
+    return (s._terms == 0).all() & (s.betas == 0).all() if s.difference else np.False_
 
 
 def _limits(s: Stability, t: Array) -> tuple[Array, Array]:
@@ -186,7 +198,8 @@ def _diagnostics(s: Stability) -> Flags:
     variance, flags = standard_error(s) ** 2, Flags()
     if not math.isfinite(s.range[1] - s.range[0]):
         flags = flags.add(NO_SPREAD, (variance == 0) & ~_is_null(s))
-    flags = flags.add(UNSTABLE, _shift(s) > xp.maximum(usual, 0.25 / s._size**2 if s.zero_one else 0))
+    if s.pairs.folds is None:
+        flags = flags.add(UNSTABLE, _shift(s) > xp.maximum(usual, 0.25 / s._size**2 if s.zero_one else 0))
     if s.weights is not None:
         flags = flags.add(
             FEW_EFFECTIVE, (s.effective_n < _FEWEST_EFFECTIVE) & (2 * s.weights > xp.max(s.weights))
@@ -204,7 +217,7 @@ def _diagnostics(s: Stability) -> Flags:
         flags = flags.add(HEAVY_TAIL, far_out & is_tail)
     if not s.zero_one:
         flags = flags.add(FEW_ROWS, squares / (s._size * (s._size - 1.0)) > _MOST * variance)
-    if math.inf in s.orders:
+    if math.inf in s.orders and s.pairs.folds is None:
         largest_share = xp.minimum(s.beta(math.inf) ** 2 / float(s.pairs.total), s.cross)
         flags = flags.add(FEW_PAIRS, largest_share > _MOST * variance)
     return flags.where(s.ok)

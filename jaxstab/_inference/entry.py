@@ -12,6 +12,8 @@ import numpy as np
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.pytree import evolve
 from jaxstab._core.tracing import is_tracing
+from jaxstab._data.index import require_aligned
+from jaxstab._refits.folds import check_request
 from jaxstab._refits.plans import check_pairs
 from jaxstab._results.interval import check_delta
 from jaxstab._runtime.call import Call, new_call
@@ -36,17 +38,23 @@ _LOSSES_BY_ROUNDING = {"gradient-not-finite", "candidate-failed", "step-failed",
 def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable[_P, _T]:
     """A public function, whose body calls `open_problem` once and may return JAX arrays.
 
-    Its `loss`, `pairs` and `delta` are checked first. Its result goes to the host, and names the user's rows.
+    Its `loss`, `folds`, `pairs` and `delta` are checked first. Its result goes to the host, and names the
+    user's rows.
     """
-    parameters = inspect.signature(function).parameters
+    signature = inspect.signature(function)
+    parameters = signature.parameters
     needs_loss = "loss" in parameters and parameters["loss"].default is not None
 
     @functools.wraps(function)
     def entry(*args: _P.args, **keywords: _P.kwargs) -> _T:
         if needs_loss and keywords.get("loss") is None:
             raise TypeError("loss is required: one of js.losses, or a function loss(prediction, y).")
-        if "pairs" in parameters:
+        if {"folds", "pairs"} <= parameters.keys():
+            check_request(keywords.get("folds", "auto"), keywords.get("pairs", "auto"))
+        elif "pairs" in parameters:
             check_pairs(keywords.get("pairs", "auto"))
+        if "folds" in keywords:
+            require_aligned(X=signature.bind(*args, **keywords).arguments["X"], folds=keywords["folds"])
         if "delta" in keywords:
             keywords["delta"] = check_delta(keywords["delta"])
 

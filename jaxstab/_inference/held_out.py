@@ -23,7 +23,7 @@ from jaxstab._refits.faults import (
 )
 from jaxstab._refits.held_out import HeldOut
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import leave_each_out
+from jaxstab._refits.singles import announce, leave_each_out
 from jaxstab._refits.statistics import LossAfter, PairStatistic, Prediction
 from jaxstab._refits.table import table_of_pairs
 from jaxstab._runtime.call import current_call
@@ -137,6 +137,7 @@ def leave_two_out(
         )
 
     require_room(n)
+    announce([problem], "all")
     held_out = leave_each_out(problem, options, "all", table=True)
     diagonal, flags, statistic = _diagonal(problem, held_out)
     require_room(diagonal.size)

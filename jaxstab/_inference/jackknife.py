@@ -1,4 +1,4 @@
-"""Jackknife+: order statistics over the refits (Barber, Candès, Ramdas and Tibshirani, 2021)."""
+"""Jackknife+ and CV+: order statistics over the refits (Barber, Candès, Ramdas and Tibshirani, 2021)."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import numpy as np
 from jaxstab._core.numerics import expand_to, held, namespace, tie_width
 from jaxstab._core.pytree import Array, Numeric
 from jaxstab._core.tracing import is_concrete
+from jaxstab._data.folds import Folds
 from jaxstab._data.grouping import Grouping
 from jaxstab.losses import Log, _margin
 
@@ -16,15 +17,18 @@ _CACHED_ENTRIES = 2**17
 
 
 class Votes(NamedTuple):
-    """Vote v belongs to the refit `units[v]` and weighs `weights[v]`. None stands for one vote a refit."""
+    """Vote v belongs to the refit `units[v]` and weighs `weights[v]`. None is a vote for each, of 1."""
 
     units: Array | None = None
     weights: Array | None = None
 
     @staticmethod
-    def of(grouping: Grouping | None) -> "Votes":
-        """Each row votes, and a group's rows share a weight of 1."""
-        return Votes() if grouping is None else Votes(grouping.codes, 1 / grouping.counts[grouping.codes])
+    def of(grouping: Grouping | None, folds: Folds | None, whole_groups: bool) -> "Votes":
+        """Each row votes, and a group's rows share a weight of 1; or each of the `whole_groups` votes."""
+        if grouping is None or whole_groups:
+            return Votes(None if folds is None else folds.of_unit)
+        sets = grouping if folds is None else folds.rows
+        return Votes(sets.codes, 1 / grouping.counts[grouping.codes])
 
     def spread(self, table: Array) -> Array:
         return table if self.units is None else table[self.units]
@@ -35,6 +39,16 @@ def spare(delta: Numeric, n: int) -> Numeric:
     # A product that should be whole must not fall short by rounding.
     slack = 1e-11 if is_concrete(delta) else 4 * float(jnp.finfo(jnp.result_type(delta)).eps)
     return delta * (n + 1) * (1 + slack) - 1
+
+
+def working_level(miss: Numeric, n: int, folds: int | None) -> Numeric:
+    """The δ at which to run, for a proved probability of a miss. It inverts `proved_miss`."""
+    return miss / 2 if folds is None else (miss / 2 * (n + folds) - folds + 1) / (n + 1)
+
+
+def proved_miss(level: Numeric, n: int, folds: int | None) -> Numeric:
+    """A limit on the probability of a miss at this δ. docs/prediction.md has the proof for folds."""
+    return 2 * level if folds is None else 2 * (level * (n + 1) - 1 + folds) / (n + folds)
 
 
 def upper_limit(values: Array, votes: Votes, beyond: Numeric) -> Array:

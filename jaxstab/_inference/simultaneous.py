@@ -22,6 +22,7 @@ from jaxstab._core.numerics import (
 )
 from jaxstab._core.pytree import Array, Numeric
 from jaxstab._core.tracing import is_tracing
+from jaxstab._inference.approximate import fold_terms
 from jaxstab._runtime.compilation import staged
 
 _DRAWS = 8192
@@ -38,12 +39,16 @@ class Errors(NamedTuple):
     cross: Array
 
     @classmethod
-    def of(cls, losses: Array, influence: Array, cross: Array) -> "Errors":
-        """From their losses and influences (both K×n), and the mean `D_ij·D′_ji`."""
+    def of(cls, losses: Array, influence: Array, cross: Array, folds: int | None) -> "Errors":
+        """From a line of losses and one of influences for each candidate, and the mean `D_ij·D′_ji`."""
         xp, n = namespace(losses), losses.shape[1]
         centred = losses - xp.mean(losses, axis=1, keepdims=True)
-        rows = xp.concatenate([centred / (n * (n - 1.0)) ** 0.5, influence / n**0.5], axis=1)
-        return cls(rows, (cross + cross.T) / 2)
+        shifts = influence / n**0.5
+        if folds is not None:
+            shifts = fold_terms(influence)
+            slopes = xp.mean(influence, axis=1)
+            cross = cross - slopes[:, None] * slopes[None]
+        return cls(xp.concatenate([centred / (n * (n - 1.0)) ** 0.5, shifts], axis=1), (cross + cross.T) / 2)
 
 
 def _root(matrix: Array) -> Array:

@@ -19,7 +19,7 @@ from jaxstab._refits.job import Options
 from jaxstab._refits.moments import Moments, Sums
 from jaxstab._refits.pairs import sum_over_pairs
 from jaxstab._refits.plans import check_pairs, pair_count, sample_pairs
-from jaxstab._refits.singles import leave_each_out
+from jaxstab._refits.singles import announce, leave_each_out
 from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._runtime.compilation import summary
@@ -60,7 +60,9 @@ class Description(Module):
 def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]) -> Description:
     assert problem.loss is not None
     keeps_digits = (
-        isinstance(candidates, Candidate) and candidates.held_out.refits.changes and problem.grouping is None
+        isinstance(candidates, Candidate)
+        and candidates.held_out.refits.changes
+        and candidates.held_out.partition is None
     )
     return Description(
         orders=orders,
@@ -77,7 +79,7 @@ def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]
 
 def plan_pairs(candidates: Candidates, pairs: Any, key: Any) -> Pairs:
     if isinstance(pairs, Pairs):
-        if pairs.n != candidates.n:
+        if pairs.sets != candidates.n:
             raise ValueError(f"These pairs were planned for n = {pairs.n}, but here n = {candidates.n}.")
         return pairs
     count = pair_count(
@@ -108,13 +110,15 @@ def _sampling_errors(sums: Sums, plan: Pairs, unit: Array, n: Numeric) -> tuple[
     return unit**2 * spread / (share * n * (n - 1) / 2), unit**2 * row_variance
 
 
-def _failure_flags(losses: Array, flags: Flags, sums: Sums) -> Flags:
+def _failure_flags(losses: Array, flags: Flags, sums: Sums, plan: Pairs) -> Flags:
     xp = namespace(losses)
     # Blocks report a failed pair only as NaN in its two rows' sums.
     unexplained = ~xp.isfinite(sums.influence) & ~xp.any(sums.failures > 0)
     causes = sums.causes + ((np.array(BITS) == UNDETERMINED) & xp.any(unexplained)).astype(sums.causes.dtype)
     # A failed single fit takes all its pairs with it, and is the thing to report.
     failures = sums.failures + unexplained.astype(sums.failures.dtype)
+    if plan.fold_of is not None:
+        failures = xp.asarray(failures)[plan.fold_of]
     return flags | pair_flags(failures, causes).where(xp.all(xp.isfinite(losses)))
 
 
@@ -122,8 +126,9 @@ def _failure_flags(losses: Array, flags: Flags, sums: Sums) -> Flags:
 def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description: Description) -> Stability:
     xp, weights = namespace(losses), description.weights
     n = sample_size(len(losses), weights)
-    pair_total = n * (n - 1) / 2
-    flags = _failure_flags(losses, flags, sums)
+    sets = plan.folds or n
+    pair_total = sets * (sets - 1) / 2
+    flags = _failure_flags(losses, flags, sums, plan)
     unit = held(sums.largest)
     norms = [
         unit * safe_power(total / (2 * pair_total), 1 / q)
@@ -133,16 +138,20 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     estimate = weighted_mean(losses, weights)
     terms = linearised(losses, estimate, weights)
     variance = xp.var(losses, ddof=1) if weights is None else xp.sum((terms - estimate) ** 2) / (n - 1)
-    influence = sums.influence / (n - 1)
-    deleted_changes = (terms - estimate) / (n - 1) - influence
+    influence = sums.influence / (sets - 1)
     cross = xp.sum(sums.cross) / pair_total
+    if plan.folds is None:
+        deleted_changes = (terms - estimate) / (n - 1) - influence
+    else:
+        deleted_changes = xp.full_like(influence, np.nan)
+        cross = cross - xp.mean(influence) ** 2
     cross_error, added_by_sampling = _sampling_errors(sums, plan, unit, n)
     v_del = xp.maximum(xp.sum(deleted_changes**2) - added_by_sampling, 0)
 
     size, limits = held(mean_norm(losses, 2)), np.finfo(losses.dtype)
     underflows = (size > 0) & (size < math.sqrt(float(limits.tiny) * len(losses) / float(limits.eps) ** 0.5))
     flags = flags.add(OVERFLOW, flags.ok & (underflows | ~xp.isfinite(variance + cross)))
-    if description.subtracts and not description.zero_one:
+    if description.subtracts and not description.zero_one and plan.folds is None:
         beta_2 = betas[description.orders.index(2)]
         flags = flags.add(NEAR_ROUNDING, (beta_2 > 0) & (beta_2 < 1000 * limits.eps * size))
 
@@ -177,6 +186,8 @@ def measure(
 ) -> Stability:
     plan = plan_pairs(candidates, pairs, key)
     if options.backend == "pallas":
+        if plan.folds is not None:
+            raise ValueError('backend="pallas" serves all pairs of rows. Leave out backend or folds.')
         from jaxstab._refits.pallas.job import fused_sums  # importing Pallas is slow
 
         sums = fused_sums(candidates, plan, description.moments, options)
@@ -190,7 +201,7 @@ def measure_problem(
 ) -> Stability:
     """Only a result to be `reported` looks at the full fit."""
     orders = check_orders(orders)
-    check_pairs(pairs)
+    check_pairs(pairs, of_folds=problem.folds is not None)
 
     def run(operand: tuple[Problem, Pairs | None, Any]) -> Stability:
         problem, plan, traced_key = operand
@@ -253,4 +264,5 @@ def stability(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
+    announce([problem], pairs)
     return measure_problem(problem, orders, pairs, key, options)

@@ -109,7 +109,7 @@ def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tup
     """The fit to all rows, and each row's held-out loss against it."""
     if not overrides(refits, Refits.fitted):
         predictions, status = fit_and_predict(
-            refits.learner, refits.X, refits.y, refits.inputs, refits._metadata
+            refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata
         )
     else:
         predictions, status = refits.fitted(), jnp.int32(0)
@@ -260,7 +260,7 @@ def stability_curves(
     fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
     partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
     columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
-    table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options, "curves")
+    table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options)
     flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
     changes, flags, losses, held_out = to_host(
         (_pair_changes(table, own, chosen, partners), flags, fitted[1], held_out)

@@ -251,7 +251,7 @@ class _BoostedRefits(Refits):
         )
         return jax.lax.map(lambda m: predict_rows(self.learner, m, X), models, batch_size=min(tile, len(i)))
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         device = Device.current()
         fits = device.tile_bytes // self.learner._bytes(self.X, self.y)
         tile = max(1, min(fits, _CPU_TILE if device.is_cpu else 4096))

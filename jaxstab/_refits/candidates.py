@@ -24,7 +24,7 @@ from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.plans import Tile
 from jaxstab._refits.singles import leave_each_out
 from jaxstab._refits.statistics import LossChange
-from jaxstab._refits.units import Units
+from jaxstab._refits.units import Shares, Units
 from jaxstab._runtime.compilation import WIDE, staged, summary
 from jaxstab._runtime.precision import on_host, to_host
 
@@ -38,10 +38,12 @@ class Candidates(Module):
     weights: Array | None
     # (i, j, valid), if only these pairs can change a loss.
     changing: tuple[Array, Array, Array] | None = field(default=None, kw_only=True)
+    folds: int | None = field(default=None, kw_only=True)
 
     @property
     def n(self) -> int:
-        return int(self.losses.shape[-1])
+        """How many sets are left out in turn: the folds, or else the units."""
+        return self.folds or int(self.losses.shape[-1])
 
     @property
     def block_outputs(self) -> int:
@@ -58,7 +60,7 @@ class Candidates(Module):
 
 
 class Candidate(Candidates):
-    """One learner, scored by one loss."""
+    """One learner, scored by one loss. With folds, `units` holds those."""
 
     held_out: HeldOut
     loss: Loss
@@ -105,7 +107,7 @@ def _score(
     losses = jax.vmap(loss)(singles.prediction, y).astype(singles.prediction.dtype)
     status = loss_status(losses, loss)
     if units.grouping is not None:
-        losses = units.grouping.reduce(losses if units.within is None else units.within * losses, "mean")
+        losses = units.grouping.mean(losses if units.within is None else units.within * losses)
         status = units.grouping.reduce(status, "max", initial=0)
     status |= singles.status
     flags = single_flags(status)
@@ -128,7 +130,10 @@ def scored(problem: Problem, held_out: HeldOut) -> Candidate:
         losses, flags = to_host((losses, flags))
     flags = held_out.flags | flags
     held_out = evolve(held_out, flags=Flags())
-    return Candidate(losses, flags, held_out.work, units.weights, held_out, loss, units, changing=changing)
+    found = Candidate(losses, flags, held_out.work, units.weights, held_out, loss, units, changing=changing)
+    if (folds := problem.folds) is None:
+        return found
+    return evolve(found, units=Shares.of(problem).in_folds(), folds=folds.count)
 
 
 def candidate_of(
@@ -165,9 +170,8 @@ class Difference(Candidates):
     @staticmethod
     def of(first: Candidate, second: Candidate) -> "Difference":
         losses, flags = _minus(first.losses, second.losses, first.flags, second.flags)
-        return Difference(
-            losses, flags, combined_work([first.work, second.work]), first.weights, first, second
-        )
+        work = combined_work([first.work, second.work])
+        return Difference(losses, flags, work, first.weights, first, second, folds=first.folds)
 
     @property
     def block_outputs(self) -> int:

@@ -13,8 +13,9 @@ import numpy as np
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, PyTree, field
 from jaxstab._core.tracing import is_tracing
-from jaxstab._refits.job import Job, Options, add_tiles, progress_bar
+from jaxstab._refits.job import Job, Options, add_tiles
 from jaxstab._refits.mesh import run_on_mesh
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import UNSPLIT, WIDE, CompilerOptions, executable, staged
 from jaxstab._runtime.cost import ASSUMED_ITERATIONS
 from jaxstab._runtime.device import Device
@@ -34,6 +35,7 @@ class MapJob(Job):
     count: int
     size: int
     options: CompilerOptions = field(static=True)
+    flops_each: float | None = field(static=True)
 
     @property
     def compiler_options(self) -> CompilerOptions:
@@ -46,6 +48,10 @@ class MapJob(Job):
     @property
     def flops(self) -> float:
         return _FLOPS_FOR_LANES * self.tiles / 8
+
+    @property
+    def work(self) -> float | None:
+        return self.flops_each and self.count * self.flops_each
 
     def _indices(self, tile: Array | np.int32) -> Array:
         width = ceil_div(self.count, self.tiles)
@@ -65,9 +71,9 @@ class MapJob(Job):
             return super().whole()
         return self.function(self.operand, jnp.arange(self.count, dtype=jnp.int32))
 
-    def eagerly(self, options: Options, label: str) -> PyTree:
+    def eagerly(self, options: Options) -> PyTree:
         parts, rows = [], np.arange(self.count, dtype=np.int32)
-        with progress_bar(options, self.count, label) as advance:
+        with self.reporting(options, self.count) as advance:
             for indices in np.split(rows, rows[self.size :: self.size]):
                 parts.append(self.function(self.operand, indices))
                 advance(len(indices))
@@ -80,26 +86,28 @@ def map_indices(
     count: int,
     size: int,
     options: Options,
-    label: str,
+    flops: float | None = None,
     importance: float = 1.0,
     compiler_options: CompilerOptions = WIDE,
 ) -> PyTree:
-    """Run a `MapJob`. `function` must be defined at module level, or each call compiles."""
-    job = MapJob(function, operand, count, min(size, count), compiler_options, importance=importance)
-    return run(job, options, label)
+    """Run a `MapJob`, of `flops` for each index. Unless `function` is at module level, each call compiles."""
+    job = MapJob(function, operand, count, min(size, count), compiler_options, flops, importance=importance)
+    return run(job, options)
 
 
-def run(job: Job, options: Options, label: str) -> PyTree:
+def run(job: Job, options: Options) -> PyTree:
     """The carry after all tiles."""
     if job.tiles >= 2**31:
         raise ValueError(f"This run needs {job.tiles:,} tiles, more than can be counted. Use pairs='auto'.")
     if on_host(job):
-        return job.eagerly(options, label)
+        return job.eagerly(options)
     if options.mesh is not None:
-        return run_on_mesh(job, options, label)
+        return run_on_mesh(job, options)
     if is_tracing() or job.tiles == 1:
-        return _whole.program((job,), runs=job.importance, options=job.compiler_options)(job)
-    with progress_bar(options, job.tiles, label) as advance:
+        carry = _whole.program((job,), runs=job.importance, options=job.compiler_options)(job)
+        current_call().progress.skip(0 if is_tracing() else job.work)
+        return carry
+    with job.reporting(options, job.tiles) as advance:
         return _run_in_lanes(job, advance)
 
 
@@ -141,6 +149,7 @@ def _run_in_lanes(job: Job, advance: Callable[[int], None]) -> PyTree:
     step = step if lanes == 1 else executable(step, job, carries[0], *nothing)
     # An empty chunk runs here, where Ctrl-C works and an error has a plain traceback.
     carries = [step(job, carry, *nothing) for carry in carries]
+    advance(0)
 
     def run_lane(lane: int) -> PyTree:
         carry, tiles, chunk = carries[lane], range(lane, job.tiles, lanes), 1

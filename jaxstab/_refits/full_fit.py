@@ -55,7 +55,9 @@ def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, A
     if overrides(refits, Refits.fitted):
         fitted, status = refits.fitted(), np.zeros((), np.int32)  # the preparation has reported on this fit
     else:
-        fitted, status = fit_and_predict(refits.learner, refits.X, refits.y, refits.inputs, refits._metadata)
+        fitted, status = fit_and_predict(
+            refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata
+        )
     removed, probes = (namespace(refits).asarray(_spread(count, refits.n)) for count in (_MODELS, _PROBES))
     return fitted, status, None if singles is None else refits.predict_without(singles, removed, probes)
 

@@ -1,11 +1,9 @@
-"""A job of independent tiles, the options for running it, and its progress bar."""
+"""A job of independent tiles, and the options for running it."""
 
-import contextlib
 import dataclasses
 import functools
-import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
@@ -15,10 +13,10 @@ from jax.sharding import Mesh
 
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field
 from jaxstab._core.tracing import is_tracing
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import WIDE, CompilerOptions, staged
 
 _T = TypeVar("_T")
-_QUIET_SECONDS = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +56,15 @@ class Job(Module):
         """Roughly the whole job's operations; 0 keeps it on one thread, with one carry."""
         return 0.0
 
+    @property
+    def work(self) -> float | None:
+        """The job's part in the progress of its call: the operations that its refits declare, if they do."""
+        return None
+
+    def reporting(self, options: Options, steps: int) -> AbstractContextManager[Callable[[int], None]]:
+        """A function by which to report that so many more of `steps` are done."""
+        return current_call().progress.job(self.work, steps, options.progress)
+
     def empty(self) -> PyTree:
         raise NotImplementedError
 
@@ -74,12 +81,12 @@ class Job(Module):
             return self.step(self.empty(), jnp.int32(0))
         return scan_tiles(self.step, self.empty(), jnp.arange(self.tiles, dtype=jnp.int32))
 
-    def eagerly(self, options: Options, label: str) -> PyTree:
+    def eagerly(self, options: Options) -> PyTree:
         """The carry after all tiles, for a learner that cannot be traced."""
         if options.mesh is not None:
             raise ValueError("A learner that runs outside JAX cannot be spread over a mesh. Leave mesh out.")
         carry = self.empty()
-        with progress_bar(options, self.tiles, label) as advance:
+        with self.reporting(options, self.tiles) as advance:
             for tile in range(self.tiles):
                 carry = self.step(carry, np.int32(tile))  # type: ignore[arg-type]
                 advance(1)
@@ -113,24 +120,3 @@ def compiled_if_eager(function: Callable[..., _T]) -> Callable[..., _T]:
         return function(*args) if is_tracing() else stage(*args)
 
     return call
-
-
-@contextlib.contextmanager
-def progress_bar(options: Options, total: int, label: str) -> Iterator[Callable[[int], None]]:
-    """By default a bar appears on a terminal or in a notebook, once the run has proved long."""
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    if not (watched if options.progress is None else options.progress):
-        yield lambda count: None
-        return
-    from tqdm import tqdm
-
-    lock = threading.Lock()
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    delay = 0 if options.progress else _QUIET_SECONDS
-    with tqdm(total=total, desc=label, delay=delay, leave=False, bar_format=layout) as bar:
-
-        def advance(count: int) -> Any:
-            with lock:
-                return bar.update(count)
-
-        yield advance

@@ -15,7 +15,7 @@ from jaxstab._core.keys import key_or_fresh, storable
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, PyTree, take
 from jaxstab._core.tracing import is_tracing
-from jaxstab._refits.job import Job, Options, add_tiles, progress_bar, scan_tiles
+from jaxstab._refits.job import Job, Options, add_tiles, scan_tiles
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import on_host, transfers_meant
 
@@ -126,7 +126,7 @@ def require_same_on_all_hosts(mesh: Mesh | None, inputs: PyTree) -> None:
         )
 
 
-def run_on_mesh(job: Job, options: Options, label: str) -> PyTree:
+def run_on_mesh(job: Job, options: Options) -> PyTree:
     assert options.mesh is not None
     mesh = _working_mesh(job, options.mesh)
     # Cut the tiles until few of the devices' turns are idle.
@@ -141,7 +141,7 @@ def run_on_mesh(job: Job, options: Options, label: str) -> PyTree:
     job = _replicated(job, mesh)
     # Every process must make the same calls, so the chunks follow from shapes, not from the clock.
     carries, chunk = _empty_on_mesh(job, mesh), ceil_div(rounds, _MESH_CHUNKS)
-    with progress_bar(options, rounds, label) as advance:
+    with job.reporting(options, rounds) as advance:
         for start in range(0, rounds, chunk):
             carries = jax.block_until_ready(
                 _advance_on_mesh(job, carries, *np.array([start, chunk], np.int32), mesh)

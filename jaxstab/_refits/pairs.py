@@ -72,8 +72,12 @@ class PairJob(Job):
         return self.tiling.tiles
 
     @property
+    def work(self) -> float:
+        return self.tiling.count * self.candidates.work.pair_flops
+
+    @property
     def flops(self) -> float:
-        return 0.0 if self.accumulator.is_large else self.tiling.count * self.candidates.work.pair_flops
+        return 0.0 if self.accumulator.is_large else self.work
 
     @property
     def compiler_options(self) -> CompilerOptions:
@@ -92,7 +96,7 @@ class PairJob(Job):
 def sum_over_pairs(candidates: Any, plan: Pairs, accumulator: Accumulator, options: Options) -> PyTree:
     """The accumulator's carry after one visit to each pair of `plan`. `candidates.work` gives their cost."""
     jobs = [PairJob(candidates, each, accumulator) for each in accumulator.tilings(candidates, plan, options)]
-    carries = [run(job, options, "leave two out") for job in jobs]
+    carries = [run(job, options) for job in jobs]
     return carries[0] if len(carries) == 1 else _merged(accumulator, *carries)
 
 

@@ -31,32 +31,36 @@ class Tier(NamedTuple):
 
 
 class Partition(Module):
-    """The sets that refits leave out. Classes of like size share a tier unless that would double a cost."""
+    """The sets that refits leave out. Classes of like size share a tier unless that would double a cost.
+
+    `groups` lists in order how many groups a set may hold.
+    """
 
     sets: Grouping
     tiers: tuple[Tier, ...] = field(static=True)
+    groups: tuple[int, ...] = field(static=True)
 
     @staticmethod
-    def of(refits: Refits, sets: Grouping) -> "Partition":
+    def of(refits: Refits, sets: Grouping, groups: tuple[int, ...]) -> "Partition":
         tiers: list[Tier] = []
         above = smaller = 0
         for members, (*_, width) in zip(sets.classes, sets.sizes, strict=True):
             pairs = math.comb(smaller + len(members), 2) - math.comb(smaller, 2)
-            tier = Tier(above, width, pairs / math.comb(sets.count, 2), refits.cost(2 * width))
+            tier = Tier(above, width, pairs / math.comb(sets.count, 2), refits.refit_cost(2 * width))
             if tiers and (not tiers[-1].share or tier.work.pair_flops < 2 * tiers[-1].work.pair_flops):
                 last = tiers.pop()
                 tier = tier._replace(above=last.above, share=last.share + tier.share)
             tiers.append(tier)
             above = width
             smaller += len(members)
-        return Partition(sets, tuple(tiers))
+        return Partition(sets, tuple(tiers), groups)
 
     @property
     def work(self) -> Work:
         flops = sum(tier.share * tier.work.pair_flops for tier in self.tiers)
         return self.tiers[0].work._replace(pair_flops=flops)
 
-    def _row_sets(self, rows: Array, sizes: set[int], groups: int) -> RowSets:
+    def _row_sets(self, rows: Array, sizes: set[int], groups: tuple[int, ...]) -> RowSets:
         n = len(self.sets.rows)
         # Within a fit, the sizes include some that only the full data can reach.
         return RowSets(rows, n, tuple(sorted(size for size in sizes if size < n)), groups)
@@ -64,14 +68,15 @@ class Partition(Module):
     def singles(self) -> list[RowSets]:
         """Every set, by class."""
         classes = zip(self.sets.tables(), self.sets.sizes, strict=True)
-        return [self._row_sets(rows, set(sizes), 1) for rows, sizes in classes]
+        return [self._row_sets(rows, set(sizes), self.groups) for rows, sizes in classes]
 
     def pairs(self, tier: Tier, i: Array, j: Array) -> RowSets:
         """The rows of the sets j and then i, each padded to the tier's width."""
         members = [self.sets.members(each, tier.width) for each in (j, i)]
         sizes = [size for sizes in self.sets.sizes for size in sizes if size <= tier.width]
         totals = {a + b for k, a in enumerate(sizes) if a > tier.above for b in sizes[:k]}
-        return self._row_sets(namespace(members).concatenate(members, axis=1), totals, 2)
+        groups = tuple(sorted({a + b for a in self.groups for b in self.groups}))
+        return self._row_sets(namespace(members).concatenate(members, axis=1), totals, groups)
 
     def map_pairs(self, function: Callable[[RowSets, Array, Array], _T], i: Array, j: Array) -> _T:
         """`function(pairs, i, j)`, with each pair in its own tier."""

@@ -23,7 +23,10 @@ _MOST_INFLUENTIAL = 1024
 MOST_LISTED = 2**31 - 2**24
 
 
-def check_pairs(pairs: Any) -> None:
+def check_pairs(pairs: Any, *, of_folds: bool = False) -> None:
+    """`of_folds` allows the pairs of a result that left out folds."""
+    if isinstance(pairs, Pairs) and pairs.folds is not None and not of_folds:
+        raise ValueError("These pairs are of folds, but this call leaves out rows. Leave pairs out.")
     if isinstance(pairs, Pairs) or (isinstance(pairs, str) and pairs in ("all", "auto")):
         return
     whole = isinstance(pairs, int | np.integer) or (isinstance(pairs, float) and pairs.is_integer())
@@ -193,7 +196,7 @@ class Planned(_Zipped):
     def tile(self, index: Array) -> Tile:
         plan, position = self.plan, self._positions(index)
         if plan.influential is None or plan.order is None:
-            return Tile(*_on_circle(position, plan.n, self.count), position < self.count)
+            return Tile(*_on_circle(position, plan.sets, self.count), position < self.count)
         assert self.is_influential is not None
         certain = plan.count - plan.sampled
         is_sampled = position >= certain

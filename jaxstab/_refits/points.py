@@ -81,7 +81,7 @@ def _at_points(refits: Refits, X: PyTree, widest: RowSets) -> AtPoints:
     if device.is_cpu:
         size = min(size, max(_FEWEST_FITS, _CPU_TILE_ENTRIES // fitted.size))
     points = points._replace(status=prediction_status(namespace(fitted).asarray(points.status), fitted))
-    work = refits.cost(widest.width)._replace(single_tile=size, pair_tile=size)
+    work = refits.refit_cost(widest.width)._replace(single_tile=size, pair_tile=size)
     # An output would be a second copy of the refits, so the caller puts its own back.
     return AtPoints(None, None, points, work)  # type: ignore[arg-type]
 
@@ -122,7 +122,7 @@ def _read_tile(operand: tuple[AtPoints, PointStatistic, RowSets], i: Array) -> P
 
 
 def without_each_unit(
-    prepared: Prepared, X: PyTree, statistic: PointStatistic, options: Options, label: str
+    prepared: Prepared, X: PyTree, statistic: PointStatistic, options: Options
 ) -> tuple[PointValues, Points]:
     """The statistic at the points X of the fit without each unit, and the fit to all rows there."""
     parts = []
@@ -130,8 +130,9 @@ def without_each_unit(
         ready = _ready(prepared, X, sets)
         size = options.tile or ready.work.single_tile
         operand = (ready, statistic, sets)
+        flops = prepared.work.pair_flops
         parts.append(
-            map_indices(_read_tile, operand, len(sets.rows), size, options, label, 1.0, ready.work.options)
+            map_indices(_read_tile, operand, len(sets.rows), size, options, flops, 1.0, ready.work.options)
         )
     parts, points = to_host((parts, ready.points._replace(rows=None, shared=None)))
     of_rows = parts[0].of_rows

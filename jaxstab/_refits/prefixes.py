@@ -199,9 +199,9 @@ class _OnHost(_Prefixes):
         models = (*carry.models, model) if is_kept else carry.models
         return PrefixFits((*carry.readings, reading), (*carry.status, learner.fit_status(model)), models)
 
-    def eagerly(self, options: Options, label: str) -> PrefixFits:
+    def eagerly(self, options: Options) -> PrefixFits:
         """A fit that raised reads as zeros."""
-        readings, status, models = super().eagerly(options, label)
+        readings, status, models = super().eagerly(options)
         readings = [jax.tree.map(np.zeros_like, readings[-1]) if each is None else each for each in readings]
         return PrefixFits(
             jax.tree.map(lambda *each: np.stack(each), *readings), np.array(status, np.int32), models
@@ -224,4 +224,4 @@ def fit_prefixes(
     """
     by_weights = learner.has_fit_weighted and len(ends) > 1 and not any(metadata)
     job: Any = _OnHost if isinstance(learner, HostLearner) else _Weighted if by_weights else _Sliced
-    return run(job(learner, X, y, metadata, reader, ends, kept), options, "certify")
+    return run(job(learner, X, y, metadata, reader, ends, kept), options)

@@ -29,7 +29,7 @@ class FirstPass(NamedTuple):
     scores: Array  # (rows, views)
     tie: Array | None
     rank_tie: Array | None  # between two scores of one fit
-    # For each unit, the weighted sum of its targets with their weight in the last place; and that of all.
+    # For each set left out, the weighted sum of its targets, and then their weight; and the same of all.
     null: tuple[Array, Array] | None
 
 
@@ -54,7 +54,7 @@ def tie_between(first: Array, second: Array, rounding: Array | None) -> Array:
     return relative if rounding is None else relative + rounding
 
 
-def _mean_of(sums: Array) -> Array:
+def mean_of(sums: Array) -> Array:
     return sums[:-1] / sums[-1]
 
 
@@ -75,7 +75,7 @@ class Reader(Module):
         references = 0 if self.reference_shares is None else len(self.reference_shares)
         return max(1, width * (statistics + views * (self.keeps + width * self.ranks)) + views * references)
 
-    def _values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
+    def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
         reading = evolve(self.reading, tie=tie)
         return [
             s.moving(reading, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
@@ -107,12 +107,15 @@ class Reader(Module):
             tie = jnp.maximum(least if tie is None else tie, least) * jnp.max(jnp.abs(self.y)).astype(dtype)
         if any(each.needs_null for each in self.statistics):
             targets = jnp.pad(self.reading.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
-            sums = self.units.sum(targets * self.units.in_fit[:, None])
+            sums: Array = targets * self.units.in_fit[:, None]
+            own = sums
+            if (sets := self.units.left_out) is not None:
+                sums = sets.reduce(sums, "sum")
+                own = sums[sets.codes]
             null = sums, jnp.sum(sums, axis=0)
-            own = sums if self.units.grouping is None else sums[self.units.grouping.codes]
-            nulls = jax.vmap(_mean_of)(null[1][None] - own)
+            nulls = jax.vmap(mean_of)(null[1][None] - own)
         failed = jnp.isnan(losses).astype(np.int32)
-        values = jax.vmap(self._values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
+        values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
         values = [mark_failed(each, failed) for each in values]
         none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.reading.classes
         tie = jax.lax.stop_gradient(tie)
@@ -149,7 +152,7 @@ class PairReading(PairStatistic):
     def _change(self, side: Side, null: Array | None) -> Array:
         if not self.reader.statistics:
             return jnp.zeros(0, self.reader.units.share.dtype)
-        values = jax.vmap(self.reader._values, (None, 0, None, 0))
+        values = jax.vmap(self.reader.values, (None, 0, None, 0))
         after = values(self.first.tie, known(side.after), null, side.y)
         changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
         return jnp.sum(changes if self.reader.units.plain else changes * self._shares(side)[:, None], axis=0)
@@ -184,7 +187,7 @@ class PairReading(PairStatistic):
         null = None
         if self.first.null is not None:
             own, total = self.first.null
-            null = _mean_of(total - own[j.unit] - own[i.unit])
+            null = mean_of(total - own[j.unit] - own[i.unit])
         none = jnp.zeros(0, reader.units.share.dtype)
         found = Readout(self._change(j, null), self._change(i, null), none, none, none, none)
         if j.at_points is not None:

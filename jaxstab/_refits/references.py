@@ -38,7 +38,7 @@ def _at_rows(candidate: Candidate, rows: Array) -> AtPoints:
             return HostData(refits.learner.take_rows(leaf.table, np.asarray(rows)))
         return leaf[rows]
 
-    ready = ready_for_pairs(candidate.held_out, jax.tree.map(at_rows, refits.inputs))
+    ready = ready_for_pairs(candidate.held_out, jax.tree.map(at_rows, refits.predict_inputs))
     return evolve(ready, refits=None, partition=None)
 
 

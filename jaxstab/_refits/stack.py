@@ -129,7 +129,7 @@ class Stack(Candidates):
             _gathered(families) if others or first.alone else (first.members.losses, first.members.flags)
         )
         weights = first.members.weights if first.alone else take(to_host(first.members.weights), 0)
-        return Stack(losses, flags, combined_work(works), weights, families)
+        return Stack(losses, flags, combined_work(works), weights, families, folds=first.members.folds)
 
     @property
     def block_outputs(self) -> int:

@@ -138,4 +138,4 @@ def strip_size(refits: Refits, singles: Singles) -> int:
 
 @staged
 def _one_model(refits: Refits) -> Array:
-    return fit_and_predict(refits.learner, refits.X, refits.y, refits.inputs, refits._metadata)[0]
+    return fit_and_predict(refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata)[0]

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import expand_to, held, namespace, safe_divide
-from jaxstab._core.pytree import Array, Module, row_count
+from jaxstab._core.pytree import Array, Module, known, row_count
+from jaxstab._data.folds import Folds
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem
 from jaxstab._runtime.compilation import summary
@@ -38,6 +39,7 @@ class Shares(Units):
 
     share: Array
     in_fit: Array
+    folds: Folds | None
 
     @staticmethod
     def of(problem: Problem) -> "Shares":
@@ -49,7 +51,18 @@ class Shares(Units):
         if units.weights is not None:
             share = share * (units.weights if grouping is None else units.weights[grouping.codes])
         in_fit = ones if problem.weights is None or problem.risk_weights is not None else problem.weights
-        return Shares(grouping, units.weights, units.within, share, in_fit)
+        return Shares(grouping, units.weights, units.within, share, in_fit, problem.folds)
+
+    @property
+    def left_out(self) -> Grouping | None:
+        """The sets that refits leave out, unless those are rows."""
+        return self.grouping if self.folds is None else self.folds.rows
+
+    def in_folds(self) -> Units:
+        """The folds as units. The mean over a fold's rows is its part in the risk, times their number."""
+        folds = known(self.folds).rows
+        sizes = namespace(folds).asarray(folds.counts, self.share.dtype)[folds.codes]
+        return Units(folds, None, self.share * sizes * (folds.count / self.share.sum()))
 
     @property
     def plain(self) -> bool:
@@ -107,10 +120,10 @@ def _scaled_weights(
     weights = weights / held(xp.max(weights))
     within = None
     if grouping is not None:
-        means = grouping.reduce(weights, "mean")
+        means = grouping.mean(weights)
         around = means[grouping.codes]
         within = xp.where(around == 0, 1, safe_divide(weights, around))
         # A group weighs the mean of its rows' weights, and a row of weight 0 is no row of it.
-        weights = safe_divide(means, grouping.reduce((weights > 0).astype(weights.dtype), "mean"))
+        weights = safe_divide(means, grouping.mean((weights > 0).astype(weights.dtype)))
     count = xp.sum((weights > 0) | keeps_all, dtype=weights.dtype)
     return weights * (count / xp.sum(weights)), within

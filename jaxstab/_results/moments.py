@@ -9,6 +9,7 @@ from jaxstab._core.pytree import Array, Module, Numeric, field
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.weights import linearised, sample_size
 from jaxstab._results.basis import Claim
+from jaxstab._results.record import Record
 
 DEFAULT_ORDERS = (1.0, 2.0, 4.0, 8.0, 16.0, math.inf)
 
@@ -31,22 +32,41 @@ def order_position(orders: tuple[float, ...], q: float) -> int:
     return orders.index(q)
 
 
+def shift_of_folds(influence: Array) -> Array:
+    """From the folds' influences, along the last axis, whose mean is the slope of the learning curve."""
+    folds = influence.shape[-1]
+    return influence.mean(axis=-1) * ((folds - 2) / folds)
+
+
 class Pairs(Module):
     """Which pairs of the `n` units were left out. Pass it as `pairs=` to use the same ones again.
 
     Either all of them, or every pair among the `influential` units plus `sampled` more, spread evenly
-    over the units in a shuffled `order`.
+    over the units in a shuffled `order`. With so many `folds`, it is every two of those, and unit u is in the
+    fold `fold_of[u]`.
     """
 
     n: int
     sampled: int = 0
     influential: Array | None = field(default=None, repr=False)
     order: Array | None = field(default=None, repr=False)
+    folds: int | None = None
+    fold_of: Array | None = field(default=None, repr=False)
+
+    @property
+    def sets(self) -> int:
+        """How many sets were left out in turn: the folds, or else the units."""
+        return self.folds or self.n
 
     @property
     def total(self) -> int:
-        """n(n−1)/2."""
-        return self.n * (self.n - 1) // 2
+        """How many pairs of those there are."""
+        return math.comb(self.sets, 2)
+
+    @property
+    def fits(self) -> int:
+        """The fits of one learner: to all rows, without each set, and without each pair."""
+        return 1 + self.sets + self.count
 
     @property
     def is_all(self) -> bool:
@@ -60,9 +80,37 @@ class Pairs(Module):
         return self.sampled + math.comb(self.influential.shape[-1], 2)
 
     def __str__(self) -> str:
+        if self.folds is not None:
+            return f"{self.folds} folds"
         return (
             f"all {self.total:,} pairs" if self.is_all else f"{self.count:,} sampled pairs of {self.total:,}"
         )
+
+
+class Refitted(Record):
+    """A result that says what was left out, and at what cost."""
+
+    @property
+    def _plan(self) -> Pairs:
+        raise NotImplementedError
+
+    @property
+    def _learners(self) -> int:
+        return 1
+
+    @property
+    def folds(self) -> int | None:
+        """The number of folds, or None if each row or group was left out."""
+        return self._plan.folds
+
+    @property
+    def fits(self) -> int:
+        """How many fits it took, whether by refitting or by a fast path."""
+        return self._learners * self._plan.fits
+
+    @property
+    def _effort(self) -> str:
+        return f"{self._plan}, {self.fits:,} fits"
 
 
 class Stability(Claim):
@@ -80,6 +128,9 @@ class Stability(Claim):
     - `pairs`: which pairs were used
     - `weights`: the sampling weights `w_j`, scaled to mean 1, or None. With them the estimate is the mean of
       `w_j·ℓ_j`, `variance` is that of `w_j·(ℓ_j − estimate)`, and `w_j·D_ij` stands for `D_ij`
+
+    With folds, `ℓ_j` is the loss of the model without j's fold, and `D_ab` the change in fold b's mean loss.
+    `influence` then has an entry for each fold, `cross` is centred, and β and `v_del` are not measured.
     """
 
     losses: Array
@@ -122,13 +173,31 @@ class Stability(Claim):
         weighted = "" if self.weights is None else f", weighted (effective size {self.effective_n:,.0f})"
         return f"{self.n:,} {self.unit}s{weighted}"
 
+    @property
+    def shift(self) -> Array:
+        """With folds: the risk of a fold's model less that of the fit to all rows, if risk falls as 1/n."""
+        if self.pairs.folds is None:
+            raise ValueError("The shift is that of folds, but here each row or group was left out.")
+        return shift_of_folds(self.influence)
+
+    def _require_rows(self, what: str) -> None:
+        if self.pairs.folds is not None:
+            raise ValueError(
+                f"{what} needs each {self.unit} left out, but this result is of {self.pairs}. "
+                "Pass folds=None, or use js.stability."
+            )
+
     def beta(self, q: float) -> Array:
         """The L_q norm of the change in held-out loss when one more row is removed."""
+        self._require_rows("β")
         return self.betas[..., order_position(self.orders, q)][()]
 
     def __repr__(self) -> str:
         if not is_concrete(self) or np.ndim(self.estimate):
             return f"Stability(n={self.n}, {self.pairs}, batch={np.shape(self.estimate)})"
+        if self.pairs.folds is not None:
+            lines = [f"Stability on {self._units}, {self.pairs}", f"held-out estimate {self.estimate:.5g}"]
+            return "\n  ".join([*lines, f"cross = {self.cross:.4g}, shift = {self.shift:.4g}"])
         betas = ", ".join(f"β{q:g} = {b:.4g}" for q, b in zip(self.orders, self.betas, strict=True))
         lines = [
             f"Stability on {self._units}, {self.pairs}",

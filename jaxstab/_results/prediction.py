@@ -19,6 +19,8 @@ class Prediction(Record):
 
     The `guarantee` for that is "proved" or "approximate", and `proved_coverage` is proved in either case.
     Where the theorem needs `premises` that nothing has checked, "proved" gives way to "assumed".
+    `folds` is their number for CV+, and None for jackknife+. `key` drew the folds and the random shares of
+    adaptive sets: pass it as `key=` to repeat the call.
     """
 
     delta: Array
@@ -29,8 +31,15 @@ class Prediction(Record):
     whole_groups: bool
     learner_name: str
     premises: tuple[str, ...] = field(static=True, default=(), kw_only=True)
+    folds: int | None = field(default=None, kw_only=True)
+    key: Any = field(static=is_too_wide_to_trace, default=None, kw_only=True)
 
-    def _described(self, what: str, table: Table, key: Any = None) -> str:
+    @property
+    def fits(self) -> int:
+        """How many fits it took, whether by refitting or by a fast path."""
+        return 1 + (self.folds or self.n)
+
+    def _described(self, what: str, table: Table) -> str:
         covered = "a new row" if self.unit == "row" else "a random row of a new group"
         covered = "all rows of a new group at once" if self.whole_groups else covered
         label = "assumed" if self.premises else "proved"
@@ -38,11 +47,12 @@ class Prediction(Record):
         claim = f"at least {level} ({label})"
         if self.guarantee == "approximate":
             claim = f"usually {level}, and at least {text.level(1 - self.proved_coverage)} ({label})"
-        lines = [f"Jackknife+ {what} of {self.learner_name} ({self.n:,} {self.unit}s)"]
+        method = "Jackknife+" if self.folds is None else f"{self.folds}-fold CV+"
+        lines = [f"{method} {what} of {self.learner_name} ({self.n:,} {self.unit}s, {self.fits:,} fits)"]
         if self.ok:
             sentence = f"The chance of covering {covered} is {claim}, on average over samples and new rows."
             lines += [text.wrapped(sentence), *table.lines(_ROWS_PRINTED), *text.premise_lines(self.premises)]
-        return "\n".join(lines + text.key_lines(key) + text.verdict_lines(self.findings))
+        return "\n".join(lines + text.key_lines(self.key) + text.verdict_lines(self.findings))
 
 
 class PredictionInterval(Prediction):
@@ -71,14 +81,10 @@ class PredictionInterval(Prediction):
 
 
 class PredictionSet(Prediction):
-    """`contains[r, k]` says whether the set of new row r holds `classes[k]`. Unless `ok`, all do.
-
-    `key` drew the random shares of adaptive sets. Pass it as `key=` to repeat the call.
-    """
+    """`contains[r, k]` says whether the set of new row r holds `classes[k]`. Unless `ok`, all do."""
 
     contains: Array
     classes: tuple[Any, ...] = field(static=True)
-    key: Any = field(static=is_too_wide_to_trace, default=None)
 
     @property
     def sets(self) -> list[tuple[Any, ...]]:
@@ -94,4 +100,4 @@ class PredictionSet(Prediction):
     def __repr__(self) -> str:
         if not text.is_printable(self, self.ok):
             return f"PredictionSet(contains={self.contains}, ok={self.ok})"
-        return self._described("sets", self.table, self.key)
+        return self._described("sets", self.table)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxstab._core.flags import Finding
+from jaxstab._runtime.progress import Progress
 
 
 class Call(contextlib.ExitStack):
@@ -18,6 +19,8 @@ class Call(contextlib.ExitStack):
         self.problems: Sequence[Any] = ()
         # Those of a result that is a bare array, and so cannot hold them.
         self.findings: tuple[Finding, ...] = ()
+        self.progress = Progress()
+        self.callback(self.progress.close)
 
     def open(self, *problems: Any) -> None:
         """Compute in these problems' precision, and on their device, until the call ends."""

@@ -203,6 +203,9 @@ class _Retraced:
             latest = self._latest = (memo[names], {})
         return latest[1]
 
+    def trace(self, *args: Any) -> Any:
+        return self._traces().jitted.trace(*args)
+
     def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
         """The program for the variables as they are now."""
         stage = self._stage

@@ -19,10 +19,11 @@ from jaxstab._inference.entry import entry_point
 from jaxstab._inference.proved import constants_of, narrowest_interval
 from jaxstab._inference.stability import measure_problem
 from jaxstab._refits.faults import PAIR_KINDS
+from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
 from jaxstab._results import text
 from jaxstab._results.interval import Headline, Interval
-from jaxstab._results.moments import DEFAULT_ORDERS, Stability
+from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Refitted, Stability
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.precision import cast, evaluate, to_host
 from jaxstab.bounds._constants import read_constants
@@ -31,13 +32,19 @@ _standard_error = summary(standard_error)
 
 
 class _LazyIntervals(Mapping[str, Interval]):
-    def __init__(self, recipes: dict[str, Callable[[], Interval]], wording: Wording | None) -> None:
-        self._recipes, self._wording = recipes, wording
+    def __init__(
+        self, recipes: dict[str, Callable[[], Interval]], wording: Wording | None, hint: str
+    ) -> None:
+        self._recipes = recipes
+        self._wording = wording
+        self._hint = hint
         self._computed: dict[str, Interval] = {}
 
     def __getitem__(self, name: str) -> Interval:
         if name not in self._recipes:
-            raise KeyError(f"There is no interval {name!r} here, only {', '.join(self._recipes)}.")
+            raise KeyError(
+                f"There is no interval {name!r} here, only {', '.join(self._recipes)}.{self._hint}"
+            )
         if is_tracing():  # a stored tracer would outlive its trace
             return self._recipes[name]()
         if name not in self._computed:
@@ -64,10 +71,18 @@ def _over_batch(function: Callable[..., Any], stability: Stability, *args: Array
     return evaluate(function, stability, *args, like=stability.losses)
 
 
-class Estimate(Headline):
-    """A result whose `interval` is the default one, around the leave-one-out estimate of its `stability`."""
+class Estimate(Headline, Refitted):
+    """A result whose `interval` is the default one, around the held-out estimate of its `stability`."""
 
     stability: Stability
+
+    @property
+    def _plan(self) -> Pairs:
+        return self.stability.pairs
+
+    @property
+    def _estimate_name(self) -> str:
+        return "leave-one-out estimate" if self.folds is None else f"{self.folds}-fold estimate"
 
     @property
     def radius(self) -> Array:
@@ -88,11 +103,11 @@ class Estimate(Headline):
         """If only refits without two units failed, the interval is lost but the estimate is not."""
         if self.ok or not self._flags.without(PAIR_KINDS).ok:
             return []
-        return text.table([("leave-one-out estimate", text.number(self.estimate), "no interval")])
+        return text.table([(self._estimate_name, text.number(self.estimate), "no interval")])
 
     def _sample_line(self) -> str:
         s = self.stability
-        return f"{s._units}, {s.pairs}" + ("; risk is per group" if s.unit == "group" else "")
+        return f"{s._units}, {self._effort}" + ("; risk is per group" if s.unit == "group" else "")
 
 
 class Assessment(Estimate):
@@ -106,6 +121,9 @@ class Assessment(Estimate):
     def intervals(self) -> Mapping[str, Interval]:
         """The other intervals by name, each computed when it is first asked for."""
         s, delta = self.stability, self.delta
+        basic = functools.partial(_over_batch, basic_interval, s, delta)
+        if self.folds is not None:
+            return _LazyIntervals({"basic": basic}, self._wording, " The bounds need folds=None.")
         level = delta if np.ndim(delta) == 0 else delta.ravel()[0]
         recipes: dict[str, Callable[[], Interval]] = {}
         constants = read_constants(s, level)
@@ -118,10 +136,10 @@ class Assessment(Estimate):
                 if single
                 else functools.partial(_over_batch, lambda s, delta, b=bound: b(s, delta=delta), s, delta)
             )
-        recipes["basic"] = functools.partial(_over_batch, basic_interval, s, delta)
+        recipes["basic"] = basic
         if (proved := self.proved) is not None:
             recipes["proved"] = lambda: proved
-        return _LazyIntervals(recipes, self._wording)
+        return _LazyIntervals(recipes, self._wording, "")
 
     def __repr__(self) -> str:
         if not text.is_printable(self, self.estimate):
@@ -132,12 +150,17 @@ class Assessment(Estimate):
         if self.ok:
             width = self.upper - self.lower
             shown = {f"{text.level(self.delta)} interval": self.interval}
-            if not (bound := self.intervals["efron_stein"]).vacuous:
-                shown["Efron–Stein bound"] = bound
+            if "efron_stein" in self.intervals and not self.intervals["efron_stein"].vacuous:
+                shown["Efron–Stein bound"] = self.intervals["efron_stein"]
             if self.proved is not None:
                 shown["proved bound"] = self.proved
             rows = [(name, text.limits(i.lower, i.upper, width), text.claim(i)) for name, i in shown.items()]
-            lines += text.table([("leave-one-out estimate", text.number(self.estimate, width), ""), *rows])
+            note = ""
+            if self.folds is not None:
+                note = (
+                    f"the learning curve suggests {text.number(self.estimate - self.stability.shift, width)}"
+                )
+            lines += text.table([(self._estimate_name, text.number(self.estimate, width), note), *rows])
             if self.proved is not None:
                 lines += [f"  Premise of the proved bound: {each}." for each in self.proved.premises]
         return "\n".join(lines + self._surviving_estimate() + text.verdict_lines(self.findings))
@@ -160,6 +183,7 @@ def assess(
     *,
     loss: Any,
     delta: float = 0.05,
+    folds: Any = "auto",
     pairs: Any = "auto",
     orders: Any = DEFAULT_ORDERS,
     groups: Any = None,
@@ -179,6 +203,10 @@ def assess(
     `delta` is the probability of a miss, both sides together. `premises` states bounds on the population
     (`js.bounds.Premises`), and adds a proved interval. The other arguments are those of `stability`.
 
+    `folds=10` leaves out ten folds and every two of them: 56 fits at any n. It may also be a label for each
+    row, or a scikit-learn splitter. None leaves out rows, which β and the bounds need. "auto" does so while
+    that is cheap, or if `pairs`, `orders` or `premises` is given. `key` deals the folds.
+
     The learner must not have been chosen or tuned on these rows: use `select`, or assess `Tuned(learner)`.
 
     >>> X, y = js.datasets.penguins()
@@ -192,6 +220,10 @@ def assess(
     )
     stated = not (classes is learner.classes is None)
     constants = None if premises is None else constants_of(problem, premises, classes_stated=stated)
+    needs_rows = premises is not None or orders is not DEFAULT_ORDERS or backend != "xla"
+    (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
+    if premises is not None and problem.folds is not None:
+        raise ValueError("The proved bound needs each row left out. Leave out folds or premises.")
     s = to_host(measure_problem(problem, orders, pairs, key, options))
     proved = None if constants is None else narrowest_interval(constants, s, delta=delta)
     return assessment_of(s, delta, learner, problem.loss, proved)

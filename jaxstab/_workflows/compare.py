@@ -14,8 +14,8 @@ from jaxstab._inference.approximate import default_interval, p_value_of_less
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._refits.candidates import Difference, candidate_of
+from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import require_few_enough
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
 from jaxstab._runtime.compilation import summary
@@ -29,7 +29,7 @@ class Comparison(Estimate):
     """`estimate`, `lower` and `upper` are for risk(first) − risk(second), so negative favours the first.
 
     `p_value` is one-sided: it is small when the first learner has the lower risk. `estimates` holds each
-    learner's own leave-one-out estimate. With a metric they are for its difference, and `p_value` is small
+    learner's own held-out estimate. With a metric they are for its difference, and `p_value` is small
     when the first is better; `stability` is then that of its linear approximation, with no moments.
     """
 
@@ -39,6 +39,10 @@ class Comparison(Estimate):
     loss_name: str = ""
     metric_name: str = ""
     higher_is_better: bool | None = False
+
+    @property
+    def _learners(self) -> int:
+        return 2
 
     @property
     def _better(self) -> str:
@@ -71,7 +75,7 @@ class Comparison(Estimate):
             first, second = (text.number(estimate, width) for estimate in self.estimates)
             rows = [
                 (
-                    "held-out estimate" if self.metric_name else "leave-one-out estimate",
+                    "held-out estimate" if self.metric_name else self._estimate_name,
                     text.number(self.estimate, width),
                     f"{first} minus {second}",
                 ),
@@ -103,8 +107,6 @@ def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Compar
 def _of_losses(
     problems: list[Problem], delta: Array, orders: tuple[float, ...], pairs: Any, key: Any, options: Options
 ) -> Comparison:
-    for problem in problems:
-        require_few_enough(problem, pairs)
     candidates = [candidate_of(problem, options, pairs) for problem in problems]
     description = describe(problems[0], candidates[0], orders)
     length = description.range[1] - description.range[0]
@@ -127,6 +129,7 @@ def compare(
     threshold: float | None = None,
     delta: float = 0.05,
     columns: tuple[Any, Any] = (None, None),
+    folds: Any = "auto",
     pairs: Any = "auto",
     orders: Any = DEFAULT_ORDERS,
     groups: Any = None,
@@ -150,11 +153,13 @@ def compare(
     'The first has the lower risk.'
     """
     loss, metric = loss_or_metric(loss, metric, positive, threshold)
+    needs_rows = orders is not DEFAULT_ORDERS
     orders = check_orders(orders)
     options = Options(tile, mesh, progress)
     learners = suited((first, second), [metric] * (metric is not None), positive)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problems = open_each(learners, X, y, loss, columns, **data)
+    problems, pairs = leaving_out(problems, folds, pairs, key, needs_rows=needs_rows)
     level = cast(delta, problems[0].dtype)
     if metric is None:
         result = _of_losses(problems, level, orders, pairs, key, options)

@@ -18,6 +18,7 @@ from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.moments import Moments
 from jaxstab._refits.pairs import Accumulator, sum_over_pairs
 from jaxstab._refits.plans import Tile
+from jaxstab._refits.singles import announce
 from jaxstab._results import text
 from jaxstab._results.basis import Basis
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
@@ -120,6 +121,7 @@ def diagnose(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
+    announce([problem], pairs)
     candidates = candidate_of(problem, options, pairs)
     description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
     sums, largest = sum_over_pairs(

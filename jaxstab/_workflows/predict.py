@@ -1,6 +1,5 @@
-"""`predict_interval` and `predict_set`: where the target of a new row lies, by jackknife+."""
+"""`predict_interval` and `predict_set`: where the target of a new row lies, by jackknife+ or CV+."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,14 +12,25 @@ from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.keys import storable
 from jaxstab._core.numerics import held, namespace, tie_width, unless_failed
-from jaxstab._core.pytree import Array, PyTree, known, row_count, take
+from jaxstab._core.pytree import Array, PyTree, evolve, known, row_count, take
+from jaxstab._core.tracing import is_concrete, is_tracing
+from jaxstab._data.folds import deal_blindly, uniform_draws
 from jaxstab._data.points import read_points
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._data.weights import as_weights
 from jaxstab._inference.certificates.categories import unlisted_columns
 from jaxstab._inference.entry import entry_point
-from jaxstab._inference.jackknife import Votes, kept_labels, limits, oddness, spare
+from jaxstab._inference.jackknife import (
+    Votes,
+    kept_labels,
+    limits,
+    oddness,
+    proved_miss,
+    spare,
+    working_level,
+)
 from jaxstab._refits.faults import fit_flags, prediction_status, single_flags
+from jaxstab._refits.folds import USUAL_FOLDS, check_folds, folds_of, is_auto, require_units, share_of_budget
 from jaxstab._refits.job import Options
 from jaxstab._refits.mesh import key_for_all_hosts, require_same_on_all_hosts
 from jaxstab._refits.points import PointStatistic, PointValues, in_turns, without_each_unit
@@ -28,13 +38,12 @@ from jaxstab._refits.singles import held_out_status, prepare_refits
 from jaxstab._results import text
 from jaxstab._results.interval import BAD_DELTA
 from jaxstab._results.prediction import PredictionInterval, PredictionSet
-from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
 
 TOO_FEW = Kind(
     "vacuous",
     "This sample is too small to rule anything out at this delta",
-    "It takes 1/delta − 1 rows, or groups; 2/delta − 1 with proved=True.",
+    "It takes 1/delta − 1 rows, or groups. proved=True takes 2/delta − 1, times the number of any folds.",
     fails=False,
 )
 
@@ -109,9 +118,34 @@ def _request(
     return _Request(delta, bool(proved), bool(whole_groups), options)
 
 
-def _premises(problem: Problem, classes_stated: bool) -> tuple[str, ...]:
+def _with_folds(
+    problem: Problem, folds: Any, key: Any, request: _Request, shares: int = 0
+) -> tuple[Problem, Any, Array]:
+    """The problem with its folds, if any; the key, if one is needed; and so many uniform `shares`."""
+    check_folds(folds, 2)
+    n = problem.units
+    if is_auto(folds):
+        # Folds need a key, and a proof from them needs more rows.
+        can_fold = key is not None or not is_tracing()
+        if request.proved:
+            can_fold = can_fold and is_concrete(request.delta) and n * request.delta >= 2 * USUAL_FOLDS
+        folds = USUAL_FOLDS if can_fold and share_of_budget(problem, None) > 1 else None
+    dealt = n if isinstance(folds, int | np.integer) else 0
+    key = key_for_all_hosts(request.options.mesh, key) if dealt or shares else None
+    draws = uniform_draws(key, dealt + shares)
+    if dealt:
+        require_units(problem, folds)
+        problem = evolve(problem, folds=deal_blindly(int(folds), draws[:n], problem.grouping))
+    elif folds is not None:
+        problem = evolve(problem, folds=folds_of(problem, folds, None, 2))
+    return problem, key, draws[dealt:].astype(problem.dtype)
+
+
+def _premises(problem: Problem, folds: Any, classes_stated: bool) -> tuple[str, ...]:
     """What the theorem needs where a refit knows something of the rows that it lacks."""
     premises = []
+    if not (folds is None or isinstance(folds, str | int | np.integer)):
+        premises.append("the folds were drawn without looking at the rows (use folds=10 for a proof)")
     if not (classes_stated or isinstance(problem.learner.classes[0], bool)):
         premises.append("the population has no class that this sample lacks (state classes= for a proof)")
     if unlisted_columns(problem):
@@ -133,20 +167,21 @@ def _jackknife(
     """What `conclude` finds for each point, the full fit's predictions, and the fields of a `Prediction`."""
     delta, grouping, n, learner = request.delta, problem.grouping, row_count(problem.X), problem.learner
     require_same_on_all_hosts(request.options.mesh, points)
-    level = delta / 2 if request.proved else delta
+    folds = None if problem.folds is None else problem.folds.count
+    level = working_level(delta, problem.units, folds) if request.proved else delta
     beyond = spare(held(level), problem.units)
-    votes = Votes.of(None if request.whole_groups else grouping)
+    votes = Votes.of(grouping, problem.folds, request.whole_groups)
     prepared = prepare_refits(problem, request.options)
     flags = to_host(flags | prepared.flags)
     found = []
     outputs = problem.y[0].size if learner.classes is None else len(learner.classes)
     for turn, part in in_turns(prepared, points, held=n * outputs):
-        (table, status, own), at = without_each_unit(
-            prepared, part, statistic(turn), request.options, "jackknife+"
-        )
+        (table, status, own), at = without_each_unit(prepared, part, statistic(turn), request.options)
         require_class_scores(learner, at.fitted.shape[1:])
         if request.whole_groups:
             own = known(grouping).reduce(known(own), "max", initial=-np.inf)
+        if problem.folds is not None:
+            status = status[problem.folds.of_unit]
         flags |= fit_flags(at.status).where(flags.ok)
         flags |= single_flags(status).where(flags.ok)
         with np.errstate(all="ignore"):
@@ -156,7 +191,8 @@ def _jackknife(
     strongest = "assumed" if premises else "proved"
     fields = {
         "delta": xp.asarray(delta)[()],
-        "proved_coverage": xp.maximum(1 - 2 * level, 0),
+        "proved_coverage": xp.maximum(1 - proved_miss(level, problem.units, folds), 0),
+        "folds": folds,
         "guarantee": strongest if request.proved else "approximate",
         "premises": premises,
         "n": problem.units,
@@ -178,11 +214,13 @@ def predict_interval(
     *,
     delta: float = 0.05,
     proved: bool = False,
+    folds: Any = "auto",
     groups: Any = None,
     whole_groups: bool = False,
     weights: Any = None,
     offset: Any = None,
     offset_new: Any = None,
+    key: Any = None,
     dtype: Any = None,
     tile: int | None = None,
     mesh: Any = None,
@@ -193,6 +231,9 @@ def predict_interval(
     For any learner it covers with a probability of at least `1 − 2·delta`, and usually of `1 − delta`.
     `proved=True` halves delta first. That is an average over samples and over new rows drawn like the old,
     and no promise for this sample or one x. Tuning and scaling must be inside the learner.
+
+    With `folds`, as in `assess`, it is CV+, whose proved coverage is a little lower. They are dealt by `key`:
+    by default a fresh one, which the result holds. Inside jit, vmap or grad it must be given.
 
     With `groups`, it covers a random row of a new group, or with `whole_groups` all its rows at once.
     `weights` must be frequencies, and with `offset` the new rows need `offset_new`. The other
@@ -209,7 +250,8 @@ def predict_interval(
     if not hasattr(problem.y, "shape"):
         raise ValueError("predict_interval needs y as one array, of the values that the learner predicts.")
     points, flags = read_points(problem, X_new, offset_new, "new")
-    premises = _premises(problem, classes_stated=True)
+    premises = _premises(problem, folds, classes_stated=True)
+    problem, key, _ = _with_folds(problem, folds, key, request)
     (lower, upper), fitted, fields = _jackknife(
         problem, premises, points, flags, request, lambda _: _Residuals(problem.y), limits
     )
@@ -218,19 +260,9 @@ def predict_interval(
         lower=unless_failed(ok, lower, -np.inf),
         upper=unless_failed(ok, upper, np.inf),
         prediction=unless_failed(ok, fitted, np.nan),
+        key=storable(key),
         **fields,
     )
-
-
-@functools.partial(staged, static_argnames=("count",))
-def _uniform(key: Array, count: int) -> Array:
-    return jax.random.uniform(key, (count,), jnp.float32)
-
-
-def _shares(key: Any, count: int, dtype: np.dtype) -> Array:
-    if isinstance(key, int):
-        return np.random.default_rng(key).random(count).astype(dtype)
-    return to_host(_uniform(key, count)).astype(dtype)
 
 
 @entry_point
@@ -243,6 +275,7 @@ def predict_set(
     delta: float = 0.05,
     proved: bool = False,
     adaptive: bool = False,
+    folds: Any = "auto",
     groups: Any = None,
     whole_groups: bool = False,
     weights: Any = None,
@@ -280,12 +313,11 @@ def predict_set(
         raise ValueError(f"adaptive=True needs probabilities, but {learner.printed_name} gives margins.")
     points, flags = read_points(problem, X_new, offset_new, "new")
     n = row_count(problem.X)
-    premises = _premises(problem, classes_stated=classes is not None or learner.classes is not None)
-    key = key_for_all_hosts(mesh, key) if adaptive else None
-    shares = None if key is None else _shares(key, n + row_count(points), problem.dtype)
+    premises = _premises(problem, folds, classes_stated=classes is not None or learner.classes is not None)
+    problem, key, shares = _with_folds(problem, folds, key, request, n + row_count(points) if adaptive else 0)
 
     def statistic(turn: slice) -> _Nonconformity:
-        own, new = (None, None) if shares is None else (shares[:n], shares[n:][turn])
+        own, new = (shares[:n], shares[n:][turn]) if adaptive else (None, None)
         return _Nonconformity(problem.y, output, len(labels), own, new)
 
     kept, _, fields = _jackknife(problem, premises, points, flags, request, statistic, kept_labels)

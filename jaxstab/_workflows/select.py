@@ -22,13 +22,12 @@ from jaxstab._inference.entry import entry_point
 from jaxstab._inference.simultaneous import Errors, simultaneous, simultaneous_through_anchors
 from jaxstab._inference.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._refits.anchors import Anchors, choose_anchors
+from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import JointSums, Stack, family_of, sum_jointly
 from jaxstab._results import text
 from jaxstab._results.interval import BAD_DELTA
-from jaxstab._results.moments import Pairs, Stability
-from jaxstab._results.record import Record
+from jaxstab._results.moments import Pairs, Refitted, Stability
 from jaxstab._results.table import Table
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast, to_host
@@ -45,7 +44,7 @@ SOME_FAILED = Kind(
 _ROWS_PRINTED = 8
 
 
-class Selection(Record):
+class Selection(Refitted):
     """`index`, `learner`, `estimate`, `lower` and `upper` are the winner's.
 
     `estimates`, `lowers` and `uppers` follow the order of `candidates`, and all those intervals hold at once.
@@ -70,13 +69,21 @@ class Selection(Record):
     # Under the one-standard-error rule: which candidate counted as simplest, in words.
     simplest: str = ""
 
+    @property
+    def _plan(self) -> Pairs:
+        return self.pairs
+
+    @property
+    def _learners(self) -> int:
+        return len(self.candidates)
+
     def _winners(self, values: Array) -> Array:
         xp = namespace(values, self.index)
         return xp.take_along_axis(values, xp.asarray(self.index)[..., None], axis=-1)[..., 0][()]
 
     @property
     def estimate(self) -> Array:
-        """The winner's leave-one-out estimate, which the choice has made optimistic."""
+        """The winner's held-out estimate, which the choice has made optimistic."""
         return self._winners(self.estimates)
 
     @property
@@ -118,7 +125,7 @@ class Selection(Record):
         count = len(self.candidates)
         lines = [
             f"Best of {count} learners, {self.metric_name or self.loss_name + ' loss'} "
-            f"({self.pairs.n:,} {self.unit}s, {self.pairs}{per_group})"
+            f"({self.pairs.n:,} {self.unit}s, {self._effort}{per_group})"
         ]
         if self.ok:
             lines += [
@@ -164,7 +171,8 @@ def _joint_pass(
     stack: Stack, plan: Pairs, description: Description, options: Options
 ) -> tuple[JointSums, Anchors | None]:
     def through_anchors_of(losses: Array) -> tuple[JointSums, Anchors | None]:
-        anchors = None if is_tracing() else choose_anchors(losses, description.zero_one)
+        anchored = plan.folds is None and not is_tracing()
+        anchors = choose_anchors(losses, description.zero_one) if anchored else None
         return sum_jointly(stack, plan, description.moments, anchors, options), anchors
 
     sums, anchors = through_anchors_of(stack.losses)
@@ -183,16 +191,21 @@ def _jointly(
     """Each interval's δ, and the contenders in the caller's `order`."""
     # All candidates have the same weights.
     xp, first = namespace(s, sums), evolve(s, weights=take(s.weights, 0))
-    n, total = degrees_of_freedom(first) + 1, first._size * (first._size - 1) / 2
+    n = degrees_of_freedom(first) + 1
+    sets = s.pairs.folds or first._size
+    total = sets * (sets - 1) / 2
     terms = s._terms
     ok = xp.broadcast_to(s.ok, order.shape)
     estimates = xp.where(ok, s.estimate, np.inf)
     if anchors is None:
         losses, influence = (xp.where(ok[:, None], x, 0)[order] for x in (terms, s.influence))
         cross = xp.where(ok[:, None] & ok[None], sums.cross / total, 0)[order][:, order]
-        return simultaneous(estimates[order], Errors.of(losses, influence, cross), n, delta)
+        return simultaneous(estimates[order], Errors.of(losses, influence, cross, s.pairs.folds), n, delta)
     # What is finite of a failed anchor still serves the others.
-    errors = Errors.of(*(np.where(np.isfinite(x), x, 0) for x in (terms, s.influence, sums.cross / total)))
+    terms, influence, cross = (
+        np.where(np.isfinite(x), x, 0) for x in (terms, s.influence, sums.cross / total)
+    )
+    errors = Errors.of(terms, influence, cross, None)
     remainder = np.where(np.isfinite(sums.cross).all(), sums.remainder, np.inf) / total
     each_delta, contenders = simultaneous_through_anchors(estimates, errors, *anchors, remainder, n, delta)
     return each_delta, contenders[order]
@@ -266,6 +279,7 @@ def select(
     grid: Mapping[str, Any] | None = None,
     delta: float = 0.05,
     columns: Sequence[Any] | None = None,
+    folds: Any = "auto",
     pairs: Any = "auto",
     groups: Any = None,
     weights: Any = None,
@@ -277,7 +291,7 @@ def select(
     mesh: Any = None,
     progress: bool | None = None,
 ) -> Selection:
-    """Choose the learner of least leave-one-out estimate, with intervals that hold for all at once.
+    """Choose the learner of least held-out estimate, with intervals that hold for all at once.
 
     `grid` maps hyperparameter names (such as "alpha" or "kernel.lengthscale") to values, and stands for every
     combination. So does one learner whose hyperparameters are arrays, along their first axis. Candidates that
@@ -320,9 +334,10 @@ def select(
     ranks, simplest = complexities(candidates) if rule == "one-se" else (None, "")
 
     dtype = problems[0].dtype
+    counts = [len(members) for members in kin.values()]
+    problems, pairs = leaving_out(problems, folds, pairs, key, candidates=counts)
     together = []
     for problem, members in zip(problems, kin.values(), strict=True):
-        require_few_enough(problem, pairs)
         learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
         together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
     last = (cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks)

@@ -14,8 +14,8 @@ from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.each import for_each
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import describe, plan_pairs, summarize
+from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
-from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import sum_jointly
 from jaxstab._refits.stages import stages_of
 from jaxstab._results import text
@@ -62,7 +62,9 @@ class TrainingPath(Estimate):
     def table(self) -> Table:
         """A row for each step."""
         columns = {"estimate": self.estimate, "lower": self.lower, "upper": self.upper}
-        return Table.of("step", list(self.steps), {**columns, "beta_2": self.beta(2)})
+        if self.folds is None:
+            columns["beta_2"] = self.beta(2)
+        return Table.of("step", list(self.steps), columns)
 
     def __repr__(self) -> str:
         if not text.is_printable(self, self.ok):
@@ -99,6 +101,7 @@ def training_path(
     loss: Any,
     steps: Sequence[int] | None = None,
     delta: float = 0.05,
+    folds: Any = "auto",
     pairs: Any = "auto",
     orders: Any = DEFAULT_ORDERS,
     groups: Any = None,
@@ -120,11 +123,12 @@ def training_path(
     >>> print(path.steps[-1], path.estimate[-1] < path.estimate[0])
     200 True
     """
+    needs_rows = orders is not DEFAULT_ORDERS
     orders = check_orders(orders)
     options = Options(tile, mesh, progress)
     problem = open_problem(learner, X, y, loss, groups=groups, weights=weights, classes=classes, dtype=dtype)
     steps = _checked_steps(learner, steps)
-    require_few_enough(problem, pairs)
+    (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
     stack = stages_of(problem, steps, options)
     description, plan = describe(problem, stack, orders), plan_pairs(stack, pairs, key)
     sums = sum_jointly(stack, plan, description.moments, None, options)

@@ -131,7 +131,7 @@ def _values(
     """The loss of the fit to all rows, and each unit's effect on it."""
     full, alone = [], []
     for points, effect in _turns(problem, prepared, valid):
-        found, at = without_each_unit(prepared, points, effect, options, "value rows")
+        found, at = without_each_unit(prepared, points, effect, options)
         require_class_scores(problem.learner, at.fitted.shape[1:])
         full.append(to_host(effect.of_full_fit(at)))
         alone.append(found)

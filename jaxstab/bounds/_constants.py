@@ -303,6 +303,7 @@ def read_constants(source: Any, delta: Array) -> Constants:
     if isinstance(getattr(source, "stability", None), Stability) and not hasattr(source, "constants"):
         source = source.stability
     if isinstance(source, Stability):
+        source._require_rows("A bound")
         return evaluate(_plug_in, source)
     constants = source.constants(delta) if callable(getattr(source, "constants", None)) else source
     if not isinstance(constants, Constants):

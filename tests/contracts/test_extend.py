@@ -53,7 +53,7 @@ class Blocks(extend.BlockRefits):
         )
         return on_j, on_i, jnp.zeros(h.shape, jnp.int32)
 
-    def cost(self, width):
+    def refit_cost(self, width):
         return extend.Work(single_tile=self.n, pair_tile=1024, pair_flops=20)
 
 

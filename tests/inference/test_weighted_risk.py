@@ -79,9 +79,20 @@ def test_weights_may_leave_the_fit_alone():
 
 def test_a_group_weighs_the_mean_of_its_rows():
     members = [[0, 1, 2], [3, 4], [5], [6], [7, 8], [9, 10, 11]]
-    groups, totals = np.repeat(range(6), list(map(len, members))), np.array([W[m].mean() for m in members])
+    groups, totals = (
+        np.repeat(range(6), list(map(len, members))),
+        np.array([W[m].sum() / max(1, np.count_nonzero(W[m])) for m in members]),
+    )
     result = js.assess(js.Ridge(), X, Y, loss=SQUARED, weights=W, groups=groups)
     assert_formulas(result, loss_table(members, W)[totals > 0][:, totals > 0], totals[totals > 0])
+
+
+def test_a_weight_of_zero_within_a_group_is_a_dropped_row():
+    groups, weights = np.arange(12) // 2, np.where(np.isin(np.arange(12), [1, 2, 7]), 0.0, 1.0)
+    kept = weights > 0
+    masked = js.assess(js.Ridge(), X, Y, loss=SQUARED, weights=weights, groups=groups)
+    dropped = js.assess(js.Ridge(), X[kept], Y[kept], loss=SQUARED, groups=groups[kept])
+    np.testing.assert_allclose([masked.lower, masked.upper], [dropped.lower, dropped.upper], rtol=1e-9)
 
 
 def test_equal_weights_give_the_unweighted_interval_for_the_zero_one_loss():

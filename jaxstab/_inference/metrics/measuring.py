@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, evolve, known, take
-from jaxstab._inference.metrics.scores import joined, terms_of
+from jaxstab._core.pytree import Array, PyTree, evolve, take
+from jaxstab._inference.metrics.folded import measure_folds
+from jaxstab._inference.metrics.scores import Tabled, joined, terms_of
 from jaxstab._inference.metrics.spread import Spread, heavy_count
 from jaxstab._inference.stability import plan_pairs
 from jaxstab._refits.band import Band
@@ -85,14 +86,14 @@ def _of_means(held: Sequence[FirstPass], tally: Tally, k: int, shared: dict[str,
     def square(sums: Array) -> Array:
         return xp.pad(sums, [(0, 1), (0, 1), (0, 0)][: sums.ndim])[index[:, None], index[None]]
 
-    influence = xp.concatenate([tally.influence.T, xp.zeros((1, values.shape[1]), values.dtype)])[index]
+    influence = xp.concatenate([tally.influence.T, xp.zeros((1, len(tally.influence)), values.dtype)])[index]
     cross, batches, squares = map(square, (tally.cross, xp.moveaxis(tally.batches, 0, -1), tally.squares))
     return Spread(
         xp.swapaxes(values, 1, 2).reshape(len(index), -1), influence, cross, batches, squares, **shared
     )
 
 
-def _of_table(panel: Panel, band: Band, tally: Tally, kind: str, shared: dict[str, Any]) -> Spread:
+def _tabled(panel: Panel, band: Band, tally: Tally, kind: str) -> Tabled:
     xp, parts, start = namespace(tally), [], 0
     table, scales = (xp.moveaxis(each, 2, 0) for each in (tally.table, tally.scales))
     contests = xp.moveaxis(
@@ -102,11 +103,28 @@ def _of_table(panel: Panel, band: Band, tally: Tally, kind: str, shared: dict[st
         own = take((table, scales, contests), slice(start, start + family.size))
         parts.append(terms_of(reader, band, held.scores, held.rank_tie, *own, kind=kind))
         start += family.size
-    found = to_host(joined(panel.readers[0], band, parts, kind=kind))._asdict()
+    return joined(panel.readers[0], band, parts, kind=kind)
+
+
+def _of_scores(tabled: Tabled, plan: Pairs, shared: dict[str, Any]) -> Spread:
     # What follows from a failed refit is not worth telling.
     sound = shared["flags"].ok[:, None] & ~shared["failures"].any(axis=1, keepdims=True)
-    found["flags"] = shared["flags"] | found["flags"].where(sound)
-    return Spread(**{**shared, **found, "plan": Pairs(band.n) if band.is_whole else band.plan()})
+    flags = shared["flags"] | tabled.flags.where(sound)
+    return Spread(**{**shared, **tabled._asdict(), "flags": flags, "plan": plan})
+
+
+def _measure_rows(
+    candidates: Candidates, panel: Panel, kinds: set[str], plan: Pairs, key: Any, options: Options
+) -> tuple[Tally, dict[str, Tabled], Pairs]:
+    """Like `measure_folds`, and the pairs behind the scores' terms."""
+    if not kinds:
+        return read_pairs(candidates, panel, plan, None, options), {}, plan
+    reader = panel.readers[0]
+    band = Band.within(plan, panel.learners * reader.units.kept_count**2 * reader.reading.views, key)
+    tally = to_host(read_pairs(candidates, panel, plan, band, options))
+    tabled = {kind: _tabled(panel, band, tally, kind) for kind in kinds}
+    contests = tally.contests[:, : tally.contests.shape[1] // panel.learners]
+    return tally._replace(contests=contests), tabled, Pairs(band.n) if band.is_whole else band.plan()
 
 
 def measure_metrics(
@@ -130,10 +148,12 @@ def measure_metrics(
     else:
         candidates = Stack.of(families)
         flags = to_host(candidates.flags)
-    plan = _plan(candidates, "ranking" in kinds, pairs, key)
-    per_triple = panel.learners * units.kept_count**2 * readers[0].reading.views
-    band = Band.within(to_host(plan), per_triple, key) if kinds else None
-    tally, plan = to_host((read_pairs(candidates, panel, plan, band, options), plan))
+    plan = of_scores = to_host(_plan(candidates, "ranking" in kinds, pairs, key))
+    if plan.folds is None:
+        tally, tabled, of_scores = _measure_rows(candidates, panel, kinds, plan, key, options)
+    else:
+        tally, tabled = measure_folds(candidates, panel, kinds, plan, options)
+    tally, tabled = to_host((tally, tabled))
     shared = {
         "flags": flags,
         "failures": tally.failures,
@@ -145,10 +165,9 @@ def measure_metrics(
         "unit": "row" if units.grouping is None else "group",
     }
     spreads = {
-        k: _of_table(panel, known(band), tally, need, shared)
+        k: _of_scores(tabled[need], of_scores, shared)
         if isinstance(need := needs[k], str)
         else _of_means(panel.held, tally, counted.index(k), shared)
         for k in set(firsts)
     }
-    contests = tally.contests[:, : tally.contests.shape[1] // panel.learners]
-    return Measured([spreads[k] for k in firsts], plan, panel.held[0].scores[0], contests)
+    return Measured([spreads[k] for k in firsts], plan, panel.held[0].scores[0], tally.contests)

@@ -1,6 +1,7 @@
 """Ranking and calibration, whose terms need a table of the scores of neighbouring pairs."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,8 @@ from jaxstab._core.pytree import Array, Numeric
 from jaxstab._inference.metrics.spread import effective_count
 from jaxstab._refits.band import Band
 from jaxstab._refits.reader import Reader, rightly_ranked, tie_between
+from jaxstab._refits.readings import Reading
+from jaxstab._refits.units import Shares
 from jaxstab._runtime.compilation import staged
 
 FEW_PARTNERS = Kind(
@@ -92,19 +95,24 @@ def _rarer_side(reader: Reader, outcomes: Array) -> Array:
     return jnp.minimum(*(effective_count(units.total(each).T) for each in (outcomes, 1 - outcomes)))
 
 
-def _ranking_flags(reader: Reader, band: Band, tie: Array | None, table: Array, deviation: Array) -> Flags:
-    mirror = band.mirrored(table)
-    width = tie_between(table, mirror, tie)
-    tied = jnp.abs(table - mirror) <= width
-    blurred = tied & (deviation < _BLURRED_WIDTHS * width)
+def ranking_trials(reader: Reader) -> Array:
+    """The effective number of units on the rarer side."""
+    sides = _rarer_side(reader, reader.reading.outcomes(reader.y, reader.units.share.dtype))
+    trials = len(sides) ** 2 / jnp.sum(1 / jnp.maximum(sides, 1))
+    return jnp.minimum(trials, effective_count(reader.units.sum(reader.units.share)))
+
+
+def ranking_flags(reader: Reader, tie: Array | None, tied: Array, width: Array, deviation: Array) -> Flags:
+    """`tied` is the share of some pairs whose scores, of this standard `deviation`, lie within `width`."""
+    is_blurred = deviation < _BLURRED_WIDTHS * width
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
-    if tie is None or not reader.reading.classes or table.dtype == jnp.float64:
-        blurred &= deviation > 0
-    trials = _rarer_side(reader, reader.reading.outcomes(reader.y, table.dtype))
+    if tie is None or not reader.reading.classes or tied.dtype == jnp.float64:
+        is_blurred &= deviation > 0
+    sides = _rarer_side(reader, reader.reading.outcomes(reader.y, tied.dtype))
     few = FEW_GROUPS if reader.reading.grouped else FEW_PARTNERS
-    flags = Flags().add(few, jnp.min(trials) < _FEWEST_PARTNERS)
-    flags = flags.add(RANKS_LOST, jnp.mean(blurred, dtype=table.dtype) > _MOST_BLURRED)
-    return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied, dtype=table.dtype) > 0.9))
+    flags = Flags().add(few, jnp.min(sides) < _FEWEST_PARTNERS)
+    flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
+    return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
 
 
 def _removal_effects(reader: Reader, band: Band, table: Array) -> Array:
@@ -131,7 +139,11 @@ def _ranking(
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
     outcomes = reader.reading.outcomes(reader.y, table.dtype)[rows]
     mean, deviation = jnp.split(scales, 2, axis=2)
-    flags = _ranking_flags(reader, band, tie, table, deviation)
+    mirror = band.mirrored(table)
+    close = tie_between(table, mirror, tie)
+    flags = ranking_flags(
+        reader, tie, (jnp.abs(table - mirror) <= close).astype(table.dtype), close, deviation
+    )
     ties = safe_divide(tie_between(table, table, tie), deviation) + tie_width(table.dtype)
     table = safe_divide(table - mean, deviation)
     mirror, moved = band.mirrored(table), _removal_effects(reader, band, table)
@@ -213,35 +225,34 @@ def _logistic_fit(design: Array, offset: Array, outcomes: Array, share: Array) -
     return coefficients, inverse, settled & (inverse[-1, -1] > 0)
 
 
-def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: Array) -> Terms:
-    """The estimating equation is solved once, and its influence function then treated as a loss."""
-    units, logits, table = reader.units, scores[:, 0], table[..., 0]
-    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
-    certain: Array = jnp.zeros(band.n, bool)
-    if reader.reading.output == "probabilities":
-        at_end = [(each <= 0) | (each >= 1) for each in (logits, table)]
-        certain = (units.sum(at_end[0].astype(table.dtype)) > 0) | jnp.any(at_end[1], axis=(1, 2))[
-            band.places
-        ]
-        logits, table = (
-            jax.scipy.special.logit(jnp.where(e, 0.5, p))
-            for e, p in zip(at_end, (logits, table), strict=True)
-        )
-    outcomes = reader.reading.outcomes(reader.y, table.dtype)[:, 0]
-    share, moved = units.share / jnp.sum(units.share), table - logits[rows][:, None]
+def log_odds(reading: Reading, scores: Array) -> tuple[Array, Array]:
+    """The scores as log-odds, and where those are infinite, and so were put to 0."""
+    if reading.output != "probabilities":
+        return scores, jnp.zeros(scores.shape, bool)
+    at_end = (scores <= 0) | (scores >= 1)
+    return jax.scipy.special.logit(jnp.where(at_end, 0.5, scores)), at_end
+
+
+def calibrated(
+    slope: bool, units: Shares, logits: Array, outcomes: Array, certain: Array
+) -> tuple[Array, Callable[[Array, Array], Array], Flags, Array]:
+    """The estimating equation is solved once, and its influence function then treated as a loss.
+
+    Returns the units' values, that function of log-odds and outcomes, flags, and whether it has a solution.
+    """
+    share = units.share / jnp.sum(units.share)
     sides = [(outcomes == side) & (share > 0) for side in (0, 1)]
     defined = sides[0].any() & sides[1].any()
     centre: Numeric = 0.0
     unit: Numeric = 1.0
     if slope:
-        logits = logits - _balance_bias(reader, band, outcomes, moved)
         lows, highs = (
             [f(logits, where=side, initial=end) for side in sides]
             for f, end in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
         )
         centre = share @ logits
         spread = safe_sqrt(share @ (logits - centre) ** 2)
-        is_flat = spread <= 1000 * float(jnp.finfo(table.dtype).eps) * (1 + jnp.abs(centre))
+        is_flat = spread <= 1000 * float(jnp.finfo(logits.dtype).eps) * (1 + jnp.abs(centre))
         defined &= (highs[0] > lows[1]) & (highs[1] > lows[0]) & ~is_flat
         unit = jnp.where(is_flat, 1, spread)
 
@@ -258,10 +269,24 @@ def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: 
         return jnp.where(defined, design(z) @ inverse[-1] * (y - fitted) / unit, 0)
 
     own = influence(logits, outcomes)
-    after = influence(logits[rows][:, None] + moved, outcomes[rows][:, None])
-    changes = jnp.sum(shares[:, None] * (after - own[rows][:, None]), axis=2)
     values = jnp.where(defined, coefficients[-1] / unit, 0) + units.mean_within(units.total(own))
     flags = Flags().add(CERTAIN, certain).add(NO_FIT, ~defined & ~certain.any())
+    return values, influence, flags, defined
+
+
+def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: Array) -> Terms:
+    units = reader.units
+    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
+    logits, own_at_end = log_odds(reader.reading, scores[:, 0])
+    table, at_end = log_odds(reader.reading, table[..., 0])
+    certain = (units.sum(own_at_end.astype(table.dtype)) > 0) | jnp.any(at_end, axis=(1, 2))[band.places]
+    outcomes = reader.reading.outcomes(reader.y, table.dtype)[:, 0]
+    moved = table - logits[rows][:, None]
+    if slope:
+        logits = logits - _balance_bias(reader, band, outcomes, moved)
+    values, influence, flags, defined = calibrated(slope, units, logits, outcomes, certain)
+    after = influence(logits[rows][:, None] + moved, outcomes[rows][:, None])
+    changes = jnp.sum(shares[:, None] * (after - influence(logits, outcomes)[rows][:, None]), axis=2)
     return Terms(values, changes, band.mirrored(changes), flags, defined)
 
 
@@ -300,9 +325,7 @@ def joined(reader: Reader, band: Band, parts: list[Terms], *, kind: str) -> Tabl
         squares, influence = 2 * squares, influence * (size - 1)
     else:
         influence = influence * (n - 1)
-    sides = _rarer_side(reader, reader.reading.outcomes(reader.y, moves.dtype))
-    trials = len(sides) ** 2 / jnp.sum(1 / jnp.maximum(sides, 1))
-    trials = jnp.minimum(trials, effective_count(reader.units.sum(reader.units.share)))
+    trials = ranking_trials(reader)
     return Tabled(
         terms.values, influence[:, band.places], cross, batches, squares, terms.flags, terms.defined, trials
     )

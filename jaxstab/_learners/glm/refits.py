@@ -170,9 +170,9 @@ class LinearModelRefits(Refits):
         objective = self.removal.objective
         return objective.family.predict(objective.scores(self.removal.theta))
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         if width > 2:
-            return super().cost(width)
+            return super().refit_cost(width)
         removal, size = self.removal, self.removal.theta.size
         n, outputs = removal.objective.targets.shape
         flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.theta) + 8) + 2 * size**2)

@@ -247,7 +247,7 @@ class NeighbourRefits(SparseRefits):
         mutual = (distance < reach) | ((distance == reach) & (row <= last))
         return voter.ravel(), row.ravel(), (~mutual | (voter < row)).ravel()
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         if width == 1:
             entries = self.learner.k + self.targets[0].size
             pairs = max(1, Device.current().tile_bytes // (256 * entries))

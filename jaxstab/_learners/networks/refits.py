@@ -95,9 +95,9 @@ class NetworkRefits(Refits):
         ends = jnp.where(removed.is_row, removed.rows, removed.rows.min(axis=1, keepdims=True))[:, [0, -1]]
         return self.predictions_of(jax.vmap(self._model)(ends), removed, at)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         if width > 2:
-            return super().cost(width)
+            return super().refit_cost(width)
         cost = cost_of(self._model, jax.ShapeDtypeStruct((2,), jnp.int32))
         tile = batch_size(cost)
         if Device.current().is_cpu:

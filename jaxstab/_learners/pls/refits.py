@@ -86,7 +86,7 @@ class PLSRefits(Refits):
     def fitted(self) -> Array:
         return predict_rows(self.learner, self.model, self.sample.X)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         (rows, columns), device = self.rotation.table.shape, Device.current()
         rows, components, outputs = rows + max(width, 2), self.sample.components, self.sample.y.shape[1]
         held = (components + outputs) * (rows + columns) + max(width, 2) * columns

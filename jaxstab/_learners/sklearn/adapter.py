@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxstab._contracts.host import HostLearner
 from jaxstab._core.flags import Kind
-from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import PyTree, evolve, field, plain_values
 from jaxstab._learners.sklearn import estimators
 from jaxstab._runtime.precision import HostData
@@ -229,17 +228,13 @@ class SklearnLearner(HostLearner):
             return scores
         return (scores[:, 1] - scores[:, 0]) / (1 if self.output == "logits" else 2)
 
-    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> list:
-        from joblib import effective_n_jobs
+    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> Iterable:
         from sklearn.utils.parallel import Parallel, delayed
 
         workers = self.n_jobs or (-1 if pass_seconds > _SECONDS_FOR_WORKERS else 1)
-        size = ceil_div(len(tasks), effective_n_jobs(workers))
         # Processes, since threads would see each other's warnings.
-        parts = Parallel(workers, backend="loky")(
-            delayed(refit)(tasks[start : start + size]) for start in range(0, len(tasks), size)
-        )
-        return [result for part in parts for result in part]
+        parallel = Parallel(workers, backend="loky", return_as="generator")
+        return (result for part in parallel(delayed(refit)([task]) for task in tasks) for result in part)
 
 
 def _scores_pairs(estimator: Any) -> bool:

@@ -153,9 +153,9 @@ class LassoRefits(Refits):
     def rounding(self) -> Array:
         return jnp.asarray(16 * jnp.finfo(self.fit.theta.dtype).eps, self.fit.theta.dtype)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         if width > _MOST_REMOVED:
-            return super().cost(width)
+            return super().refit_cost(width)
         width = max(width, 2)
         size, tile = len(self.downdate.screen) + width, _CHUNKS_IN_TILE * self._chunk(width)
         bends = width + 2 + min(size, self.n) // 4

@@ -32,7 +32,7 @@ class WarmRefits(Refits):
 
         return self.predictions_of(jax.vmap(fit)(removed.kept), removed, at)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         rows, columns, device = self.n * self.theta.shape[1], self.theta.size, Device.current()
         side = min(rows, columns)
         tile = max(1, device.tile_bytes // (8 * rows * columns * self.theta.dtype.itemsize))

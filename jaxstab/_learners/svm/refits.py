@@ -144,7 +144,7 @@ class SVMRefits(Refits):
     def preparation_flags(self) -> Flags:
         return self.flags
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         # Shapes cannot tell how many pairs need solving. This assumes that a quarter of the rows matter, and
         # counts a solve's many small steps by their measured time.
         flops = len(self.full.signs) * self.n * (2.0 * self.n + 6e3)

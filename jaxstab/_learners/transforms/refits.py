@@ -46,9 +46,9 @@ class NarrowedRefits(Refits):
         # Under vmap, each set would run a fit of every size.
         return jax.vmap(refit)(sets) if len(removed.sizes) == 1 else jax.lax.map(refit, sets)
 
-    def cost(self, width: int) -> Work:
+    def refit_cost(self, width: int) -> Work:
         state = jax.eval_shape(self.shortcut.state_without, jnp.zeros(2, jnp.int32))
-        work = jax.eval_shape(lambda refits, state: refits._real(state), self, state).cost(width)
+        work = jax.eval_shape(lambda refits, state: refits._real(state), self, state).refit_cost(width)
         held = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
         tile = max(1, min(work.pair_tile, Device.current().tile_bytes // max(held, 1)))
         return work._replace(

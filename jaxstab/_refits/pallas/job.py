@@ -140,7 +140,7 @@ def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _all_pairs(candidate: Candidate, moments: Moments, options: Options) -> Sums:
     job = FusedJob(candidate, moments, options.tile or _SIDE, interpret=not Device.current().is_gpu)
-    return run(job, options, "leave two out")
+    return run(job, options)
 
 
 @_all_pairs.defjvp

@@ -16,9 +16,9 @@ from jaxstab._data.problem import Problem, open_problem
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.metrics.measuring import Entrant, Measured, measure_metrics
 from jaxstab._inference.metrics.spread import Spread
+from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
 from jaxstab._refits.readings import Reading
-from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import family_of
 from jaxstab._refits.units import Shares
 from jaxstab._results import text
@@ -61,6 +61,7 @@ def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, de
     intervals = tuple(metric._interval(spread, reading, delta) for metric, spread in both)
     baselines = xp.stack([xp.asarray(metric._null(spread, reading), delta.dtype) for metric, spread in both])
     calls = next((spread for metric, spread in both if isinstance(metric, OfCalls) and spread.plain), None)
+    by_rows = spreads[0].plan.folds is None
     return Evaluation(
         intervals,
         baselines,
@@ -68,7 +69,7 @@ def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, de
         spreads[0].plan,
         (),
         tuple(metric._title(reading) for metric in metrics),
-        None if calls is None else balance_bias(calls, reading.sides),
+        balance_bias(calls, reading.sides) if calls is not None and by_rows else None,
         spreads[0].unit,
         threshold=reading.threshold,
         effective_n=None if spreads[0].weights is None else spreads[0].size,
@@ -109,6 +110,7 @@ def evaluate(
     positive: Any = None,
     threshold: float | None = None,
     delta: float = 0.05,
+    folds: Any = "auto",
     pairs: Any = "auto",
     groups: Any = None,
     weights: Any = None,
@@ -149,7 +151,7 @@ def evaluate(
     asked = asked or named_metrics(usual_metrics(reading, task.row_shape(problem)))
     listed = cast(list(asked.values()), problem.dtype)
     needs = task.needs_of(problem, listed, reading)
-    require_few_enough(problem, pairs)
+    (problem,), pairs = leaving_out([problem], folds, pairs, key)
     units, spreads, first = Shares.of(problem), dict[int, Spread](), None
     for served in _passes(problem, listed, reading):
         family = family_of(task.with_carrier(problem, [listed[k] for k in served], reading), None, options)

@@ -10,20 +10,19 @@ from jaxstab._core.flags import worded
 from jaxstab._core.pytree import Array, Numeric, field
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
-from jaxstab._results.moments import Pairs
-from jaxstab._results.record import Record
+from jaxstab._results.moments import Pairs, Refitted
 from jaxstab._results.table import Table
 from jaxstab.metrics._metric import Metric
 from jaxstab.metrics._names import as_metric, standard_name
 
 
-class Evaluation(Record):
+class Evaluation(Refitted):
     """An `Interval` for each metric, as `report["roc_auc"]`. Each holds on its own, not all at once.
 
     `ok` is false if any has failed; the others are then still good. `baselines` holds what a constant
     prediction scores on these rows, or NaN where that says nothing. `balance_bias` has an entry for the
     negative and the positive class, or for each class: the bias in its recall that comes of a held-out row
-    leaving its class one short. It is not subtracted, and is None with groups or weights.
+    leaving its class one short. It is not subtracted, and is None with groups, weights or folds.
     """
 
     intervals: tuple[Interval, ...]
@@ -45,6 +44,10 @@ class Evaluation(Record):
     _outcomes: Array | None = field(default=None, repr=False)
     _shares: Array | None = field(default=None, repr=False)
     _contests: Array | None = field(default=None, repr=False)
+
+    @property
+    def _plan(self) -> Pairs:
+        return self.pairs
 
     def _position(self, metric: Any) -> int | None:
         if isinstance(metric, str) and metric in self.names:
@@ -110,7 +113,7 @@ class Evaluation(Record):
 
     def _heading(self) -> str:
         weighted = "" if self.effective_n is None else f", weighted (effective size {self.effective_n:,.0f})"
-        parts = [f"{self.pairs.n:,} {self.unit}s{weighted}, {self.pairs}"]
+        parts = [f"{self.pairs.n:,} {self.unit}s{weighted}, {self._effort}"]
         parts += ["each group counts once"] * (self.unit == "group" and self.effective_n is None)
         threshold = "" if self.threshold is None else f" above {self.threshold:.6g}"
         parts += [self.setting + threshold] * bool(self.setting)

@@ -16,7 +16,6 @@ from jaxstab._inference.metrics.spread import Spread
 from jaxstab._inference.simultaneous import Errors, simultaneous
 from jaxstab._refits.job import Options
 from jaxstab._refits.readings import Reading
-from jaxstab._refits.singles import require_few_enough
 from jaxstab._refits.stack import family_of
 from jaxstab._refits.units import Shares
 from jaxstab._results.interval import Interval
@@ -51,8 +50,6 @@ def measure_several(
     needs = [task.needs_of(each, [metric], reading) for each, reading in zip(problems, readings, strict=True)]
     if len({problem.learner.classes for problem in problems}) > 1:
         raise ValueError("The learners must all predict values, or all have the same classes in one order.")
-    for problem in problems:
-        require_few_enough(problem, pairs)
     entrants = [
         Entrant(family_of(task.with_carrier(problem, [metric], reading), learners, options), reading, own)
         for problem, learners, reading, own in zip(problems, together, readings, needs, strict=True)
@@ -121,11 +118,12 @@ def ranked(joint: Joint, order: Array, delta: Array) -> Ranked:
     ok = xp.broadcast_to(s.ok, order.shape) & ~xp.isnan(linear.estimate)
     costs = xp.where(ok, -linear.estimate if joint.metric.higher_is_better else linear.estimate, np.inf)
     linear, s, cross = held((linear, s, spread.cross.reshape(count, -1, *linear.direction.shape)))
-    size, both = s._size if s.weights is None else s._size[0], ok[:, None] & ok[None]
+    sets = spread.plan.folds or (s._size if s.weights is None else s._size[0])
+    both = ok[:, None] & ok[None]
     cross = xp.einsum("ak,akbl,bl->ab", linear.direction, cross[order][:, :, order], linear.direction)
-    cross = xp.where(both, cross / (size * (size - 1) / 2), 0) + xp.diag(xp.where(ok, linear.unseen, 0))
+    cross = xp.where(both, cross / (sets * (sets - 1) / 2), 0) + xp.diag(xp.where(ok, linear.unseen, 0))
     terms, influence = (xp.where(ok[:, None], each, 0) for each in (s._terms, s.influence))
-    errors = Errors.of(terms, influence, cross)
+    errors = Errors.of(terms, influence, cross, spread.plan.folds)
     trials = spread.size if linear.trials is None else xp.median(linear.trials)
     each_delta, contenders = simultaneous(
         held(costs), errors, xp.maximum(xp.asarray(trials, delta.dtype), 3), delta

@@ -112,7 +112,7 @@ def _deletion_plan(experiment: Experiment, rows: PyTree, pairs: Any) -> tuple[An
     """Which pairs a repeat's V_DEL uses, and about how many operations it takes."""
     n, total = experiment.n, math.comb(experiment.n, 2)
     sample = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), _shaped(rows, n))
-    each = experiment.learner.refits(*sample).cost(1).pair_flops
+    each = experiment.learner.refits(*sample).refit_cost(1).pair_flops
     if pairs == "auto":
         pairs = "all" if total * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
     return pairs, each * (n + (total if pairs == "all" else min(pairs, total)))
@@ -230,14 +230,14 @@ def simulate(
     if plan.fresh:
         experiment = _with_pool(experiment, problem, plan)
     cost = _repeat_cost(experiment, rows)
-    parts = [map_indices(replacements, experiment, repeats, tile or batch_size(cost), options, "simulate")]
+    parts = [map_indices(replacements, experiment, repeats, tile or batch_size(cost), options)]
     if count or (count is None and plan.fresh):
         pairs, flops = _deletion_plan(experiment, rows, pairs)
         if count is None:
             count = int(min(_MOST_DELETED, repeats, max(_DELETED_FLOPS, repeats * cost.flops) / flops))
             count *= count >= min(_FEWEST_DELETED, repeats)
     if count:
-        parts.append(map_indices(deletions, evolve(experiment, pairs=pairs), count, 1, options, "V_DEL"))
+        parts.append(map_indices(deletions, evolve(experiment, pairs=pairs), count, 1, options))
     values, flags = _gather(parts, anywhere(problem.flags.failures(), "the population"), averaged=averaged)
     return Simulation(
         n=n,

@@ -1,9 +1,9 @@
-"""A choice among a grid of hyperparameters by leave-one-out, as a part of one fit."""
+"""A choice among a grid of hyperparameters by their held-out estimates, as a part of one fit."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxstab import losses
 from jaxstab._contracts.host import HostLearner
-from jaxstab._contracts.learner import Learner, fit_rows
+from jaxstab._contracts.learner import Learner, fit_rows, refits_by_weights
 from jaxstab._contracts.metadata import Metadata
 from jaxstab._core.numerics import held, namespace, tie_width
 from jaxstab._core.parameters import float_parameters
@@ -22,10 +22,11 @@ from jaxstab._core.weights import weighted_mean
 from jaxstab._data.problem import Problem, bind_loss
 from jaxstab._data.weights import require_taken
 from jaxstab._refits.candidates import scored
+from jaxstab._refits.folds import USUAL_FITS, USUAL_FOLDS, folds_of, is_auto, share_of_budget
 from jaxstab._refits.job import Options
 from jaxstab._refits.singles import leave_each_out
 from jaxstab._runtime.compilation import staged
-from jaxstab._runtime.precision import cast
+from jaxstab._runtime.precision import cast, on_host
 
 _MOST_CANDIDATES = 10_000
 _MOST_STRUCTURES = 64
@@ -146,7 +147,7 @@ class Grid(Module):
 
 
 class GridModel(NamedTuple):
-    """`index` counts through the grid, whose leave-one-out `estimates` are inf where a candidate failed.
+    """`index` counts through the grid, whose held-out `estimates` are inf where a candidate failed.
 
     Shapes cannot depend on the choice, so there is a fit for each structure; the winner's is at `family`.
     """
@@ -197,8 +198,37 @@ class OneOf(Learner):
         return self._ask("fit_status", model)
 
 
+def tuning_folds_field() -> Any:
+    return field(static=True, default="auto", kw_only=True, repr=False, metadata={"added": True})
+
+
+def check_tuning_folds(folds: Any) -> None:
+    if not (folds is None or is_auto(folds) or (type(folds) is int and folds >= 2)):
+        raise ValueError(
+            f'Tuned deals the folds of each fit itself, so folds must be "auto", None or a count '
+            f"of at least 2; got {folds!r}."
+        )
+
+
+def with_tuning_folds(problem: Problem, folds: Any, families: Sequence[Learner], trials: int) -> Problem:
+    """The problem with the folds, if any, by which to estimate each of the `families` so many times."""
+    if folds is None:
+        return problem
+    # Within a traced fit, the size of a fold of groups is not known.
+    needs_weights = problem.grouping is not None and not on_host(problem.X)
+    if needs_weights and not all(refits_by_weights(family, problem.metadata) for family in families):
+        return problem
+    if is_auto(folds):
+        costs = [share_of_budget(evolve(problem, learner=family), None) for family in families]
+        # The fit that tunes will itself be refitted.
+        if trials * sum(costs) * USUAL_FITS <= 1:
+            return problem
+        folds = USUAL_FOLDS
+    return problem if folds >= problem.units else evolve(problem, folds=folds_of(problem, folds, None, 2))
+
+
 def estimate_of(problem: Problem) -> Array:
-    """The leave-one-out estimate of its learner, or inf if that fails."""
+    """The held-out estimate of its learner, or inf if that fails."""
     found = scored(problem, leave_each_out(problem, Options(progress=False)))
     return namespace(found.losses).where(found.flags.ok, weighted_mean(found.losses, found.weights), np.inf)
 

@@ -23,9 +23,10 @@ from jaxstab._data.problem import Problem
 from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.stability import measure_problem, plan_pairs
 from jaxstab._refits.candidates import scored
-from jaxstab._refits.job import Options, progress_bar
+from jaxstab._refits.job import Options
 from jaxstab._refits.singles import leave_each_out
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
 from jaxstab._workflows.tuning.search import Search, advance, begin, default_optimizer
@@ -201,7 +202,7 @@ def minimize(problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner,
         )
     else:
         step = _advance.program((search, *fixed))
-        with progress_bar(goal.options, goal.steps, "tune") as advance:
+        with current_call().progress.job(goal.steps, goal.steps, goal.options.progress) as advance:
             while to_host(search).is_running:
                 search = step(search, *fixed)
                 advance(1)

@@ -1,6 +1,7 @@
 """`Tuned` around a learner that runs outside JAX."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,19 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve
 from jaxstab._data.labels import encode_groups
 from jaxstab._data.problem import Problem
+from jaxstab._refits.folds import USUAL_FOLDS
 from jaxstab._runtime.precision import HostData, cast, computing_in, working_dtype
 from jaxstab._workflows.tuning.grid import (
     Grid,
     GridModel,
+    check_tuning_folds,
     estimate_of,
     first_best,
     require_groups,
     require_taken_by_all,
+    tuning_folds_field,
     tuning_loss,
+    with_tuning_folds,
 )
 
 
@@ -101,8 +106,10 @@ class HostTuned(_Around):
 
     loss: Any
     grid: Grid
+    folds: Any = tuning_folds_field()
 
     def __post_init__(self) -> None:
+        check_tuning_folds(self.folds)
         object.__setattr__(self, "grid", Grid.of(self.learner, self.grid))
         super().__post_init__()
 
@@ -114,7 +121,11 @@ class HostTuned(_Around):
     def printed_name(self) -> str:
         return f"Tuned({self.learner.printed_name})"
 
-    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> list:
+    @property
+    def fits_inside(self) -> int:
+        return math.prod(self.grid.shape) * (1 + USUAL_FOLDS) * self.learner.fits_inside
+
+    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> Iterable:
         return self.learner.map_refits(refit, tasks, pass_seconds)
 
     def fit(self, X: Any, y: PyTree, **metadata: Any) -> GridModel:
@@ -129,14 +140,10 @@ class HostTuned(_Around):
         given, dtype = {name: HostData(value) for name, value in metadata.items()}, working_dtype(())
         loss, targets = cast((tuning_loss(self.loss, self), y), dtype)
 
-        def estimate(learner: HostLearner) -> Array:
-            around = _Around(learner)
-            return estimate_of(
-                Problem(around, loss, table, targets, dtype, Flags(), grouping, metadata=given)
-            )
-
+        problem = Problem(self, loss, table, targets, dtype, Flags(), grouping, metadata=given)
         with computing_in(dtype):
-            estimates = np.array([estimate(candidate) for candidate in candidates])
+            problem = with_tuning_folds(problem, self.folds, candidates, 1)
+            estimates = np.array([estimate_of(evolve(problem, learner=_Around(each))) for each in candidates])
         best = candidates[index := first_best(estimates)]
         return GridModel(
             index, estimates, np.zeros((), np.int32), (best,), (fit_rows(best, table, y, given),)

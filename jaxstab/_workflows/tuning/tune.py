@@ -19,7 +19,7 @@ from jaxstab._inference.entry import entry_point
 from jaxstab._inference.stability import measure_problem
 from jaxstab._refits.job import Options
 from jaxstab._refits.mesh import require_same_on_all_hosts
-from jaxstab._refits.singles import require_few_enough
+from jaxstab._refits.singles import announce
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
 from jaxstab._runtime.compilation import staged
@@ -162,7 +162,7 @@ def tune(
         problem.dtype,
     )
     require_same_on_all_hosts(mesh, problem)
-    require_few_enough(problem, pairs)
+    announce([problem], pairs)
     plan = fixed_plan(problem, goal, pairs, key)
     tuned, reported, search = minimize(problem, goal, plan)
     s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)

@@ -19,10 +19,13 @@ from jaxstab._workflows.tuning.grid import (
     Grid,
     GridModel,
     OneOf,
+    check_tuning_folds,
     fit_best,
     require_groups,
     require_taken_by_all,
+    tuning_folds_field,
     tuning_loss,
+    with_tuning_folds,
 )
 from jaxstab._workflows.tuning.objective import (
     Goal,
@@ -36,7 +39,7 @@ from jaxstab._workflows.tuning.objective import (
 from jaxstab._workflows.tuning.on_host import HostTuned
 
 _ONLY_GRID = (
-    "With grid=, Tuned compares leave-one-out estimates. Leave out parameters, unconstrained and objective."
+    "With grid=, Tuned compares held-out estimates. Leave out parameters, unconstrained and objective."
 )
 
 
@@ -52,9 +55,11 @@ class Tuned(Wrapper):
     `loss` is the one tuned for; by default the squared, log, Brier or hinge loss, by the learner's output.
     The other fields are those of `tune`. With `groups=`, it tunes by leaving out the groups that it kept.
 
-    With `grid`, as in `select`, each fit takes the first candidate of least leave-one-out estimate in place
+    With `grid`, as in `select`, each fit takes the first candidate of least held-out estimate in place
     of descending. That serves whole numbers, the 0-1 loss and `from_sklearn` too. `js.fit(...).model` then
     has the winning `learner`, its `index` in the grid, and all `estimates`.
+
+    `folds` is the number of folds behind each estimate. None leaves out rows, as "auto" does while cheap.
 
     >>> js.Tuned(js.Pipeline(js.Standardize(), js.Ridge())).parameters
     ('learner.alpha',)
@@ -69,12 +74,13 @@ class Tuned(Wrapper):
     objective: Any = "estimate"
     steps: int = 50
     grid: Any = field(static=False, default=None, kw_only=True)
+    folds: Any = tuning_folds_field()
 
     def __new__(cls, learner: Any = None, loss: Any = None, *others: Any, **options: Any) -> Any:
         """The engine tells by its class that a learner runs outside JAX."""
         if cls is not Tuned or not isinstance(learner, HostLearner) or options.get("grid") is None:
             return super().__new__(cls)
-        if others or set(options) - {"grid", "classes"}:
+        if others or set(options) - {"grid", "folds", "classes"}:
             raise ValueError(_ONLY_GRID)
         return HostTuned(learner, loss, **options)
 
@@ -94,12 +100,23 @@ class Tuned(Wrapper):
     def __post_init__(self) -> None:
         check_learner_type(self.learner)
         check_request(self.objective, self.steps)
+        check_tuning_folds(self.folds)
+        if isinstance(self.folds, int) and not self._by_estimate:
+            raise ValueError(
+                'Tuning by a limit leaves out rows. Leave out folds, or use objective="estimate".'
+            )
         (self._settle_names if self.grid is None else self._settle_grid)()
         super().__post_init__()
 
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
-        return all(learner.symmetric for learner in self._families) and self.objective == "estimate"
+        # Folds are dealt by position.
+        by_rows = self._by_estimate and self.folds is None
+        return by_rows and all(learner.symmetric for learner in self._families)
+
+    @property
+    def _by_estimate(self) -> bool:
+        return isinstance(self.objective, str) and self.objective == "estimate"
 
     @property
     def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -108,8 +125,7 @@ class Tuned(Wrapper):
     def _grouping(self, groups: RowGroups | None) -> Grouping | None:
         if groups is None:
             return None
-        fewest = 2 if isinstance(self.objective, str) and self.objective == "estimate" else 3
-        require_groups(groups.count, fewest)
+        require_groups(groups.count, 2 if self._by_estimate else 3)
         return Grouping.of_kept(groups)
 
     @property
@@ -119,9 +135,8 @@ class Tuned(Wrapper):
     @property
     def has_fit_weighted(self) -> bool:
         """Masks serve only a search by the estimate: the pairs of a limit depend on the count of rows."""
-        by_estimate = isinstance(self.objective, str) and self.objective == "estimate"
         inner = all(each.has_fit_weighted and "groups" not in each.fit_metadata for each in self._families)
-        return overrides(self, Learner.fit_weighted) and by_estimate and inner
+        return overrides(self, Learner.fit_weighted) and self._by_estimate and inner
 
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> TunedModel | GridModel:
         require_taken_by_all(self._families, metadata)
@@ -144,7 +159,11 @@ class Tuned(Wrapper):
         loss = tuning_loss(self.loss, learner)
         problem = cast(Problem(learner, loss, X, y, dtype, Flags(), grouping, metadata=metadata), dtype)
         if self.grid is not None:
+            families = cast(list(self.grid.families(learner)), dtype)
+            problem = with_tuning_folds(problem, self.folds, families, self.grid.places().shape[1])
             return fit_best(problem, self.grid)
+        if self._by_estimate:
+            problem = with_tuning_folds(problem, self.folds, [problem.learner], self.steps)
         names, unconstrained = as_names(self.parameters), as_names(self.unconstrained)
         tolerance = default_tolerance(dtype)
         goal = Goal(self.objective, 0.05, tolerance, names, unconstrained, self.steps, None, Options())  # type: ignore[arg-type]
