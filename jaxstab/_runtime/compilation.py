@@ -203,26 +203,32 @@ class _Retraced:
             latest = self._latest = (memo[names], {})
         return latest[1]
 
+    def _traced(self, args: tuple[Any, ...], keywords: Any) -> tuple[Any, Any]:
+        """The trace with today's variables, and its flat program unless the code closes over a tracer."""
+        stage, programs = self._stage, self._programs()
+        leaves = stage._leaves(args, keywords)
+        with jax.core.eval_context():
+            key = (_settings(), *map(jax.typeof, leaves))
+        if key not in programs:
+            traced = stage._jit(stage._copy()).trace(*args, **keywords)
+            if len(traced.jaxpr.in_avals) > len(leaves):
+                return traced, None
+            programs[key] = traced, self._shared(traced)
+        return programs[key]
+
     def trace(self, *args: Any) -> Any:
-        return self._traces().jitted.trace(*args)
+        return self._traced(args, {})[0]
 
     def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
         """The program for the variables as they are now."""
         stage = self._stage
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return stage._function
-        programs, leaves = self._programs(), stage._leaves(args, keywords)
-        with jax.core.eval_context():
-            key = (_settings(), *map(jax.typeof, leaves))
-        if key not in programs:
-            jitted = stage._jit(stage._copy())
-            traced = jitted.trace(*args, **keywords)
-            if len(traced.jaxpr.in_avals) > len(leaves):  # the code closes over a tracer
-                return jitted
-            programs[key] = self._shared(traced), traced.out_tree
-        flat, structure = programs[key]
-        flat = executable(flat, *leaves) if compiled else flat
-        return lambda *args, **keywords: structure.unflatten(flat(*stage._leaves(args, keywords)))
+        traced, flat = self._traced(args, keywords)
+        if flat is None:
+            return stage._jit(stage._copy())
+        flat = executable(flat, *stage._leaves(args, keywords)) if compiled else flat
+        return lambda *args, **keywords: traced.out_tree.unflatten(flat(*stage._leaves(args, keywords)))
 
     def _shared(self, traced: Any) -> Any:
         options = self._options and _fitting(self._options, traced, self._runs)
