@@ -114,6 +114,12 @@ def descent(mesh):
 
 
 @case
+def folds(mesh):
+    report = js.evaluate(Descent(), X, Y, metrics=[LOSS, "concordance"], folds=10, mesh=mesh)
+    return [(each.ok, each.lower, each.upper) for each in report.intervals]
+
+
+@case
 def solve(mesh):
     return moments(measure(Solve(), mesh, WIDE))
 

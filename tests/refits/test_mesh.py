@@ -23,7 +23,7 @@ SECONDS = 900 if EXHAUSTIVE else 300
 CASES = {
     "four": ["ridge", "failure", "solve"],
     "grid": ["descent_gradients"],
-    "two": ["held_out"],
+    "two": ["held_out", "folds"],
     "three": [],
     "auto-grid": [],
     "processes": ["descent"],
