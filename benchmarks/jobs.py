@@ -15,6 +15,7 @@ from sklearn.datasets import load_breast_cancer
 
 import jaxstab as js
 from benchmarks.curves import draw
+from benchmarks.folds import digits_network
 from benchmarks.harness import regression, standardized
 from benchmarks.ridge import UserRidge
 
@@ -133,6 +134,11 @@ def _network(refits: int) -> Call:
     return call
 
 
+def _digits_network(steps: int) -> Call:
+    learner, X, y = digits_network(steps)
+    return lambda: _limits(js.assess(learner, X, y, loss=js.losses.Log(), folds=10))
+
+
 def _simulate(repeats: int) -> Call:
     def call() -> list[Any]:
         result = js.simulate(js.Ridge(), draw, n=200, loss=SQUARED, repeats=repeats, key=0)
@@ -157,6 +163,8 @@ def _neighbours(X: np.ndarray, y: np.ndarray) -> list[Any]:
 JOBS = (
     Job("network_against_the_cpu", "MLP, 200 rows, {:,} refits", _network, 20_100, 204,
         host_size=400, power=1, host_cores=2, target=100, tolerance=1e-2),
+    Job("card_network_by_folds", "an Equinox network, digits, ten folds, {} steps", _digits_network, 100, 2,
+        tolerance=1e-2),
     Job("card_ridge", "ridge, all pairs, {:,}×32", _moments(_RIDGE, _values(32)), 20_000, 500),
     Job("card_penguins", "assess, ridge, {} penguins", _on(_penguins, _assess), 333, 333, "float64"),
     Job("card_bound", "the Efron–Stein bound under jit, {} rows", _bound, 400, 100),

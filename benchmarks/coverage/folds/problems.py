@@ -30,7 +30,7 @@ class Table(NamedTuple):
 class Problem:
     """One learner is evaluated, two are compared, and more are selected from, by each of the `metrics`.
 
-    The peers serve the first metric, if it is a loss. Nested cross-validation runs on every `nested`-th sample.
+    The peers serve the first metric, if it is a loss. Nested CV runs on one sample in `nested`.
     """
 
     name: str

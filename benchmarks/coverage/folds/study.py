@@ -138,4 +138,5 @@ def tables(reports: list[Report]) -> str:
         ]
         for name, scores in by_metric.items()
     ]
-    return f"{markdown(head, rows)}\n\n{markdown(['metric', 'problems', 'coverage', 'least', 'median width'], summary)}"
+    summary_head = ["metric", "problems", "coverage", "least", "median width"]
+    return f"{markdown(head, rows)}\n\n{markdown(summary_head, summary)}"
