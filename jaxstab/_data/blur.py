@@ -33,7 +33,7 @@ def _column_limits(table: Array) -> tuple[Array, Array]:
     return table.min(axis=0), table.max(axis=0)
 
 
-def _is_blurred(low: Array, high: Array, as_given: bool) -> Array:
+def _is_blurred(low: Any, high: Any, as_given: bool) -> Array:
     spacing = float(np.finfo(low.dtype).eps) * (abs(low) + abs(high)) / 2
     spread = high - low
     # A modest column that is constant up to rounding had no digits to lose, nor had one given as constant.

@@ -59,8 +59,9 @@ def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable
             keywords["delta"] = check_delta(keywords["delta"])
 
         def run(**changed: Any) -> tuple[Call, Any]:
+            given: Any = keywords | changed
             with new_call() as call:
-                return call, _closed(call, function(*args, **(keywords | changed)))
+                return call, _closed(call, function(*args, **given))
 
         device = Device.holding((args, keywords)) or Device.current()
         if keywords.get("dtype") is not None or is_tracing() or not device.has_float64:

@@ -128,7 +128,7 @@ def to_host(tree: _T) -> _T:
     leaves, structure = jax.tree.flatten(tree)
     with transfers_meant():
         moved = list(map(host_leaf, leaves))
-    return tree if all(map(operator.is_, moved, leaves)) else structure.unflatten(moved)
+    return tree if all(map(operator.is_, moved, leaves)) else jax.tree.unflatten(structure, moved)
 
 
 def evaluate(function: Callable[..., _T], *args: PyTree, like: PyTree = None) -> _T:

@@ -167,7 +167,7 @@ class Assessment(Estimate):
 
 
 def assessment_of(
-    s: Stability, delta: Array, learner: Learner, loss: Any, proved: Interval | None = None
+    s: Stability, delta: Any, learner: Learner, loss: Any, proved: Interval | None = None
 ) -> Assessment:
     interval = default_interval(s, cast(delta, s.losses.dtype))
     return Assessment(

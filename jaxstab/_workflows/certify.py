@@ -88,7 +88,7 @@ class _Sample:
         self.key = key_or_fresh(key)
         self.order = shuffle(self.problems[0], self.key)
 
-    def certificate(self, members: Sequence[int], delta: Array) -> Certificate:
+    def certificate(self, members: Sequence[int], delta: Any) -> Certificate:
         """Of one learner's risk, or of the first's minus the second's."""
         first, (low, high) = self.problems[members[0]], self.loss.limits
         # A group's mean loss, or a difference, takes other values too.
