@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.hyperparameters import require_positive
+from jaxstab._core.hyperparameters import POSITIVE
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric
 from jaxstab._core.tracing import is_concrete
@@ -220,7 +220,7 @@ class Regularised(Learner):
     symmetric = True
 
     def __post_init__(self) -> None:
-        require_positive(self, "strength")
+        POSITIVE.require(self, "strength", self.strength)
 
     def fit(self, X: Array, y: Array) -> RidgeModel:
         return Ridge(self.strength * len(X), intercept=False).fit(X, y)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.kernel import Kernel
-from jaxstab._core.hyperparameters import require_scalar
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE
 from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import Array, field
 from jaxstab._runtime.compilation import staged
@@ -84,7 +84,7 @@ class _BuiltIn(Kernel):
 class _Stationary(_BuiltIn):
     lengthscale: float | Array = 1.0
 
-    _positive: ClassVar = {"lengthscale": False}
+    _constraints: ClassVar = {"lengthscale": POSITIVE}
 
     def _profile(self, squared_distance: Array) -> Array:
         raise NotImplementedError
@@ -135,37 +135,27 @@ class Matern(_Stationary):
         return {0.5: 1, 1.5: 1 + r, 2.5: 1 + r + r**2 / 3}[self.nu] * jnp.exp(-r)
 
 
-class Polynomial(_BuiltIn):
+class _DotProduct(_BuiltIn):
+    def _matrix(self, X: Array, X2: Array) -> Array:
+        return self._value(X, X2.T)
+
+
+class Polynomial(_DotProduct):
     """`(gamma·x·x2 + coef0)^degree`."""
 
     degree: int = 3
     gamma: float = 1.0
     coef0: float = 1.0
 
-    _positive: ClassVar = {"gamma": False, "coef0": True}
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.degree, int) or self.degree < 1:
-            raise ValueError(f"Polynomial's degree must be an integer of at least 1; got {self.degree!r}.")
-
-    def _of_products(self, products: Array) -> Array:
-        require_scalar(self, "gamma")
-        require_scalar(self, "coef0")
-        return (self.gamma * products + self.coef0) ** self.degree
+    _constraints: ClassVar = {"degree": COUNT, "gamma": POSITIVE, "coef0": NON_NEGATIVE}
 
     def _value(self, x: Array, x2: Array) -> Array:
-        return self._of_products(x @ x2)
-
-    def _matrix(self, X: Array, X2: Array) -> Array:
-        return self._of_products(X @ X2.T)
+        self._require_scalars()
+        return (self.gamma * (x @ x2) + self.coef0) ** self.degree
 
 
-class Linear(_BuiltIn):
+class Linear(_DotProduct):
     """`x·x2`."""
 
     def _value(self, x: Array, x2: Array) -> Array:
         return x @ x2
-
-    def _matrix(self, X: Array, X2: Array) -> Array:
-        return X @ X2.T

@@ -1,22 +1,19 @@
 """What a kernel is."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import positive_flags, require_positive
-from jaxstab._core.pytree import Array, Module
+from jaxstab._core.hyperparameters import Constrained
+from jaxstab._core.pytree import Array
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import evaluate
 
 
-class Kernel(Module):
+class Kernel(Constrained):
     """To write a kernel with parameters, subclass this, annotate them, and define `__call__`."""
-
-    # Parameters that must be positive, each with whether it may be zero.
-    _positive: ClassVar[dict[str, bool]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -25,10 +22,6 @@ class Kernel(Module):
             cls._matrix = Kernel._matrix  # type: ignore[method-assign]
             if "matrix" not in vars(cls):
                 cls.matrix = Kernel.matrix  # type: ignore[method-assign]
-
-    def __post_init__(self) -> None:
-        for name, allow_zero in self._positive.items():
-            require_positive(self, name, allow_zero=allow_zero)
 
     def __call__(self, x: Array, x2: Array) -> Array:
         """The kernel's value on two single inputs."""
@@ -46,10 +39,7 @@ class Kernel(Module):
 
     def input_flags(self) -> Flags:
         """Faults in traced parameters."""
-        flags = Flags()
-        for name, allow_zero in self._positive.items():
-            flags |= positive_flags(self, name, allow_zero=allow_zero)
-        return flags
+        return self._constraint_flags()
 
 
 @staged

@@ -1,51 +1,61 @@
-"""Checks of hyperparameters: raised for a concrete value, flagged for a traced one."""
+"""Constraints on hyperparameters: a concrete value that breaks one is refused, a traced one flagged."""
 
-from typing import Any
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.pytree import Module
+from jaxstab._core.pytree import Module, is_static
 from jaxstab._core.tracing import is_concrete
 
 
-def _rule(allow_zero: bool) -> str:
-    return "finite and at least 0" if allow_zero else "finite and positive"
+class Constraint(NamedTuple):
+    words: str
+    allows: Callable[[Any], Any]
+
+    def require(self, owner: Module, name: str, value: Any) -> None:
+        if not is_concrete(value):
+            return
+        number = np.asarray(value)
+        if number.dtype.kind not in "iuf" or not np.all(self.allows(number)):
+            raise ValueError(f"{type(owner).__name__}'s {name} must be {self.words}; got {value!r}.")
 
 
-def _is_allowed(value: Any, allow_zero: bool) -> Any:
-    return (value >= 0 if allow_zero else value > 0) & (value < np.inf)
+POSITIVE = Constraint("finite and positive", lambda x: (x > 0) & (x < np.inf))
+NON_NEGATIVE = Constraint("finite and at least 0", lambda x: (x >= 0) & (x < np.inf))
+SHARE = Constraint("from 0 to 1", lambda x: (x >= 0) & (x <= 1))
+COUNT = Constraint("a positive integer", lambda x: isinstance(x[()], numbers.Integral) and x > 0)
 
 
-def require_positive(owner: Module, name: str, *, allow_zero: bool = False) -> None:
-    """For `__post_init__`."""
-    value = getattr(owner, name)
-    if not is_concrete(value):
-        return
-    number = np.asarray(value)
-    if number.dtype.kind not in "iuf" or not np.all(_is_allowed(number, allow_zero)):
-        raise ValueError(f"{type(owner).__name__}'s {name} must be {_rule(allow_zero)}; got {value!r}.")
+class Constrained(Module):
+    """A module whose `_constraints` name fields. One whose default is None may be None."""
 
+    _constraints: ClassVar[dict[str, Constraint]] = {}
 
-def positive_flags(owner: Module, name: str, *, allow_zero: bool = False) -> Flags:
-    """For `input_flags`."""
-    kind = Kind(
-        "bad-hyperparameter", f"{type(owner).__name__}'s {name} is not {_rule(allow_zero)}", "Correct it."
-    )
-    return Flags().add(kind, ~jnp.all(_is_allowed(jnp.asarray(getattr(owner, name)), allow_zero)))
+    def __post_init__(self) -> None:
+        for name, constraint in self._constraints.items():
+            value = getattr(self, name)
+            if value is not None or getattr(type(self), name) is not None:
+                constraint.require(self, name, value)
 
+    def _constraint_flags(self) -> Flags:
+        flags = Flags()
+        for name, (words, allows) in self._constraints.items():
+            value = getattr(self, name)
+            if value is not None and not is_static(type(self), name, value):
+                cause = f"{type(self).__name__}'s {name} is not {words}"
+                allowed = jnp.all(allows(jnp.asarray(value)))
+                flags = flags.add(Kind("bad-hyperparameter", cause, "Correct it."), ~allowed)
+        return flags
 
-def require_scalar(owner: Module, name: str) -> None:
-    """For `fit`: the constructor accepts an array, which vmap may map over."""
-    if jnp.ndim(getattr(owner, name)):
-        raise ValueError(
-            f"{type(owner).__name__}'s {name} must be one number. For a grid, use js.select or jax.vmap."
-        )
-
-
-def require_matrix(owner: Module, X: Any, y: Any) -> None:
-    if getattr(X, "ndim", None) != 2 or not hasattr(y, "ndim") or y.ndim > 2:
-        raise ValueError(
-            f"{type(owner).__name__} needs X as one table of rows and columns, and y as an array."
-        )
+    def _require_scalars(self) -> None:
+        """For `fit`: the constructor accepts an array, which vmap may map over."""
+        for name in self._constraints:
+            if np.ndim(getattr(self, name)):
+                raise ValueError(
+                    f"{type(self).__name__}'s {name} must be one number. "
+                    "For a grid, use js.select or jax.vmap."
+                )

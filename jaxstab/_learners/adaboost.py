@@ -1,19 +1,19 @@
 """AdaBoost on decision stumps. Many weightings of one table are boosted at once, along a last axis."""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Learner, Refits, Singles, Work, predict_rows
+from jaxstab._contracts.learner import Refits, Singles, Work, predict_rows
 from jaxstab._contracts.removals import Points, Predicted, RowSets
-from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import positive_flags, require_matrix, require_positive, require_scalar
+from jaxstab._core.hyperparameters import COUNT, POSITIVE
 from jaxstab._core.numerics import settle_ties, tie_width
-from jaxstab._core.pytree import Array
+from jaxstab._core.pytree import Array, Module
 from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import BuiltInLearner
 from jaxstab._runtime.compilation import BRISK
 from jaxstab._runtime.device import Device
 
@@ -35,13 +35,14 @@ class Stumps(NamedTuple):
     against: Array
 
 
-class _Table(NamedTuple):
+class _Table(Module):
     """The data with each column's row order. `cuts[p, f]`: sorted column f rises after position p."""
 
     X: Array
     y: Array
     order: Array
     cuts: Array
+    classes: int
 
 
 def _whole_units(weights: Array, kept: Array) -> Array:
@@ -113,9 +114,13 @@ def _heaviest(mass: Array) -> Array:
     return jnp.argmax(mass * (1 + tie_width(mass.dtype)) >= mass.max(axis=0, keepdims=True), axis=0)
 
 
-def _boost(table: _Table, weights: Array, rounds: int, rate: Array, count: int) -> Stumps:
+def _boost(learner: "AdaBoost", table: _Table, weights: Array) -> Stumps:
     """One model for each column of `weights`, along a first axis."""
-    dtype, kept = table.X.dtype, weights > 0
+    dtype = table.X.dtype
+    count = table.classes
+    rate = jnp.asarray(learner.learning_rate, dtype)
+    weights = weights.astype(dtype)
+    kept = weights > 0
     is_class = (table.y[:, None] == jnp.arange(count, dtype=table.y.dtype)[None])[..., None]
     chance = 1 - 1 / count - tie_width(dtype)
 
@@ -146,13 +151,13 @@ def _boost(table: _Table, weights: Array, rounds: int, rate: Array, count: int) 
         return (weights, going), (feature, threshold, below, above, jnp.where(perfect, 1, vote))
 
     first: tuple[Array, Array] = weights / weights.sum(axis=0)[None], jnp.ones(weights.shape[1], bool)
-    stumps = jax.lax.scan(one_round, first, length=rounds)[1]
+    stumps = jax.lax.scan(one_round, first, length=learner.rounds)[1]
     against = jnp.full((weights.shape[1], count), 1 / (count - 1), dtype)
     feature, threshold, below, above, vote = (part.T for part in stumps)
     return Stumps(feature, jnp.where(jnp.isfinite(threshold), threshold, 0), below, above, vote, against)
 
 
-class AdaBoost(Learner):
+class AdaBoost(BuiltInLearner):
     """Discrete AdaBoost (SAMME for more than two classes) on decision stumps of least Gini impurity.
 
     The margin is the `decision_function` of scikit-learn's `AdaBoostClassifier(n_estimators=rounds)`, which
@@ -167,46 +172,33 @@ class AdaBoost(Learner):
     learning_rate: float = 1.0
 
     output = "margin"
-    symmetric = True
-    fit_metadata = ("weights",)
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.rounds, int) or self.rounds < 1:
-            raise ValueError(f"AdaBoost's rounds must be a whole number of at least 1; got {self.rounds!r}.")
-        require_positive(self, "learning_rate")
+    _constraints: ClassVar = {"rounds": COUNT, "learning_rate": POSITIVE}
 
     def _table(self, X: Array, y: Array) -> _Table:
-        require_matrix(self, X, y)
-        require_scalar(self, "learning_rate")
+        X, _ = self._read_table(X, y)
         Device.current().require_room(
             "AdaBoost's sweep", self._bytes(X, y), "Use fewer rows, columns or classes."
         )
-        X = jnp.asarray(X, np.promote_types(jnp.result_type(X, 1.0), np.float32))
+        X = X.astype(np.promote_types(X.dtype, np.float32))
         order = jnp.argsort(X, axis=0).astype(jnp.int32)
         ranked = jnp.take_along_axis(X, order, axis=0)
         cuts = jnp.concatenate([ranked[:-1] < ranked[1:], jnp.zeros_like(ranked[:1], bool)])
-        return _Table(X, jnp.asarray(y), order, cuts)
+        return _Table(X, jnp.asarray(y), order, cuts, self.class_count(y))
 
     def _bytes(self, X: Array, y: Array) -> int:
         """The working memory of one fit."""
         n, d = X.shape
         return int(4 * X.dtype.itemsize * self.class_count(y) * (n + d if Device.current().is_cpu else n * d))
 
-    def _fit_many(self, table: _Table, weights: Array, count: int) -> Stumps:
-        dtype = table.X.dtype
-        return _boost(
-            table, weights.astype(dtype), self.rounds, jnp.asarray(self.learning_rate, dtype), count
-        )
-
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> Stumps:
-        return AdaBoost.fit_weighted(self, X, y, jnp.ones(len(X), bool) if weights is None else weights)
-
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> Stumps:
         table = self._table(X, y)
-        weights = read_weights(self, weights, table.X.dtype)
-        models = self._fit_many(table, weights[:, None], self.class_count(y))
+        weights = read_weights(self, jnp.ones(len(X), bool) if weights is None else weights, table.X.dtype)
+        models = _boost(self, table, weights[:, None])
         models = models._replace(vote=jnp.where(jnp.isnan(weights[0]), jnp.nan, models.vote))
         return jax.tree.map(lambda leaf: leaf[0], models)
+
+    fit_weighted = fit
 
     def predict(self, model: Stumps, x: Array) -> Array:
         named = jnp.where(jnp.asarray(x)[model.feature] > model.threshold, model.above, model.below)
@@ -218,9 +210,6 @@ class AdaBoost(Learner):
         scores = scores[1] - scores[0] if count == 2 else scores
         return settle_ties(scores, tie_width(scores.dtype), lone=count == 2)
 
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        return positive_flags(self, "learning_rate")
-
     def refits(self, X: Array, y: Array) -> Refits:
         return _BoostedRefits(self, X, y, self._table(X, y))
 
@@ -231,15 +220,12 @@ class _BoostedRefits(Refits):
     learner: AdaBoost
     table: _Table
 
-    def _models(self, removed: RowSets) -> Stumps:
-        return self.learner._fit_many(self.table, removed.kept.T, self.learner.class_count(self.y))
-
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        return self.predictions_of(self._models(removed), removed, at)
+        return self.predictions_of(_boost(self.learner, self.table, removed.kept.T), removed, at)
 
     def without_one(self, i: Array) -> Singles:
         removed = RowSets.of(i[:, None], self.n)
-        models = self._models(removed)
+        models = _boost(self.learner, self.table, removed.kept.T)
         found = self.predictions_of(models, removed, None)
         return Singles(found.held_out[:, 0], found.status, models)
 

@@ -1,18 +1,14 @@
 """The null learner."""
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import Learner, Refits, float_dtype, require_class_room
+from jaxstab._contracts.learner import Refits, float_dtype
 from jaxstab._contracts.smoother import FactoredSmoother
-from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, PyTree, evolve, field
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import BuiltInLearner, optional_weights
 
 
-class Baseline(Learner):
+class Baseline(BuiltInLearner):
     """Ignores X, and predicts the mean of y or each class's share of the rows.
 
     It is a classifier if the labels are text, `classes` is given, the loss or metric is one for classes, or
@@ -23,9 +19,6 @@ class Baseline(Learner):
     """
 
     output: str = field(default="value", kw_only=True)  # type: ignore[misc]
-
-    symmetric = True
-    fit_metadata = ("weights",)
 
     def __post_init__(self) -> None:
         if self.output not in ("value", "probabilities"):
@@ -40,28 +33,21 @@ class Baseline(Learner):
 
     def _targets(self, X: PyTree, y: Array) -> Array:
         dtype = float_dtype(X, y)
-        if self.output == "value":
-            return jnp.asarray(y, dtype)
-        require_class_room(self, len(y), self.class_count(y), dtype)
-        return jax.nn.one_hot(y, self.class_count(y), dtype=dtype)
+        return jnp.asarray(y, dtype) if self.output == "value" else self._one_hot(y, dtype)
 
-    def fit(self, X: PyTree, y: Array, weights: Any = None) -> Array:
-        return self.fit_weighted(X, y, jnp.ones(len(y), float_dtype(X, y)) if weights is None else weights)
-
-    def fit_weighted(self, X: PyTree, y: Array, weights: Array) -> Array:
+    def fit(self, X: PyTree, y: Array, weights: Array | None = None) -> Array:
         targets = self._targets(X, y)
-        weights = read_weights(self, weights, targets.dtype)
-        return jnp.sum(expand_to(weights, targets) * targets, axis=0) / jnp.sum(weights)
+        return jnp.average(targets, 0, optional_weights(self, weights, targets.dtype))
+
+    fit_weighted = fit
 
     def predict(self, model: Array, x: PyTree) -> Array:
         return model
 
-    def refits(self, X: PyTree, y: Array, weights: Any = None) -> Refits:
+    def refits(self, X: PyTree, y: Array, weights: Array | None = None) -> Refits:
         targets = self._targets(X, y)
-        weights = None if weights is None else read_weights(self, weights, targets.dtype)
+        weights = optional_weights(self, weights, targets.dtype)
         total = len(y) if weights is None else jnp.sum(weights)
-        U, centred = (
-            jnp.full((len(y), 1), total**-0.5, targets.dtype),
-            targets - self.fit(X, y, weights)[None],
-        )
+        U = jnp.full((len(y), 1), total**-0.5, targets.dtype)
+        centred = targets - self.fit(X, y, weights)[None]
         return FactoredSmoother.of(self, X, y, U, targets=targets, centred=centred, weights=weights)

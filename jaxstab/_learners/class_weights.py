@@ -2,15 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Learner
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module, field, is_given
+from jaxstab._learners.base import BuiltInLearner, optional_weights
 
 BALANCED = "balanced"
 
@@ -20,49 +19,44 @@ def class_weight_field() -> Any:
     return field(static=is_given, default=None, kw_only=True, metadata={"added": True})
 
 
-def settle_class_weight(learner: Any) -> None:
-    """Validate it, and turn a mapping into pairs, which can be hashed."""
-    given = learner.class_weight
-    if given is None or (isinstance(given, str) and given == BALANCED):
-        return
-    pairs = tuple(given.items()) if isinstance(given, Mapping) or hasattr(given, "items") else given
-
-    def is_pair(pair: Any) -> bool:
-        weight = pair[1] if isinstance(pair, tuple) and len(pair) == 2 else None
-        return isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf
-
-    if not (isinstance(pairs, tuple) and all(map(is_pair, pairs))):
-        raise ValueError(
-            f'{type(learner).__name__}\'s class_weight must be "balanced", or a dict from labels to plain '
-            f"numbers that are finite and at least 0; got {given!r}."
-        )
-    plain = ((label.item() if isinstance(label, np.generic) else label, float(w)) for label, w in pairs)
-    object.__setattr__(learner, "class_weight", tuple(sorted(plain, key=repr)))
+def _is_label_and_weight(pair: Any) -> bool:
+    weight = pair[1] if isinstance(pair, tuple) and len(pair) == 2 else None
+    return isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf
 
 
-def _members(learner: Learner, y: Array, dtype: Any) -> Array:
-    codes = jnp.ravel(y)
-    return (codes[:, None] == jnp.arange(learner.class_count(y), dtype=codes.dtype)[None]).astype(dtype)
+class ClassWeighted(BuiltInLearner):
+    """A classifier that declares a `class_weight_field`. A mapping is kept as pairs, which can be hashed."""
 
+    def __post_init__(self: Any) -> None:
+        super().__post_init__()
+        given = self.class_weight
+        if given is None or (isinstance(given, str) and given == BALANCED):
+            return
+        pairs = tuple(given.items()) if hasattr(given, "items") else given
+        if not (isinstance(pairs, tuple) and all(map(_is_label_and_weight, pairs))):
+            raise ValueError(
+                f'{type(self).__name__}\'s class_weight must be "balanced", or a dict from labels to plain '
+                f"numbers that are finite and at least 0; got {given!r}."
+            )
+        plain = ((label.item() if isinstance(label, np.generic) else label, float(w)) for label, w in pairs)
+        object.__setattr__(self, "class_weight", tuple(sorted(plain, key=repr)))
 
-def _by_label(learner: Any, count: int) -> list[float]:
-    labels = learner.classes if isinstance(learner.classes, tuple) else range(count)
-    given = dict(learner.class_weight)
-    if unknown := [label for label in given if label not in labels]:
-        raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {list(labels)}.")
-    return [given.get(label, 1.0) for label in labels]
-
-
-def with_class_weights(learner: Any, y: Array, weights: Array | None, dtype: Any) -> Array | None:
-    """The rows' `weights` times those of their classes. Balancing gives each class present an equal total."""
-    if getattr(learner, "class_weight", None) is None:
-        return weights
-    members = _members(learner, y, dtype)
-    weights = jnp.ones(len(members), dtype) if weights is None else jnp.asarray(weights, dtype)
-    if learner.class_weight != BALANCED:
-        return weights * (members @ np.asarray(_by_label(learner, members.shape[1]), dtype))
-    totals = weights @ members
-    return weights * (members @ safe_divide(jnp.sum(totals) / jnp.sum(totals > 0, dtype=dtype), totals))
+    def _row_weights(self: Any, y: Array, weights: Array | None, dtype: Any) -> Array | None:
+        """The rows' weights times their classes'. Balancing gives each class present an equal total."""
+        weights = optional_weights(self, weights, dtype)
+        if self.class_weight is None:
+            return weights
+        members = self._one_hot(jnp.ravel(y), dtype)
+        weights = jnp.ones(len(members), dtype) if weights is None else weights
+        if self.class_weight == BALANCED:
+            totals = weights @ members
+            equal_total = jnp.sum(totals) / jnp.sum(totals > 0, dtype=dtype)
+            return weights * (members @ safe_divide(equal_total, totals))
+        labels = self.classes if isinstance(self.classes, tuple) else range(members.shape[1])
+        given = dict(self.class_weight)
+        if unknown := [label for label in given if label not in labels]:
+            raise ValueError(f"class_weight names {unknown[0]!r}, but the classes are {list(labels)}.")
+        return weights * (members @ np.asarray([given.get(label, 1.0) for label in labels], dtype))
 
 
 class Balance(Module):
@@ -76,7 +70,7 @@ class Balance(Module):
         if learner.class_weight != BALANCED:
             return None
         weights = jnp.ones(len(y), dtype) if weights is None else jnp.asarray(weights, dtype)
-        return Balance(_members(learner, y, dtype), weights)
+        return Balance(learner._one_hot(y, dtype), weights)
 
     def growth(self, is_kept: Array) -> Array:
         """The relative change in each class's weight, of shape (classes, refits), without cancellation."""

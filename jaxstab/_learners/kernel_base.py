@@ -1,34 +1,32 @@
 """What kernel ridge and the SVM share: their hyperparameters, and the kernel matrix of the rows."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import positive_flags, require_matrix, require_positive, require_scalar
+from jaxstab._core.hyperparameters import NON_NEGATIVE
 from jaxstab._core.pytree import Array
+from jaxstab._learners.base import BuiltInLearner
 from jaxstab._runtime.device import Device
 from jaxstab.kernels import Kernel, Linear, _as_kernel
 
 
-class KernelLearner(Learner):
+class KernelLearner(BuiltInLearner):
     alpha: float
     kernel: Kernel | Callable[[Array, Array], Array]
     intercept: bool
 
-    symmetric = True
+    _constraints: ClassVar = {"alpha": NON_NEGATIVE}
 
     def __post_init__(self) -> None:
-        require_positive(self, "alpha", allow_zero=True)
+        super().__post_init__()
         _as_kernel(self.kernel)
 
-    def _read(self, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array]:
+    def _shifted(self, X: Array, weights: Array | None) -> tuple[Array, Array]:
         """The rows less an origin, and that origin. It is 0 unless moving it changes no fit."""
-        require_matrix(self, X, y)
-        require_scalar(self, "alpha")
-        X = jnp.asarray(X, jnp.result_type(X, 1.0))
         if not (self.intercept and type(self.kernel) is Linear):
             return X, jnp.zeros(X.shape[1], X.dtype)
         kept = None if weights is None else weights[:, None] > 0
@@ -49,4 +47,4 @@ class KernelLearner(Learner):
         return _as_kernel(self.kernel).matrix(x[None], X)[0]
 
     def input_flags(self, X: Array, y: Array) -> Flags:
-        return positive_flags(self, "alpha", allow_zero=True) | _as_kernel(self.kernel).input_flags()
+        return self._constraint_flags() | _as_kernel(self.kernel).input_flags()

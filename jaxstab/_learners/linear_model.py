@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxstab._contracts.learner import Learner
 from jaxstab._core.pytree import Array
+from jaxstab._learners.base import BuiltInLearner
 
 
 class LinearModel(NamedTuple):
@@ -18,8 +18,11 @@ class LinearModel(NamedTuple):
     def intercept(self) -> Array:
         return self.level - self.x_mean @ self.coef
 
+    def scores(self, X: Array) -> Array:
+        return (X - self.x_mean[None]) @ self.coef + self.level[None]
 
-class LinearLearner(Learner):
+
+class LinearLearner(BuiltInLearner):
     """Base of the learners whose `fit` returns a `LinearModel`."""
 
     def predict(self, model: LinearModel, x: Array) -> Array:

@@ -70,7 +70,7 @@ def test_a_subclass_does_not_inherit_the_matrix_of_its_parent():
         (lambda: RBF(0.0), "lengthscale must be finite and positive"),
         (lambda: Matern([1.0, -1.0]), "lengthscale must be finite and positive"),
         (lambda: Matern(nu=1), "nu must be"),
-        (lambda: Polynomial(2.5), "degree must be an integer"),
+        (lambda: Polynomial(2.5), "degree must be a positive integer"),
         (lambda: Polynomial(coef0=-1), "coef0"),
         (lambda: RBF([1.0, 2.0]).matrix(X), "each of the 6 columns"),
         (lambda: RBF().matrix(X, X[:, :2]), "rows of X have shape"),

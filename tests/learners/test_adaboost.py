@@ -97,7 +97,7 @@ def test_gradient_in_the_learning_rate_matches_differences(x64):
 
 
 def test_bad_hyperparameters_are_named():
-    with pytest.raises(ValueError, match="rounds must be a whole number"):
+    with pytest.raises(ValueError, match="rounds must be a positive integer"):
         js.AdaBoost(rounds=0)
     with pytest.raises(ValueError, match="learning_rate must be finite and positive"):
         js.AdaBoost(learning_rate=-1)

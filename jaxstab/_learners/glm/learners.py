@@ -1,7 +1,7 @@
 """Logistic and Poisson regression."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,16 @@ import numpy as np
 
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Refits
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.hyperparameters import positive_flags, require_matrix, require_positive, require_scalar
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
 from jaxstab._core.numerics import linear_scores, safe_divide
 from jaxstab._core.pytree import Array, evolve, field
 from jaxstab._core.tracing import is_concrete
-from jaxstab._core.weights import read_weights, unit_weights
+from jaxstab._core.weights import unit_weights
 from jaxstab._core.wording import RowsError
 from jaxstab._learners.class_weights import (
     Balance,
+    ClassWeighted,
     class_weight_field,
-    settle_class_weight,
-    with_class_weights,
 )
 from jaxstab._learners.glm.families import Bernoulli, Counts, Family, Softmax
 from jaxstab._learners.glm.newton import Objective, Solution, minimize
@@ -28,7 +27,7 @@ from jaxstab._learners.glm.refits import CountRefits, LogitRefits, chunk_width
 from jaxstab._learners.glm.removal import Geometry, Removal, curvature_roots
 from jaxstab._learners.linear.ridge import centre
 from jaxstab._learners.linear_model import LinearLearner, LinearModel
-from jaxstab._learners.sparse.model import Penalty, fit_classifier, require_share, share_flags
+from jaxstab._learners.sparse.model import Penalty, fit_classifier
 from jaxstab._learners.sparse.warm import WarmRefits
 from jaxstab._runtime.compilation import BRISK, staged
 from jaxstab._runtime.device import Device
@@ -135,31 +134,21 @@ class _LinearModelLearner(LinearLearner):
     tol: float = field(static=True, default=1e-8, repr=False)
     max_iter: int = field(default=100, repr=False)
 
-    symmetric = True
     compiler_options = BRISK
     fit_metadata = ("weights", "offset")
 
-    def __post_init__(self) -> None:
-        require_positive(self, "alpha", allow_zero=True)
-        require_positive(self, "tol")
-        if not isinstance(self.max_iter, int) or self.max_iter < 1:
-            raise ValueError(
-                f"{type(self).__name__}'s max_iter must be a positive integer; got {self.max_iter!r}."
-            )
+    _constraints: ClassVar = {"alpha": NON_NEGATIVE, "tol": POSITIVE, "max_iter": COUNT}
 
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
         """The family, and targets of shape (rows, outputs)."""
         raise NotImplementedError
 
-    def _row_weights(self, y: Array, weights: Array | None, dtype: Any) -> Array | None:
-        return None if weights is None else read_weights(self, weights, dtype)
-
     def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
         return None
 
     def _read(self, X: Array, y: Array) -> tuple[Family, Array]:
-        require_matrix(self, X, y)
-        require_scalar(self, "alpha")
+        self._require_table(X, y)
+        self._require_scalars()
         if y.ndim != 1:
             raise ValueError(
                 f"{type(self).__name__} needs one value of y for each row; y has shape {y.shape}."
@@ -192,17 +181,13 @@ class _LinearModelLearner(LinearLearner):
     ) -> LinearModel:
         return self._model(X, y, weights, offset)
 
-    def fit_weighted(self, X: Array, y: Array, weights: Array, offset: Array | None = None) -> LinearModel:
-        return self._model(X, y, weights, offset)
+    fit_weighted = fit
 
     def predict(self, model: LinearModel, x: Array, offset: Array | None = None) -> Array:
         level = model.level if offset is None else model.level + offset
         if self.output == "logits":
             return linear_scores(x - model.x_mean, model.coef, level, self.intercept)
         return (x - model.x_mean) @ model.coef + level
-
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        return positive_flags(self, "alpha", allow_zero=True)
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         fit = self._fit(X, y, weights, offset)
@@ -233,7 +218,7 @@ class _LinearModelLearner(LinearLearner):
         return jnp.sqrt(jnp.maximum(jnp.max(diagonal), jnp.sum(curvature))).astype(curvature.dtype)
 
 
-class Logistic(_LinearModelLearner):
+class Logistic(ClassWeighted, _LinearModelLearner):
     """Minimises `Σ log loss + (alpha/2)·‖w‖²`, with the intercept unpenalised: scikit-learn's `C` is 1/alpha.
 
     It predicts one logit for two classes, and otherwise one for each class. A refit stops once its gradient
@@ -254,12 +239,12 @@ class Logistic(_LinearModelLearner):
 
     output = "logits"
 
+    _constraints: ClassVar = {**_LinearModelLearner._constraints, "l1_ratio": SHARE}
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        settle_class_weight(self)
         if self.l1_ratio is not None:
-            require_positive(self, "alpha")
-            require_share(self, "l1_ratio")
+            POSITIVE.require(self, "alpha", self.alpha)
 
     def _fit_near(
         self, X: Array, y: Array, weights: Array | None, offset: Array | None, near: Array | None
@@ -268,7 +253,7 @@ class Logistic(_LinearModelLearner):
         family, targets = self._read(X, y)
         X, weights = jnp.asarray(X, targets.dtype), self._row_weights(y, weights, targets.dtype)
         offset = jnp.zeros_like(targets) if offset is None else _read_offset("Logistic", offset, targets)
-        penalty = Penalty.mixed(self, self.intercept, self.max_iter)
+        penalty = Penalty.mixed(self, self.max_iter)
         fit = fit_classifier(family, penalty, X, targets, weights, offset, near)
         coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
         return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta
@@ -283,13 +268,6 @@ class Logistic(_LinearModelLearner):
             return super().refits(X, y, weights, offset)
         theta = jax.lax.stop_gradient(self._fit_near(X, y, weights, offset, None)[1])
         return WarmRefits(self, X, y, Logistic._fit_near, weights, offset, theta)
-
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        flags = super().input_flags(X, y)
-        return flags if self.l1_ratio is None else flags | share_flags(self, "l1_ratio")
-
-    def _row_weights(self, y: Array, weights: Array | None, dtype: Any) -> Array | None:
-        return with_class_weights(self, y, super()._row_weights(y, weights, dtype), dtype)
 
     def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
         return Balance.of(self, y, weights, dtype)

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import IMPRECISE, Refits, float_dtype
+from jaxstab._contracts.learner import Refits
 from jaxstab._core.numerics import expand_to, safe_divide
 from jaxstab._core.pytree import Array
-from jaxstab._core.weights import read_weights
 from jaxstab._learners.kernel_base import KernelLearner
 from jaxstab._learners.linear.inverse import positive_definite_inverse
-from jaxstab._learners.linear.points import Stored, Weighing
+from jaxstab._learners.linear.points import LinearSmoother, Stored
 from jaxstab._learners.linear.ridge import centre, row_penalties
-from jaxstab._runtime.linalg import one_at_a_time, tolerance
+from jaxstab._runtime.linalg import one_at_a_time
 from jaxstab.kernels import RBF, Kernel
 
 
@@ -41,7 +40,7 @@ def _rounding_error(diagonal: Array, solve: Callable[[Array], Array]) -> Array:
     return jax.lax.stop_gradient(jnp.where(jnp.isfinite(error), error, jnp.inf))
 
 
-class KernelRidge(KernelLearner):
+class KernelRidge(KernelLearner, LinearSmoother):
     """Minimises `Σ‖y − f(x) − b‖² + alpha·‖f‖²` over the kernel's functions f. `y` may have columns.
 
     With `intercept`, b is free and unpenalised; otherwise it is 0.
@@ -53,8 +52,6 @@ class KernelRidge(KernelLearner):
     alpha: float = 1.0
     kernel: Kernel | Callable[[Array, Array], Array] = RBF()
     intercept: bool = False
-
-    fit_metadata = ("weights",)
 
     def _lifted_gram(self, X: Array) -> Array:
         K = self._gram(X, copies=5)
@@ -70,9 +67,9 @@ class KernelRidge(KernelLearner):
         kept = weights != 0
         return jnp.where(kept[:, None] & kept[None], K + jnp.diag(safe_divide(self.alpha, weights)), identity)
 
-    def _fit(self, X: Array, y: Array, weights: Array | None) -> KernelRidgeModel:
-        weights = None if weights is None else read_weights(self, weights, float_dtype(X))
-        X, origin = self._read(X, y, weights)
+    def fit(self, X: Array, y: Array, weights: Array | None = None) -> KernelRidgeModel:
+        X, weights = self._read_table(X, y, weights)
+        X, origin = self._shifted(X, weights)
         targets, mean = centre(jnp.asarray(y, X.dtype), weights, self.intercept)
         system = self._system(X, weights)
         factor = one_at_a_time(jnp.linalg.cholesky)(jax.lax.stop_gradient(system))
@@ -92,31 +89,19 @@ class KernelRidge(KernelLearner):
             coef, mean = coef - expand_to(constant, coef) * shift[None], mean + shift
         return KernelRidgeModel(coef, mean, X, origin, _rounding_error(jnp.diag(system), apply_inverse))
 
-    def fit(self, X: Array, y: Array, weights: Array | None = None) -> KernelRidgeModel:
-        return self._fit(X, y, weights)
-
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> KernelRidgeModel:
-        return self._fit(X, y, weights)
+    fit_weighted = fit
 
     def predict(self, model: KernelRidgeModel, x: Array) -> Array:
         return self._similarities(x - model.origin, model.X) @ model.dual_coef + model.intercept
 
-    def converged(self, model: KernelRidgeModel) -> Array:
-        return model.error < tolerance(model.error.dtype)
-
-    def fit_status(self, model: KernelRidgeModel) -> Array:
-        return jnp.where(super().fit_status(model) == 0, jnp.int32(0), jnp.int32(IMPRECISE))
-
-    def _weighing(self, X: Array, weights: Array | None) -> Weighing:
-        model = self._fit(X, jnp.eye(len(X), dtype=X.dtype), weights)
-        return Weighing(model.dual_coef.T, model.intercept, model.origin, model.X)
-
-    def _features(self, X: Array, rows: Array) -> Array:
-        return jax.vmap(lambda x: self._similarities(x, rows))(X)
+    def _target_weights(self, X: Array, weights: Array | None, new: Array) -> tuple[Array, Array, Array]:
+        model = self.fit(X, jnp.eye(len(X), dtype=X.dtype), weights)
+        features = jax.vmap(lambda x: self._similarities(x - model.origin, model.X))(new)
+        return model.dual_coef.T, features, model.intercept
 
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
-        weights = None if weights is None else read_weights(self, weights, float_dtype(X))
-        rows, _ = self._read(X, y, weights)
+        X, weights = self._read_table(X, y, weights)
+        rows, _ = self._shifted(X, weights)
         targets, K = jnp.asarray(y, rows.dtype), self._lifted_gram(rows)
         penalties = (
             self.alpha if weights is None else row_penalties(self.alpha, weights, jnp.max(jnp.diag(K)))

@@ -1,30 +1,20 @@
 """k nearest neighbours, with every refit read from the k + 1 nearest other rows."""
 
-import numbers
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import (
-    IMPRECISE,
-    Doubles,
-    Learner,
-    Refits,
-    Singles,
-    SparseRefits,
-    Work,
-    predict_rows,
-    require_class_room,
-)
+from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, SparseRefits, Work
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.hyperparameters import require_matrix
+from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import expand_to
 from jaxstab._core.outliers import bulk_size, central_row
 from jaxstab._core.pytree import Array
 from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import BuiltInLearner
 from jaxstab._learners.neighbours.search import (
     Table,
     nearest,
@@ -51,12 +41,13 @@ class NeighboursModel(NamedTuple):
     present: Array
 
 
-class _Neighbours(Learner):
+class _Neighbours(BuiltInLearner):
     k: int = 5
 
-    def __post_init__(self) -> None:
-        if isinstance(self.k, bool) or not isinstance(self.k, numbers.Integral) or self.k < 1:
-            raise ValueError(f"{type(self).__name__}'s k must be a positive integer; got {self.k!r}.")
+    symmetric = False
+    fit_metadata = ()
+
+    _constraints: ClassVar = {"k": COUNT}
 
     def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
         return jnp.asarray(y, dtype)
@@ -69,20 +60,15 @@ class _Neighbours(Learner):
             left = f"leaving {removed} of {n} out keeps {n - removed}" if removed else f"this fit has {n}"
             raise ValueError(f"{type(self).__name__} needs k = {self.k} rows, but {left}. Lower k.")
 
-    def _model(self, X: Array, y: Array, weights: Array | None) -> NeighboursModel:
-        require_matrix(self, X, y)
+    def fit(self, X: Array, y: Array, weights: Array | None = None) -> NeighboursModel:
+        X, _ = self._read_table(X, y)
         self._require_rows(len(X))
-        X = jnp.asarray(X, jnp.result_type(X, 1.0))
         present: Array = jnp.ones(len(X), bool)
         if weights is not None:
             present = read_weights(self, weights, X.dtype, only_masks=True) > 0
         return NeighboursModel(X, self._targets(y, X.dtype), present)
 
-    def fit(self, X: Array, y: Array) -> NeighboursModel:
-        return self._model(X, y, None)
-
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> NeighboursModel:
-        return self._model(X, y, weights)
+    fit_weighted = fit
 
     def predict(self, model: NeighboursModel, x: Array) -> Array:
         rows, distances = nearest(model.X, model.present, jnp.asarray(x, model.X.dtype), self.k)
@@ -95,7 +81,7 @@ class _Neighbours(Learner):
         return Flags().add(BEYOND_RANGE, too_small | (spread > (limits.max / X.shape[1]) ** 0.5))
 
     def refits(self, X: Array, y: Array) -> Refits:
-        model = self._model(X, y, None)
+        model = self.fit(X, y)
         n = len(X)
         self._require_rows(n, removed=2)
         Device.current().require_room(
@@ -123,8 +109,7 @@ class KNNClassifier(_Neighbours):
     output = "probabilities"
 
     def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
-        require_class_room(self, len(y), self.class_count(y), dtype)
-        return jax.nn.one_hot(y, self.class_count(y), dtype=dtype)
+        return self._one_hot(y, dtype)
 
     def _mean(self, total: Array) -> Array:
         # Looked up, since a compiler may divide by multiplying, and k votes of k must give exactly 1.
@@ -234,9 +219,6 @@ class NeighbourRefits(SparseRefits):
         held = (targets.size + removed.width * nearest_rows.size) * targets.dtype.itemsize
         size = max(1, min(len(removed.rows), Device.current().tile_bytes // held))
         return found._replace(after=jax.lax.map(predict, removed.rows, batch_size=size))
-
-    def fitted(self) -> Array:
-        return predict_rows(self.learner, NeighboursModel(self.X, self.targets, self.table.present), self.X)
 
     def changing_pairs(self, singles: Singles) -> tuple[Array, Array, Array]:
         k = self.learner.k

@@ -1,9 +1,8 @@
 """Any differentiable model trained by optax from a fixed key."""
 
 import inspect
-import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ import numpy as np
 
 from jaxstab._contracts.learner import OUTPUTS, Learner, float_dtype
 from jaxstab._contracts.metadata import RowNumbers
-from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import positive_flags, require_positive, require_scalar
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import (
     Array,
@@ -26,7 +24,7 @@ from jaxstab._core.pytree import (
     row_count,
     take,
 )
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import BuiltInLearner, optional_weights
 from jaxstab._learners.networks.loop import Stop, repeat
 from jaxstab._learners.networks.randomness import Urn, is_one_integer, keys, row_keys
 from jaxstab.losses import Loss, ZeroOne
@@ -77,11 +75,6 @@ def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
 
-def require_count(owner: Learner, name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{type(owner).__name__}'s {name} must be a positive integer; got {value!r}.")
-
-
 def _adam(learning_rate: Any) -> Any:
     import optax
 
@@ -89,17 +82,17 @@ def _adam(learning_rate: Any) -> Any:
     return optax.adam(learning_rate, eps=0.0, eps_root=1e-12)
 
 
-class Descent(Learner):
+class Descent(BuiltInLearner):
     """What the learners trained by descent share. Each declares these fields itself, in its own order."""
 
     _stop: Stop | None = field(static=False, default=None, kw_only=True, repr=False)
 
-    def __post_init__(self: Any) -> None:
-        require_positive(self, "learning_rate")
-        require_positive(self, "alpha", allow_zero=True)
-        require_count(self, "steps", self.steps)
-        if self.batch_size is not None:
-            require_count(self, "batch_size", self.batch_size)
+    _constraints: ClassVar = {
+        "learning_rate": POSITIVE,
+        "alpha": NON_NEGATIVE,
+        "steps": COUNT,
+        "batch_size": COUNT,
+    }
 
     @property
     def _is_random(self: Any) -> bool:
@@ -120,11 +113,6 @@ class Descent(Learner):
 
     def stopped_at(self, steps: tuple[int, ...], index: Array) -> Learner:
         return evolve(self, _stop=Stop(steps, index))
-
-    def input_flags(self, X: PyTree, y: PyTree) -> Flags:
-        require_scalar(self, "learning_rate")
-        require_scalar(self, "alpha")
-        return positive_flags(self, "learning_rate") | positive_flags(self, "alpha", allow_zero=True)
 
 
 class _Batch(NamedTuple):
@@ -262,14 +250,12 @@ class GradientLearner(Descent):
         return start.replace(_trained=trained, initial=initial, final=final)
 
     def fit(
-        self, X: PyTree, y: PyTree, rows: RowNumbers | None = None, weights: Array | None = None
+        self, X: PyTree, y: PyTree, weights: Array | None = None, rows: RowNumbers | None = None
     ) -> TrainedModel:
-        return self._train(
-            X, y, None if weights is None else read_weights(self, weights, float_dtype(X, y)), rows
-        )
+        self._require_scalars()
+        return self._train(X, y, optional_weights(self, weights, float_dtype(X, y)), rows)
 
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> TrainedModel:
-        return GradientLearner.fit(self, X, y, weights=weights)
+    fit_weighted = fit
 
     def predict(self, model: TrainedModel, x: PyTree) -> Array:
         return self._output(model.params, x)

@@ -10,25 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Refits, float_dtype
+from jaxstab._contracts.learner import Refits
 from jaxstab._contracts.metadata import RowNumbers
-from jaxstab._core.hyperparameters import require_matrix
+from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import expand_to
-from jaxstab._core.pytree import (
-    Array,
-    Numeric,
-    PyTree,
-    field,
-    row_count,
-)
-from jaxstab._core.weights import read_weights
-from jaxstab._learners.networks.gradient import (
-    Descent,
-    GradientLearner,
-    TrainedModel,
-    has_descended,
-    require_count,
-)
+from jaxstab._core.pytree import Array, Numeric, PyTree, field, row_count
+from jaxstab._learners.networks.gradient import Descent, GradientLearner, TrainedModel, has_descended
 from jaxstab._learners.networks.randomness import is_one_integer, keys
 from jaxstab._learners.networks.refits import FEWEST_ROWS, Layers, NetworkRefits
 from jaxstab._learners.transforms.standardize import Scaling, scaling_of
@@ -61,7 +48,7 @@ class _Network(Descent):
         if not isinstance(self.hidden, tuple):
             object.__setattr__(self, "hidden", (self.hidden,))
         for width in self.hidden:
-            require_count(self, "width in hidden", width)
+            COUNT.require(self, "width in hidden", width)
         if not callable(self.activation):
             raise TypeError(f"activation must be a function, such as jax.nn.gelu; got {self.activation!r}.")
 
@@ -73,7 +60,6 @@ class _Network(Descent):
         raise NotImplementedError
 
     def _start(self, X: Array, y: Array) -> Layers:
-        require_matrix(self, X, y)
         shapes = list(itertools.pairwise((jnp.shape(X)[1], *self.hidden, self._output_count(y))))
         sizes = [(a + 1) * b for a, b in shapes]
         # One float32 draw: both precisions start from the same network.
@@ -101,7 +87,6 @@ class _Network(Descent):
         """`on_all_rows(inputs, params)`, if given, replaces `_forward` on the standardised X."""
         import optax
 
-        X = jnp.asarray(X, jnp.result_type(X, 1.0))
         if weights is not None:
             # A row left out may overflow, which its weight would not cancel, so a kept one stands in for it.
             X, y = (
@@ -130,13 +115,12 @@ class _Network(Descent):
         )
 
     def fit(
-        self, X: Array, y: Array, rows: RowNumbers | None = None, weights: Array | None = None
+        self, X: Array, y: Array, weights: Array | None = None, rows: RowNumbers | None = None
     ) -> NetworkModel:
-        weights = None if weights is None else read_weights(self, weights, float_dtype(X))
+        X, weights = self._read_table(X, y, weights)
         return self._train(X, y, weights, self._start(X, y), rows=rows)
 
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> NetworkModel:
-        return _Network.fit(self, X, y, weights=weights)
+    fit_weighted = fit
 
     def predict(self, model: NetworkModel, x: Array) -> Array:
         mean, scale = model.outputs
@@ -148,6 +132,7 @@ class _Network(Descent):
     def refits(self, X: Array, y: Array) -> Refits:
         if self.batch_size is not None or row_count(X) < FEWEST_ROWS:
             return super().refits(X, y)
+        X, _ = self._read_table(X, y)
         return NetworkRefits.of(self, X, y, self._start(X, y))
 
 

@@ -55,16 +55,15 @@ class NetworkRefits(Refits):
 
     @classmethod
     def of(cls, learner: Any, X: Array, y: Array, start: Layers) -> Refits:
-        rows = jnp.asarray(X, jnp.result_type(X, 1.0))
         # The mean would follow an outlier, and the refit without that row would lose its digits.
-        origin = jnp.sort(jax.lax.stop_gradient(rows[:FEWEST_ROWS]), axis=0)[FEWEST_ROWS // 2]
+        origin = jnp.sort(jax.lax.stop_gradient(X[:FEWEST_ROWS]), axis=0)[FEWEST_ROWS // 2]
         # A value that is not finite fails the refits that keep it through their scaling, and no others.
-        shifted = jnp.where(jnp.isfinite(rows - origin[None]), rows - origin[None], 0)
+        shifted = jnp.where(jnp.isfinite(X - origin[None]), X - origin[None], 0)
         # Half way to the largest value, so that products stay in range both with that value and without it.
         largest = jnp.max(jnp.abs(jax.lax.stop_gradient(shifted)), axis=0)
         unit = jnp.where(largest > 0, jnp.sqrt(largest), 1)
-        blocks = [jnp.column_stack([matrix.T, bias]).astype(rows.dtype) for matrix, bias in start]
-        columns = jnp.vstack([shifted.T / unit[:, None], jnp.ones(len(rows), rows.dtype)])
+        blocks = [jnp.column_stack([matrix.T, bias]).astype(X.dtype) for matrix, bias in start]
+        columns = jnp.vstack([shifted.T / unit[:, None], jnp.ones(len(X), X.dtype)])
         return cls(learner, X, y, blocks, origin, unit, columns)
 
     def _outputs(self, kept: Array, inputs: Scaling, blocks: list[Array]) -> Array:

@@ -1,5 +1,6 @@
 """The components of partial least squares, from products with the design alone."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -120,7 +121,8 @@ def column_sizes(rows: Array, x_mean: Array, weights: Array) -> tuple[Array, Arr
     return norms, norms + jnp.sqrt(jnp.sum(weights)) * jnp.abs(x_mean)
 
 
-def _fit_pls(X: Array, y: Array, weights: Array, components: int) -> LinearModel:
+@functools.partial(staged, static_argnames=("components",))
+def fit_pls(X: Array, y: Array, weights: Array, components: int) -> LinearModel:
     rows, targets, x_mean, y_mean = centred(X, y, weights)
     products = (lambda direction: rows @ direction, lambda residuals: residuals @ rows)
     design = Design(
@@ -128,6 +130,3 @@ def _fit_pls(X: Array, y: Array, weights: Array, components: int) -> LinearModel
     )
     coef, status = regress(design, targets.T, components)
     return LinearModel(coef.T, x_mean, y_mean, status)
-
-
-fit_pls = staged(_fit_pls, static_argnames=("components",))

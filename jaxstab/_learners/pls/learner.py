@@ -1,12 +1,14 @@
 """Partial least squares regression."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import Refits
-from jaxstab._core.hyperparameters import require_matrix
+from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.pytree import Array
-from jaxstab._core.weights import read_weights, unit_weights
+from jaxstab._core.weights import unit_weights
 from jaxstab._learners.linear_model import LinearLearner, LinearModel
 from jaxstab._learners.pls.components import fit_pls
 from jaxstab._learners.pls.refits import PLSRefits, Sample
@@ -26,19 +28,14 @@ class PLS(LinearLearner):
 
     components: int = 2
 
-    symmetric = True
-    fit_metadata = ("weights",)
     compiler_options = LEAN
 
-    def __post_init__(self) -> None:
-        if type(self.components) is not int or self.components < 1:
-            raise ValueError(f"PLS's components must be a positive integer; got {self.components!r}.")
+    _constraints: ClassVar = {"components": COUNT}
 
     def _sample(self, X: Array, y: Array, weights: Array | None) -> Sample:
-        require_matrix(self, X, y)
-        dtype = jnp.result_type(X, 1.0)
-        weights = unit_weights(len(X), dtype) if weights is None else read_weights(self, weights, dtype)
-        X, y = jnp.asarray(X, dtype), jnp.asarray(y, dtype).reshape(len(y), -1)
+        X, weights = self._read_table(X, y, weights)
+        weights = unit_weights(len(X), X.dtype) if weights is None else weights
+        y = jnp.asarray(y, X.dtype).reshape(len(y), -1)
         return Sample(X, y, weights, min(self.components, *X.shape))
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
@@ -46,8 +43,7 @@ class PLS(LinearLearner):
         model = fit_pls(sample.X, sample.y, sample.weights, sample.components)
         return model if y.ndim == 2 else model._replace(coef=model.coef[:, 0], level=model.level[0])
 
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> LinearModel:
-        return self.fit(X, y, weights)
+    fit_weighted = fit
 
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         sample = self._sample(X, y, weights)

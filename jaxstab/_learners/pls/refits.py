@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import Refits, Work, predict_rows
+from jaxstab._contracts.learner import Refits, Work
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.batching import map_where
 from jaxstab._core.pytree import Array, Module
@@ -15,10 +15,6 @@ from jaxstab._runtime.device import Device
 
 _CPU_TILE_BYTES = 2**19
 _DIFFERENTIATED_AT_ONCE = 8
-
-
-def _predict(model: LinearModel, X: Array) -> Array:
-    return (X - model.x_mean[None]) @ model.coef + model.level[None]
 
 
 class Sample(Module):
@@ -33,7 +29,7 @@ class Sample(Module):
         """A fit from the start: its predictions on the `removed` rows and then on `new`, and its status."""
         kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
         model = fit_pls(self.X, self.y, kept, self.components)
-        return _predict(model, jnp.concatenate([self.X[removed % len(kept)], new])), model.status
+        return model.scores(jnp.concatenate([self.X[removed % len(kept)], new])), model.status
 
 
 @jax.custom_jvp
@@ -43,7 +39,7 @@ def _refit_each(sample: Sample, new: Array, rotation: Rotation, removed: Array) 
 
     def rotated(removed: Array) -> tuple[tuple[Array, Array], Array]:
         model, accurate = rotation.fit_without(removed, sample.components)
-        own = _predict(model, rotation.inputs[removed % len(sample.X)])
+        own = model.scores(rotation.inputs[removed % len(sample.X)])
         others = turned @ model.coef + (model.level - model.x_mean @ model.coef)[None]
         return (jnp.concatenate([own, others]), model.status), accurate
 
@@ -81,10 +77,10 @@ class PLSRefits(Refits):
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         floats = jnp.asarray(X, self.sample.X.dtype)
-        return Points(X, predict_rows(self.learner, self.model, X), self.model.status, floats)
+        return Points(X, self.model.scores(floats), self.model.status, floats)
 
     def fitted(self) -> Array:
-        return predict_rows(self.learner, self.model, self.sample.X)
+        return self.model.scores(self.sample.X)
 
     def refit_cost(self, width: int) -> Work:
         (rows, columns), device = self.rotation.table.shape, Device.current()

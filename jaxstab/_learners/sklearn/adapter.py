@@ -43,6 +43,7 @@ class SklearnLearner(HostLearner):
     # Whether scores give way where the estimator's own `predict` chooses another class.
     _follows_predict: bool = field(default=False, kw_only=True, repr=False)
 
+    fit_metadata = ("targets", "groups", "weights")
     bad_fit = Kind(
         "not-converged",
         "The fit to all rows gave a ConvergenceWarning",
@@ -67,10 +68,6 @@ class SklearnLearner(HostLearner):
     @property
     def printed_name(self) -> str:
         return estimators.name_of(self.estimator)
-
-    @property
-    def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("targets", "groups", "weights")
 
     def at_grid_point(self, point: Mapping[str, Any]) -> "SklearnLearner":
         """Names that are no field of this learner are the estimator's, as in its `set_params`."""
@@ -113,32 +110,24 @@ class SklearnLearner(HostLearner):
         return _safe_indexing(table.tocsr() if hasattr(table, "tocsr") else table, rows)
 
     def split_table(self, table: Any, kept: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
-        from sklearn.utils import _safe_indexing, get_tags
-
-        if not get_tags(self.estimator).input_tags.pairwise:
-            return super().split_table(table, kept, at)
-        table = table if hasattr(table, "shape") else np.asarray(table)
-        if table.shape != (table.shape[0],) * 2:
-            raise ValueError(
-                f"{self.printed_name} takes a precomputed kernel or distances, so X needs a column for "
-                f"each row; it has shape {table.shape}."
-            )
-        train, test = (_safe_indexing(part, kept, axis=1) for part in super().split_table(table, kept, at))
-        return train, test
+        return super().split_table(self._kept_columns(table, kept, HostData(table).shape[0]), kept, at)
 
     def new_table(self, points: Any, kept: np.ndarray, n: int) -> Any:
+        return self._kept_columns(super().new_table(points, kept, n), kept, n)
+
+    def _kept_columns(self, table: Any, kept: np.ndarray, n: int) -> Any:
+        """A precomputed kernel loses the columns of the rows left out. Any other table stays whole."""
         from sklearn.utils import _safe_indexing, get_tags
 
-        points = super().new_table(points, kept, n)
         if not get_tags(self.estimator).input_tags.pairwise:
-            return points
-        points = points if hasattr(points, "shape") else np.asarray(points)
-        if points.shape[1:] != (n,):
+            return table
+        table = table if hasattr(table, "shape") else np.asarray(table)
+        if table.shape[1:] != (n,):
             raise ValueError(
-                f"{self.printed_name} takes a precomputed kernel or distances, so the new points need a "
-                f"column for each of the {n} rows; they have shape {points.shape}."
+                f"{self.printed_name} takes a precomputed kernel or distances, so X and any new points need "
+                f"a column for each of the {n} rows; got shape {table.shape}."
             )
-        return _safe_indexing(points, kept, axis=1)
+        return _safe_indexing(table, kept, axis=1)
 
     def _targets(self, y: PyTree, given: Any) -> Any:
         """y as the user passed it, unless it is in a form that only this library reads."""

@@ -1,15 +1,16 @@
 """The lasso and the elastic net."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import Refits
-from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import positive_flags, require_matrix, require_positive, require_scalar
+from jaxstab._core.hyperparameters import POSITIVE, SHARE
 from jaxstab._core.pytree import Array
-from jaxstab._core.weights import read_weights, unit_weights
+from jaxstab._core.weights import unit_weights
 from jaxstab._learners.linear_model import LinearLearner, LinearModel
-from jaxstab._learners.sparse.model import Penalty, require_share, share_flags
+from jaxstab._learners.sparse.model import Penalty
 from jaxstab._learners.sparse.refits import LassoRefits, fit_least_squares
 from jaxstab._runtime.compilation import LEAN
 
@@ -19,43 +20,32 @@ _MOST_STEPS = 200
 class _SparseRegression(LinearLearner):
     alpha: float = 1.0
 
-    symmetric = True
-    fit_metadata = ("weights",)
     compiler_options = LEAN
 
-    def _penalty(self) -> Penalty:
-        raise NotImplementedError
-
-    def __post_init__(self) -> None:
-        require_positive(self, "alpha")
+    _constraints: ClassVar = {"alpha": POSITIVE}
 
     def _read(self, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
-        require_matrix(self, X, y)
-        require_scalar(self, "alpha")
-        dtype = jnp.result_type(X, 1.0)
-        weights = unit_weights(len(X), dtype) if weights is None else read_weights(self, weights, dtype)
-        return jnp.asarray(X, dtype), jnp.asarray(y, dtype), weights
+        X, weights = self._read_table(X, y, weights)
+        return X, jnp.asarray(y, X.dtype), unit_weights(len(X), X.dtype) if weights is None else weights
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
         X, y, weights = self._read(X, y, weights)
+        penalty = Penalty.mixed(self, _MOST_STEPS)
 
         def one_output(y: Array) -> LinearModel:
-            return fit_least_squares(self._penalty(), X, y, weights)[0]
+            return fit_least_squares(penalty, X, y, weights)[0]
 
         if y.ndim == 1:
             return one_output(y)
         each = jax.lax.map(one_output, y.T)
         return LinearModel(each.coef.T, each.x_mean[0], each.level, jnp.max(each.status))
 
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> LinearModel:
-        return self.fit(X, y, weights)
-
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        return positive_flags(self, "alpha")
+    fit_weighted = fit
 
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
-        read = self._read(X, y, weights)
-        return LassoRefits.of(self, X, y, self._penalty(), *read) if y.ndim == 1 else Refits(self, X, y)
+        if y.ndim != 1:
+            return Refits(self, X, y)
+        return LassoRefits.of(self, Penalty.mixed(self, _MOST_STEPS), *self._read(X, y, weights))
 
 
 class Lasso(_SparseRegression):
@@ -70,8 +60,7 @@ class Lasso(_SparseRegression):
 
     intercept: bool = True
 
-    def _penalty(self) -> Penalty:
-        return Penalty(self.alpha, 0.0, self.intercept, _MOST_STEPS)
+    l1_ratio: ClassVar[float] = 1.0
 
 
 class ElasticNet(_SparseRegression):
@@ -86,12 +75,4 @@ class ElasticNet(_SparseRegression):
     l1_ratio: float = 0.5
     intercept: bool = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_share(self, "l1_ratio")
-
-    def _penalty(self) -> Penalty:
-        return Penalty.mixed(self, self.intercept, _MOST_STEPS)
-
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        return super().input_flags(X, y) | share_flags(self, "l1_ratio")
+    _constraints: ClassVar = {"alpha": POSITIVE, "l1_ratio": SHARE}

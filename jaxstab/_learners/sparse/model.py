@@ -3,35 +3,15 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxstab._contracts.learner import NOT_CONVERGED
-from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.hyperparameters import require_scalar
 from jaxstab._core.pytree import Array, Module, Numeric
-from jaxstab._core.tracing import is_concrete
 from jaxstab._core.weights import unit_weights
 from jaxstab._learners.glm.families import Family
 from jaxstab._learners.linear.ridge import centre
 from jaxstab._learners.sparse.objective import Objective
 from jaxstab._learners.sparse.solver import differentiable, minimize
 from jaxstab._runtime.device import Device
-
-
-def require_share(owner: Module, name: str) -> None:
-    """For `__post_init__`."""
-    value = getattr(owner, name)
-    if is_concrete(value):
-        share = np.asarray(value)
-        if share.dtype.kind not in "iuf" or not np.all((share >= 0) & (share <= 1)):
-            raise ValueError(f"{type(owner).__name__}'s {name} must be from 0 to 1; got {value!r}.")
-
-
-def share_flags(owner: Module, name: str) -> Flags:
-    """For `input_flags`."""
-    kind = Kind("bad-hyperparameter", f"{type(owner).__name__}'s {name} is not from 0 to 1", "Correct it.")
-    share = jnp.asarray(getattr(owner, name))
-    return Flags().add(kind, ~jnp.all((share >= 0) & (share <= 1)))
 
 
 class Penalty(Module):
@@ -43,10 +23,11 @@ class Penalty(Module):
     max_iter: int
 
     @staticmethod
-    def mixed(owner: Any, intercept: bool, max_iter: int) -> "Penalty":
-        """From the owner's `alpha` and `l1_ratio`."""
-        require_scalar(owner, "l1_ratio")
-        return Penalty(owner.alpha * owner.l1_ratio, owner.alpha * (1 - owner.l1_ratio), intercept, max_iter)
+    def mixed(owner: Any, max_iter: int) -> "Penalty":
+        """From the owner's `alpha`, `l1_ratio` and `intercept`."""
+        return Penalty(
+            owner.alpha * owner.l1_ratio, owner.alpha * (1 - owner.l1_ratio), owner.intercept, max_iter
+        )
 
 
 class SparseFit(NamedTuple):

@@ -51,7 +51,7 @@ class LassoRefits(Refits):
     """
 
     penalty: Penalty
-    data: tuple[Array, Array, Array]
+    weights: Array
     model: LinearModel
     fit: SparseFit
     downdate: Downdate
@@ -59,10 +59,11 @@ class LassoRefits(Refits):
     changes = True
 
     @staticmethod
-    def of(learner: Learner, X: Array, y: Array, penalty: Penalty, *data: Array) -> "LassoRefits":
-        """`data` is X, y and the weights, as floats."""
-        model, fit = fit_least_squares(penalty, *data)
-        return LassoRefits(learner, X, y, penalty, data, model, fit, Downdate.of(jax.lax.stop_gradient(fit)))  # type: ignore[arg-type]
+    def of(learner: Learner, penalty: Penalty, X: Array, y: Array, weights: Array) -> "LassoRefits":
+        model, fit = fit_least_squares(penalty, X, y, weights)
+        return LassoRefits(
+            learner, X, y, penalty, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit))
+        )
 
     def _chunk(self, width: int) -> int:
         size, device = len(self.downdate.screen) + width, Device.current()
@@ -90,15 +91,16 @@ class LassoRefits(Refits):
 
     def _optima(self, removed: Array, anywhere: bool) -> tuple[Array, Array, Array]:
         """For each refit, as constants: θ, the moves of the predictions on its rows, and the status."""
-        shift, (X, y, weights), full = self._followed(removed, anywhere), self.data, self.model
+        shift = self._followed(removed, anywhere)
+        X, full = self.X, self.model
         coef, level = shift.after, self.fit.level + shift.level
         screen = self.downdate.screen
         offsets = (X[:, screen] - full.x_mean[screen][None])[removed % self.n]
         moves = jnp.sum(offsets * shift.coef[:, None], axis=2) + shift.level[:, None]
 
         def solved(removed: Array) -> tuple[Array, ...]:
-            kept = jnp.asarray(weights).at[removed].set(0, mode="drop")
-            model = fit_least_squares(self.penalty, X, y, kept, self.fit.theta)[0]
+            kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
+            model = fit_least_squares(self.penalty, X, self.y, kept, self.fit.theta)[0]
             rise = (full.x_mean - model.x_mean) @ model.coef + (model.level - full.level)
             moves = (X[removed % self.n] - full.x_mean[None]) @ (model.coef - full.coef) + rise
             return model.coef, self.fit.level[0] + rise, moves, model.status
@@ -116,12 +118,11 @@ class LassoRefits(Refits):
         thetas, moves, status = jax.lax.stop_gradient(self)._optima(removed, anywhere)
         thetas = differentiable(self.fit.objective, thetas[..., None], removed)[..., 0]
         shifts = thetas - self.fit.theta.T
-        twins = jnp.sum(jax.vmap(self.design_at)(self.data[0][removed % self.n]) * shifts[:, None], axis=2)
+        twins = jnp.sum(jax.vmap(self.design_at)(self.X[removed % self.n]) * shifts[:, None], axis=2)
         return thetas, _with_slope(moves, twins), status
 
     def fitted_at(self, rows: Array) -> Array:
-        offsets = self.data[0][rows.ravel()] - self.model.x_mean[None]
-        return (offsets @ self.model.coef + self.model.level).reshape(rows.shape)
+        return self.model.scores(self.X[rows.ravel()]).reshape(rows.shape)
 
     def without_one(self, i: Array) -> Singles:
         thetas, moves, status = self.optima(i[:, None])
@@ -139,13 +140,11 @@ class LassoRefits(Refits):
         return Predicted(self.fitted_at(removed.indices) + moves, status, change=change)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        moves = (singles.state[0][i] - self.fit.theta.T) @ self.design_at(self.data[0][rows]).T
+        moves = (singles.state[0][i] - self.fit.theta.T) @ self.design_at(self.X[rows]).T
         return jnp.where(singles.status[i][:, None] == 0, self.fitted_at(rows)[None] + moves, jnp.nan)
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
-        design = self.design_at(X)
-        fitted = design[:, : len(self.model.coef)] @ self.model.coef + self.model.level
-        return Points(X, fitted, self.model.status, design)
+        return Points(X, self.model.scores(X), self.model.status, self.design_at(X))
 
     def fitted(self) -> Array:
         return self.fitted_at(jnp.arange(self.n))

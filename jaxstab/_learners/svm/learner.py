@@ -1,17 +1,17 @@
 """Support vector machines."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxstab._contracts.learner import IMPRECISE, Refits, float_dtype
+from jaxstab._contracts.learner import IMPRECISE, Refits
 from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE
 from jaxstab._core.numerics import settle_ties, unless_failed
 from jaxstab._core.pytree import Array, evolve, field
-from jaxstab._core.weights import read_weights
-from jaxstab._learners.class_weights import class_weight_field, settle_class_weight, with_class_weights
+from jaxstab._learners.class_weights import ClassWeighted, class_weight_field
 from jaxstab._learners.kernel_base import KernelLearner
 from jaxstab._learners.svm.machine import Machine, by_class, margin_rounding
 from jaxstab._learners.svm.refits import FullFit, SVMRefits
@@ -44,7 +44,7 @@ class SVMModel(NamedTuple):
         return nonzero.any(axis=-1) if self.dual_coef.ndim == self.X.ndim else nonzero
 
 
-class SVM(KernelLearner):
+class SVM(ClassWeighted, KernelLearner):
     """Minimises `Σ max(0, 1 − y·(f(x) + b)) + (alpha/2)·‖f‖²`, so `alpha = 1/C`; 0 is the hard margin.
 
     With `intercept`, b is free and unpenalised. More than two classes get one machine each, against the rest.
@@ -59,15 +59,8 @@ class SVM(KernelLearner):
     class_weight: Any = class_weight_field()
 
     output = "margin"
-    fit_metadata = ("weights",)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        settle_class_weight(self)
-        if self.max_steps is not None and not (
-            isinstance(self.max_steps, int) and 0 < self.max_steps < 2**31
-        ):
-            raise ValueError(f"SVM's max_steps must be a positive integer; got {self.max_steps!r}.")
+    _constraints: ClassVar = {"alpha": NON_NEGATIVE, "max_steps": COUNT}
 
     def _machines(self, X: Array, y: Array) -> Machine:
         """The machines share everything but `signs`, which has a row for each."""
@@ -77,21 +70,16 @@ class SVM(KernelLearner):
         signs = jnp.where(positive[:, None] == jnp.ravel(y).astype(positive.dtype)[None], 1, -1).astype(
             K.dtype
         )
-        steps = self.max_steps or 1000 + 50 * len(X)
+        steps = min(self.max_steps or 1000 + 50 * len(X), 2**31 - 1)
         return Machine.of(K, signs, jnp.asarray(self.alpha, K.dtype), self.intercept, steps)
 
-    def _fit(self, X: Array, y: Array, weights: Array | None) -> SVMModel:
-        weights = None if weights is None else read_weights(self, weights, float_dtype(X))
-        weights = with_class_weights(self, y, weights, float_dtype(X))
-        X, origin = self._read(X, y, weights)
+    def fit(self, X: Array, y: Array, weights: Array | None = None) -> SVMModel:
+        X, weights = self._read_table(X, y, weights)
+        X, origin = self._shifted(X, weights)
         coef, offset, status = _fit_machines(self._machines(X, y), weights)
         return SVMModel(coef, offset, status, X, origin)
 
-    def fit(self, X: Array, y: Array, weights: Array | None = None) -> SVMModel:
-        return self._fit(X, y, weights)
-
-    def fit_weighted(self, X: Array, y: Array, weights: Array) -> SVMModel:
-        return self._fit(X, y, weights)
+    fit_weighted = fit
 
     def predict(self, model: SVMModel, x: Array) -> Array:
         margins = self._similarities(x - model.origin, model.X) @ model.dual_coef + model.intercept
@@ -116,7 +104,8 @@ class SVM(KernelLearner):
     def refits(self, X: Array, y: Array) -> Refits:
         if self.class_weight is not None:
             return Refits(self, X, y)
-        machines = self._machines(self._read(X, y, None)[0], y)
+        X, _ = self._read_table(X, y)
+        machines = self._machines(self._shifted(X, None)[0], y)
 
         def fit(signs: Array) -> FullFit:
             machine = evolve(machines, signs=signs)

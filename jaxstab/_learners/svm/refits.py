@@ -127,7 +127,7 @@ class SVMRefits(Refits):
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         """The points share their kernel with the rows, of shape (rows, points)."""
         learner: Any = self.learner
-        rows, origin = learner._read(self.X, self.y, None)
+        rows, origin = learner._shifted(self.X, None)
         kernel = jax.vmap(lambda x: learner._similarities(x - origin, rows), out_axes=1)(X)
         fitted = by_class(self.full.coef @ kernel + self.full.offset[:, None])
         return Points(X, fitted, jnp.max(self.full.status), kernel)

@@ -10,13 +10,6 @@ from jaxstab._contracts.transform import Transform
 from jaxstab._core.pytree import Array, PyTree
 
 
-def require_count(step: Transform, name: str) -> None:
-    """For `__post_init__`."""
-    value = getattr(step, name)
-    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-        raise ValueError(f"{type(step).__name__}'s {name} must be a positive integer; got {value!r}.")
-
-
 def as_matrix(step: Transform, X: PyTree) -> Array:
     """X as floats, if it is one table of numbers."""
     if getattr(X, "ndim", None) != 2:

@@ -11,7 +11,7 @@ from jaxstab._contracts.table import Intake, MixedTable
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.numerics import expand_to, for_each_row, safe_divide
 from jaxstab._core.pytree import Array, PyTree, evolve, is_float
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import optional_weights
 from jaxstab._learners.transforms.common import category_totals
 
 
@@ -60,16 +60,13 @@ class Impute(Transform):
     def intake(self, later: Intake) -> Intake:
         return later._replace(gaps=True)
 
-    def _fit(self, X: PyTree, weights: Array | None) -> PyTree:
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> PyTree:
+        weights = optional_weights(self, weights, float_dtype(X))
         if isinstance(X, MixedTable):
             return filling_of(X.numbers, weights), jnp.stack(list(map(_mode, category_totals(X, weights))))
         return jax.tree.map(lambda leaf: filling_of(leaf, weights) if is_float(leaf) else None, X)
 
-    def fit(self, X: PyTree, y: PyTree) -> PyTree:
-        return self._fit(X, None)
-
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PyTree:
-        return self._fit(X, read_weights(self, weights, float_dtype(X)))
+    fit_weighted = fit
 
     def apply(self, state: PyTree, x: PyTree) -> PyTree:
         if isinstance(x, MixedTable):

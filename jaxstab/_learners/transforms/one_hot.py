@@ -11,7 +11,7 @@ from jaxstab._contracts.learner import float_dtype
 from jaxstab._contracts.table import Intake, MixedTable
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.pytree import Array, PyTree, field, plain_values
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import optional_weights
 from jaxstab._learners.transforms.common import category_totals
 from jaxstab._runtime.device import Device
 
@@ -74,8 +74,9 @@ class OneHot(Transform):
     def intake(self, later: Intake) -> Intake:
         return Intake(later.gaps, True, self.columns.pairs if self.columns else ())
 
-    def _fit(self, X: PyTree, weights: Array | None) -> tuple[Array, ...] | None:
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> tuple[Array, ...] | None:
         """For each column, which of its labels have an indicator. The shapes are those of all rows."""
+        weights = optional_weights(self, weights, float_dtype(X))
         if not isinstance(X, MixedTable):
             if self.columns and self.columns.pairs:
                 raise ValueError("OneHot's columns= are read by js.fit and the workflows. Call one of those.")
@@ -92,11 +93,7 @@ class OneHot(Transform):
             used.append((present & ~is_first)[1:] if self.drop_first else present)
         return tuple(used)
 
-    def fit(self, X: PyTree, y: PyTree) -> tuple[Array, ...] | None:
-        return self._fit(X, None)
-
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> tuple[Array, ...] | None:
-        return self._fit(X, read_weights(self, weights, float_dtype(X)))
+    fit_weighted = fit
 
     def apply(self, state: tuple[Array, ...] | None, x: PyTree) -> PyTree:
         if state is None:

@@ -1,17 +1,18 @@
 """Principal components, by a singular value decomposition: a covariance would square the condition."""
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.transform import Transform, TransformRefits
+from jaxstab._core.hyperparameters import COUNT, Constrained
 from jaxstab._core.numerics import for_each_row, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, PyTree
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import optional_weights
 from jaxstab._learners.linear.ridge import centre
-from jaxstab._learners.transforms.common import as_matrix, kept_weights, require_count
+from jaxstab._learners.transforms.common import as_matrix, kept_weights
 from jaxstab._runtime.linalg import one_at_a_time
 
 
@@ -126,7 +127,7 @@ def _by_span_jvp(primals: tuple[SpanRefits, Array], tangents: tuple[SpanRefits, 
     return jax.jvp(lambda X, w: _projection(X, w, refits.count), (refits.X, weights), (moved.X, reweighted))
 
 
-class PCA(Transform):
+class PCA(Constrained, Transform):
     """Replaces the columns by their first principal `components`: centred, and not whitened.
 
     Each axis has its largest entry positive. Components beyond the rank of the rows kept are 0.
@@ -140,8 +141,7 @@ class PCA(Transform):
 
     symmetric = True
 
-    def __post_init__(self) -> None:
-        require_count(self, "components")
+    _constraints: ClassVar = {"components": COUNT}
 
     def _read(self, X: PyTree, weights: Array | None) -> tuple[Array, Array | None]:
         X = as_matrix(self, X)
@@ -149,13 +149,12 @@ class PCA(Transform):
             raise ValueError(
                 f"PCA cannot find {self.components} components in {X.shape[1]} columns. Ask for fewer."
             )
-        return X, None if weights is None else read_weights(self, weights, X.dtype)
+        return X, optional_weights(self, weights, X.dtype)
 
-    def fit(self, X: PyTree, y: PyTree) -> Projection:
-        return _projection(*self._read(X, None), self.components)
-
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> Projection:
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> Projection:
         return _projection(*self._read(X, weights), self.components)
+
+    fit_weighted = fit
 
     def apply(self, state: Projection, x: Array) -> Array:
         return (x - for_each_row(state.mean, x)) @ state.axes

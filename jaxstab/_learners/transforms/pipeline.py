@@ -35,6 +35,8 @@ class Pipeline(Wrapper):
     transforms: tuple[Transform, ...]
     learner: Learner
 
+    refits_are_fits = True
+
     def __init__(
         self, *steps: Any, transforms: Any = (), learner: Learner | None = None, classes: Any = None
     ) -> None:
@@ -71,10 +73,6 @@ class Pipeline(Wrapper):
         for step in reversed(self.transforms):
             intake = step.intake(intake)
         return intake
-
-    @property
-    def refits_are_fits(self) -> bool:
-        return True
 
     def _steps(self) -> tuple[Transform, ...]:
         """The transforms, knowing whether y holds labels."""

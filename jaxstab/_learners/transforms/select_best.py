@@ -1,7 +1,7 @@
 """The columns of largest F statistic, and the same choice from sums that rows are taken out of."""
 
 import functools
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,13 @@ import numpy as np
 
 from jaxstab._contracts.transform import Transform, TransformRefits
 from jaxstab._core.batching import batch_max
+from jaxstab._core.hyperparameters import COUNT, Constrained
 from jaxstab._core.numerics import safe_divide, tie_width, unit_scale
 from jaxstab._core.pytree import Array, PyTree, evolve, field
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.weights import read_weights
 from jaxstab._learners.linear.ridge import centre
-from jaxstab._learners.transforms.common import as_matrix, kept_weights, require_count
+from jaxstab._learners.transforms.common import as_matrix, kept_weights
 from jaxstab._learners.transforms.impute import filling_of
 
 # The score of a constant column, below that of any other.
@@ -37,12 +38,14 @@ def _correlation(products: Array, norms: Array, squares: Array) -> Array:
     return jnp.sqrt(safe_divide(jnp.sum(safe_divide(products**2, norms[:, None]), axis=0), squares))
 
 
+def _rescaled(values: Array, weights: Array) -> Array:
+    centred = centre(values, weights, intercept=True)[0]
+    return centred / unit_scale(centred, axis=0)[None]
+
+
 def _scores(X: Array, targets: Array, weights: Array, by_class: bool) -> Array:
-    centred = centre(X, weights, intercept=True)[0]
-    centred /= unit_scale(centred, axis=0)[None]
-    if not by_class:
-        targets = centre(targets, weights, intercept=True)[0]
-        targets /= unit_scale(targets, axis=0)[None]
+    centred = _rescaled(X, weights)
+    targets = targets if by_class else _rescaled(targets, weights)
     squares, products = weights @ centred**2, (weights[:, None] * targets).T @ centred
     scores = _correlation(products, _target_norms(targets, weights, by_class), squares)
     return jnp.where(squares > 0, scores, _CONSTANT)
@@ -118,10 +121,7 @@ class BestRefits(TransformRefits):
         nearest = jnp.argmin(jnp.where(jnp.isnan(X) | (weights[:, None] == 0), np.inf, distance), axis=0)
         z = jnp.where(weights[:, None] > 0, X - jnp.take_along_axis(X, nearest[None], axis=0), np.nan)
         z /= unit_scale(jnp.where(jnp.isnan(z), 0, z), axis=0)[None]
-        centred = targets
-        if not by_class:
-            centred = centre(targets, weights, intercept=True)[0]
-            centred /= unit_scale(centred, axis=0)[None]
+        centred = targets if by_class else _rescaled(targets, weights)
         return BestRefits(X, z, targets, centred, weights, _sums(z, centred, weights), count, by_class)
 
     def _by_subtraction(self, removed: Array, weights: Array) -> tuple[Array, Array]:
@@ -162,7 +162,7 @@ class BestRefits(TransformRefits):
         return (100.0 + 20 * self.targets.shape[1]) * self.z.shape[1]
 
 
-class SelectBest(Transform):
+class SelectBest(Constrained, Transform):
     """Keeps the `count` columns of largest F statistic, in their order; all of them, if there are no more.
 
     For a classifier that is the analysis of variance across classes, and otherwise the F of a regression on
@@ -180,8 +180,7 @@ class SelectBest(Transform):
     symmetric = True
     selects_columns = True
 
-    def __post_init__(self) -> None:
-        require_count(self, "count")
+    _constraints: ClassVar = {"count": COUNT}
 
     def for_classes(self, count: int) -> "SelectBest":
         return evolve(self, _classes=count)
@@ -210,18 +209,14 @@ class SelectBest(Transform):
         weights = jnp.ones(len(X), X.dtype) if weights is None else read_weights(self, weights, X.dtype)
         return *jax.lax.stop_gradient((X, jnp.asarray(targets, X.dtype), weights)), count > 2
 
-    def _fit(self, X: PyTree, y: PyTree, weights: Array | None) -> Array:
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> Array:
         read = self._read(X, y, weights)
         if X.shape[1] <= self.count:
             return jnp.arange(X.shape[1], dtype=jnp.int32)
         scores = _scores(*read)
         return _best(scores, _kth_largest(scores, self.count), self.count)
 
-    def fit(self, X: PyTree, y: PyTree) -> Array:
-        return self._fit(X, y, None)
-
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> Array:
-        return self._fit(X, y, weights)
+    fit_weighted = fit
 
     def apply(self, state: Array, x: Array) -> Array:
         return x if len(state) == len(x) else jnp.asarray(x)[state]

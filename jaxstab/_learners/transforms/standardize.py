@@ -10,7 +10,7 @@ from jaxstab._contracts.table import Intake
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.numerics import for_each_row, safe_sqrt
 from jaxstab._core.pytree import Array, PyTree, is_float
-from jaxstab._core.weights import read_weights
+from jaxstab._learners.base import optional_weights
 from jaxstab._learners.linear.ridge import centre
 
 
@@ -45,14 +45,11 @@ class Standardize(Transform):
     def intake(self, later: Intake) -> Intake:
         return later._replace(gaps=False)
 
-    def _fit(self, X: PyTree, weights: Array | None) -> PyTree:
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> PyTree:
+        weights = optional_weights(self, weights, float_dtype(X))
         return jax.tree.map(lambda leaf: scaling_of(leaf, weights) if is_float(leaf) else None, X)
 
-    def fit(self, X: PyTree, y: PyTree) -> PyTree:
-        return self._fit(X, None)
-
-    def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PyTree:
-        return self._fit(X, read_weights(self, weights, float_dtype(X)))
+    fit_weighted = fit
 
     def apply(self, state: PyTree, x: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf, scaling: leaf if scaling is None else scaling.apply(leaf), x, state)
