@@ -15,8 +15,8 @@ from jaxstab._runtime.device import Device
 
 # Their other parameters are rules for grad and vmap, which are new functions in every trace.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-# A tenth, since jaxlib counts several times this work for an SVD or for eigenvalues.
-_UNSPLIT_WORK = LAPACK_BATCH_WORK / 10
+# For the others, such as an SVD, jaxlib counts up to ten times the work.
+_CHEAP_DECOMPOSITIONS = ("lu", "cholesky", "triangular_solve")
 
 
 def digest(value: Any) -> Hashable:
@@ -96,7 +96,9 @@ def _looped(equation: Any) -> Any:
 def _is_split(equation: Any) -> bool:
     """Whether jaxlib would spread this equation, or one inside it, over its pool of threads."""
     if equation.primitive.name in DECOMPOSITIONS:
-        return math.prod(_batch_shape(equation)) > 1 and decomposition_work(equation) > _UNSPLIT_WORK
+        factor = 1 if equation.primitive.name in _CHEAP_DECOMPOSITIONS else 10
+        work = factor * decomposition_work(equation)
+        return math.prod(_batch_shape(equation)) > 1 and work > LAPACK_BATCH_WORK
     return any(_is_split(each) for inner in jaxprs_in_params(equation.params) for each in inner.eqns)
 
 

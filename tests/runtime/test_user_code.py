@@ -187,7 +187,7 @@ def test_no_large_batch_of_lapack_calls_is_compiled(x64):
 
 def test_every_decomposition_is_the_same_in_a_loop(x64):
     def total(A):
-        square = A @ A.mT + jnp.eye(12)[None, None]
+        square = A @ A.mT + jnp.eye(24)[None, None]
         parts = (
             jnp.linalg.inv(square),
             jnp.linalg.cholesky(square),
@@ -197,7 +197,7 @@ def test_every_decomposition_is_the_same_in_a_loop(x64):
         )
         return sum(jnp.sum(part**2) for part in parts)
 
-    A = np.random.default_rng(0).normal(size=(4, 4, 12, 12))
+    A = np.random.default_rng(0).normal(size=(4, 4, 24, 24))
     looped = jax.extend.core.jaxpr_as_fun(in_small_batches(jax.make_jaxpr(total)(A)))
     np.testing.assert_allclose(jax.jit(looped)(A)[0], jax.jit(total)(A), rtol=1e-12)
 
