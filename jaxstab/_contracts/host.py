@@ -24,7 +24,7 @@ from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.metadata import Metadata, WithOffset
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.pytree import Array, PyTree, row_count, take
+from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.precision import HostData
 
@@ -97,12 +97,13 @@ class HostLearner(Learner):
         return (result for task in tasks for result in refit([task]))
 
     def refits(self, X: HostData, y: PyTree, **metadata: Any) -> Refits:
-        started, rows = time.perf_counter(), np.arange(X.shape[0])
+        refits = _HostRefits(self, X, jax.tree.map(np.asarray, y), _metadata=metadata)
+        rows = np.arange(refits.n)
+        started = time.perf_counter()
         # On copies, as for every refit: a fit that works in place would change the rows for all the others.
-        model, predict = _fit_kept(self, X.table, y, metadata, rows, rows)
-        fit_seconds = time.perf_counter() - started
-        outputs = np.asarray(predict(), float_dtype(y))
-        return _HostRefits(self, X, y, outputs, bool(self.fit_status(model) == 0), fit_seconds)
+        model, predict = refits.fit(rows, rows)
+        refits = evolve(refits, fit_seconds=time.perf_counter() - started)
+        return evolve(refits, outputs=np.asarray(predict(), float_dtype(y)), status=self.fit_status(model))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -115,55 +116,44 @@ def rows_of(learner: HostLearner, metadata: Metadata, rows: np.ndarray) -> Metad
     return {name: HostData(learner.take_rows(value.table, rows)) for name, value in metadata.items()}
 
 
-def _fit_kept(
-    learner: HostLearner, table: Any, y: PyTree, metadata: Metadata, kept: np.ndarray, at: np.ndarray
-) -> tuple[PyTree, Callable[[], Any]]:
-    """The model of the rows `kept`, and a function that gives its outputs on the rows `at`."""
-    train, test = learner.split_table(table, kept, at)
-    model = fit_rows(learner, HostData(train), take(y, kept), rows_of(learner, metadata, kept))
-    keywords = {"offset": metadata["offset"].table[at]} if "offset" in metadata else {}
-    return model, functools.partial(learner.predict, model, test, **keywords)
-
-
-def _at_points(learner: HostLearner, model: PyTree, points: Any, kept: np.ndarray, n: int) -> Any:
-    rows, keywords = (
-        (points.rows, {"offset": points.offset.table}) if isinstance(points, WithOffset) else (points, {})
-    )
-    return learner.predict(model, learner.new_table(rows.table, kept, n), **keywords)
-
-
-def _refit_each(
-    learner: HostLearner,
-    table: Any,
-    y: PyTree,
-    metadata: Metadata,
-    n: int,
-    points: Any,
-    tasks: list[tuple[np.ndarray, np.ndarray]],
-) -> list[tuple[Any, Any]]:
-    """For each `(rows removed, rows to predict)`: the outputs, then at `points`, or the error; the status."""
-    results: list[tuple[Any, Any]] = []
-    for removed, at in tasks:
-        kept = np.delete(np.arange(n), removed)
-        try:
-            with warnings.catch_warnings(record=True):  # the fit to all rows has shown them once
-                model, predict = _fit_kept(learner, table, y, metadata, kept, at)
-            outputs = (
-                predict() if points is None else [*predict(), *_at_points(learner, model, points, kept, n)]
-            )
-            results.append((outputs, learner.fit_status(model)))
-        except Exception as error:
-            results.append((f"{type(error).__name__}: {error}", NOT_CONVERGED))
-    return results
-
-
 class _HostRefits(Refits):
-    """Real refits, at concrete indices."""
+    """Real refits, at concrete indices. The fields describe the fit to all rows."""
 
     learner: HostLearner
-    outputs: Array
-    full_fit_is_good: bool
-    fit_seconds: float
+    outputs: Any = None
+    status: Any = None
+    fit_seconds: float = 0.0
+
+    def fit(self, kept: np.ndarray, at: np.ndarray) -> tuple[PyTree, Callable[[], Any]]:
+        """The model of the rows `kept`, and a function that gives its outputs on the rows `at`."""
+        learner, metadata = self.learner, self._metadata
+        train, test = learner.split_table(self.X.table, kept, at)
+        model = fit_rows(learner, HostData(train), take(self.y, kept), rows_of(learner, metadata, kept))
+        keywords = {"offset": metadata["offset"].table[at]} if "offset" in metadata else {}
+        return model, functools.partial(learner.predict, model, test, **keywords)
+
+    def _at_points(self, model: PyTree, points: Any, kept: np.ndarray) -> Any:
+        keywords = {}
+        if isinstance(points, WithOffset):
+            keywords["offset"] = points.offset.table
+            points = points.rows
+        return self.learner.predict(model, self.learner.new_table(points.table, kept, self.n), **keywords)
+
+    def _try_refit(self, points: Any, removed: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
+        """The outputs on the rows `at` and then at `points`, or the error; and the status."""
+        kept = np.delete(np.arange(self.n), removed)
+        try:
+            with warnings.catch_warnings(record=True):  # the fit to all rows has shown them once
+                model, predict = self.fit(kept, at)
+            outputs = predict()
+            if points is not None:
+                outputs = [*outputs, *self._at_points(model, points, kept)]
+            return outputs, self.learner.fit_status(model)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}", NOT_CONVERGED
+
+    def _refit_each(self, points: Any, tasks: list) -> list:
+        return [self._try_refit(points, *task) for task in tasks]
 
     def _run(self, removed: Array, at: Array, points: Any = None) -> tuple[np.ndarray, np.ndarray]:
         """Row t of `removed` (padded with n) is left out to predict on row t of `at`, then at `points`."""
@@ -173,8 +163,7 @@ class _HostRefits(Refits):
             np.hstack([removed, at]), axis=0, return_index=True, return_inverse=True
         )
         tasks = [(removed[t][removed[t] < n], at[t]) for t in first]
-        y = jax.tree.map(np.asarray, self.y)
-        refit = functools.partial(_refit_each, self.learner, self.X.table, y, self._metadata, n, points)
+        refit = functools.partial(self._refit_each, points)
         pass_seconds = self.fit_seconds * max(len(tasks), n // removed.shape[1])
         found = []
         for result in self.learner.map_refits(refit, tasks, pass_seconds):
@@ -202,8 +191,8 @@ class _HostRefits(Refits):
         """Not as a refit, so that a fault in the points is raised."""
         rows = np.arange(self.n)
         with warnings.catch_warnings(record=True):  # the preparation has shown them once
-            model, _ = _fit_kept(self.learner, self.X.table, self.y, self._metadata, rows, rows[:1])
-        outputs = np.asarray(_at_points(self.learner, model, X, rows, self.n), self.outputs.dtype)
+            model, _ = self.fit(rows, rows[:1])
+        outputs = np.asarray(self._at_points(model, X, rows), self.outputs.dtype)
         # With something shared, no cost is read from a trace.
         return Points(X, outputs, self.learner.fit_status(model), shared=())
 
@@ -217,4 +206,4 @@ class _HostRefits(Refits):
         return Work(_TILE, _TILE, HOST_FLOPS)
 
     def preparation_flags(self) -> Flags:
-        return Flags().add(self.learner.bad_fit, not self.full_fit_is_good)
+        return Flags().add(self.learner.bad_fit, bool(self.status != 0))

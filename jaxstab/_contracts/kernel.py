@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import Constrained
-from jaxstab._core.pytree import Array
+from jaxstab._core.pytree import Array, reset_if_stale
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import evaluate
 
@@ -17,11 +17,8 @@ class Kernel(Constrained):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # An inherited shortcut would describe the parent's kernel, not this one.
-        if "__call__" in vars(cls) and "_matrix" not in vars(cls):
-            cls._matrix = Kernel._matrix  # type: ignore[method-assign]
-            if "matrix" not in vars(cls):
-                cls.matrix = Kernel.matrix  # type: ignore[method-assign]
+        for name in ("matrix", "_matrix"):
+            reset_if_stale(cls, Kernel, name, "__call__")
 
     def __call__(self, x: Array, x2: Array) -> Array:
         """The kernel's value on two single inputs."""

@@ -35,6 +35,7 @@ from jaxstab._core.pytree import (
     field,
     is_built_in,
     known,
+    reset_if_stale,
     row_count,
     take,
 )
@@ -83,19 +84,11 @@ class Learner(Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-
-        def depth(name: str) -> int:
-            return next(k for k, base in enumerate(cls.__mro__) if name in vars(base))
-
-        # An inherited shortcut would describe the parent's fit, not this one.
-        if min(depth("fit"), depth("predict"), depth("converged")) < depth("refits"):
-            cls.refits = Learner.refits  # type: ignore[method-assign]
-        if depth("refits") < depth("prepare_grid"):
-            cls.prepare_grid = Learner.prepare_grid  # type: ignore[method-assign]
-        if min(depth("fit"), depth("predict")) < depth("symmetric") and not is_built_in(cls):
-            cls.symmetric = False
-        if depth("fit") < depth("fit_weighted"):
-            cls.fit_weighted = Learner.fit_weighted  # type: ignore[method-assign]
+        reset_if_stale(cls, Learner, "refits", "fit", "predict", "converged")
+        reset_if_stale(cls, Learner, "prepare_grid", "refits")
+        reset_if_stale(cls, Learner, "fit_weighted", "fit")
+        if not is_built_in(cls):
+            reset_if_stale(cls, Learner, "symmetric", "fit", "predict")
 
     def fit(self, X: PyTree, y: PyTree) -> PyTree:
         """The model fitted to these rows, as any pytree of arrays."""

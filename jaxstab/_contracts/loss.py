@@ -9,9 +9,6 @@ import jax.numpy as jnp
 
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_built_in
 
-_NOT_A_MEAN = ("r2", "auc", "roc_", "f1", "fbeta", "precision", "recall", "explained_variance", "matthews")
-# These could name a user's own loss, so they count only as text.
-_OTHER_METRICS = ("r²", "rmse", "skill", "mcc", "npv", "ppv", "sensitivity", "specificity", "concordance")
 # scikit-learn's metrics and scorers that are means over rows, by how their names begin.
 _EQUIVALENTS = {
     "brier_score": "js.losses.Brier()",
@@ -144,24 +141,19 @@ def _keeps_builtin_value(loss: Loss) -> bool:
 
 
 def _refuse_whole_sample_metric(fn: Any) -> None:
-    name = fn if isinstance(fn, str) else getattr(fn, "__name__", "")
     from_sklearn = str(getattr(fn, "__module__", "")).startswith("sklearn.")
-    words = f"_{name.lower()}_"
-    metric = name.removeprefix("neg_") if from_sklearn or isinstance(fn, str) else ""
-    if equivalent := next((loss for start, loss in _EQUIVALENTS.items() if metric.startswith(start)), None):
-        error = ValueError if from_sklearn else TypeError
-        raise error(f"{name} takes whole arrays, but a loss scores one row in JAX. Use {equivalent}.")
-    known = _NOT_A_MEAN + _OTHER_METRICS * isinstance(fn, str)
-    if hasattr(fn, "higher_is_better") or any(f"_{metric.rstrip('_')}_" in words for metric in known):
+    if from_sklearn or isinstance(fn, str) or hasattr(fn, "higher_is_better"):
+        name = str(getattr(fn, "__name__", fn))
+        for start, equivalent in _EQUIVALENTS.items():
+            if name.removeprefix("neg_").startswith(start):
+                raise ValueError(
+                    f"{name} takes whole arrays, but a loss scores one row in JAX. Use {equivalent}."
+                )
         raise ValueError(
-            f"{name or fn} scores a whole sample, but a risk is a mean of losses on single rows. Metrics "
-            "such as R², AUC and F1 are no such mean, and are undefined on one held-out row. Use "
+            f"{name} is no loss: a risk is a mean of losses on single rows. For such a mean, use one of "
+            "js.losses, or write one row's term as loss(prediction, y) with jax.numpy. Metrics such as R², "
+            "AUC and F1 are no such mean, and are undefined on one held-out row. Use "
             'js.evaluate(learner, X, y, metrics=["roc_auc"]), or metric="r2" in js.compare and js.select.'
-        )
-    if from_sklearn:
-        raise ValueError(
-            f"{name or fn} scores a whole sample in NumPy, but a loss scores one row in JAX. If it is a mean "
-            "over rows, write one row's term as loss(prediction, y) with jax.numpy, or use one of js.losses."
         )
     if not callable(fn):
         raise TypeError(f"loss must be one of js.losses or a function loss(prediction, y); got {fn!r}.")

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from jaxstab._contracts.learner import overrides
 from jaxstab._contracts.table import Intake
-from jaxstab._core.pytree import Array, Module, PyTree
+from jaxstab._core.pytree import Array, Module, PyTree, reset_if_stale
 
 
 class TransformRefits(Module):
@@ -37,15 +37,9 @@ class Transform(Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # An inherited shortcut would describe the parent's fit, not this one.
-        owner = next(base for base in cls.__mro__ if {"fit", "fit_weighted"} & vars(base).keys())
-        if "fit_weighted" not in vars(owner):
-            cls.fit_weighted = Transform.fit_weighted  # type: ignore[method-assign]
-
+        reset_if_stale(cls, Transform, "fit_weighted", "fit")
         for name in ("symmetric", "keeps_columns", "selects_columns", "refits"):
-            owner = next(base for base in cls.__mro__ if {"fit", "apply", name} & vars(base).keys())
-            if name not in vars(owner):
-                setattr(cls, name, getattr(Transform, name))
+            reset_if_stale(cls, Transform, name, "fit", "apply")
 
     def fit(self, X: PyTree, y: PyTree) -> PyTree:
         """What `apply` needs to know of these rows, as any pytree of arrays. By default, nothing."""

@@ -54,10 +54,7 @@ class Flags(Module):
         """Raise `kind` where `mask` (a boolean, or one for each row) is true."""
         mask = mask if hasattr(mask, "shape") else np.asarray(mask)
         mask = mask.reshape(1) if mask.ndim == 0 else mask  # type: ignore[union-attr]
-        if kind not in self.kinds:
-            return evolve(self, kinds=(*self.kinds, kind), masks=(*self.masks, mask))
-        merged = (old | mask if k == kind else old for k, old in zip(self.kinds, self.masks, strict=True))
-        return evolve(self, masks=tuple(merged))
+        return self | evolve(self, kinds=(kind,), masks=(mask,))
 
     def __or__(self, other: "Flags") -> "Flags":
         merged = dict(zip(self.kinds, self.masks, strict=True))

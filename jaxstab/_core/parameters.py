@@ -12,7 +12,7 @@ def _name(path: tuple[Any, ...]) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def float_parameters(learner: Module) -> dict[str, Array]:
+def float_parameters(learner: PyTree) -> dict[str, Array]:
     return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(learner) if is_float(leaf)}
 
 

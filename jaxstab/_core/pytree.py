@@ -259,6 +259,13 @@ def is_built_in(definition: Any) -> bool:
     return definition.__module__.partition(".")[0] == "jaxstab"
 
 
+def reset_if_stale(cls: type, base: type, name: str, *methods: str) -> None:
+    """Give `cls` the `name` of `base` if the one it inherits describes `methods` that it has replaced."""
+    owner = next(each for each in cls.__mro__ if {name, *methods} & vars(each).keys())
+    if name not in vars(owner):
+        setattr(cls, name, getattr(base, name))
+
+
 def evolve(module: _M, **changes: Any) -> _M:
     """`replace` without validation or conversion, for values that the library computed."""
     copy = object.__new__(type(module))

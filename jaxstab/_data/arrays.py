@@ -154,7 +154,9 @@ def _read_array(data: Any, name: str) -> Array:
             f"frame.drop(columns={data!r}) in pandas."
         )
     if hasattr(data, "toarray"):
-        raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+        if name != "y":
+            raise TypeError(f"{name} is a sparse matrix. Pass {name}.toarray().")
+        data = data.toarray()
     if np.ma.is_masked(data):
         rows = np.flatnonzero(np.ma.getmaskarray(data).reshape(len(data), -1).any(axis=1))
         raise RowsError(f"{name} has masked values in {{rows}}. Drop or impute them first.", rows)
@@ -258,6 +260,4 @@ def squeeze_column(values: Array) -> Array:
 def as_targets(y: Any) -> PyTree:
     if isinstance(y, np.ndarray) and y.dtype.names:
         y = {name: y[name] for name in y.dtype.names}
-    elif hasattr(y, "toarray"):
-        y = y.toarray()
     return _as_pytree(y, "y") if is_pytree(y) else squeeze_column(Table(y, "y").numbers())

@@ -28,19 +28,22 @@ LONE_CLASS = Kind(
 ABOUT_REFITS = (LONE_CLASS, DUPLICATES)
 
 
-def require_finite(table: np.ndarray, name: str, columns: list[Any] | None) -> None:
-    if np.isfinite(table).all():
-        return
-    bad = ~np.isfinite(table.reshape(len(table), -1))
-    column = int(np.flatnonzero(bad.any(axis=0))[0])
-    rows = np.flatnonzero(bad[:, column])
-    value = table.reshape(len(table), -1)[rows[0], column]
-    where = f"Column {columns[column] if columns else column!r} of {name}" if table.ndim > 1 else name
-    what = "NaN or a missing value" if np.isnan(value) else f"infinity (in {table.dtype})"
-    remedy = "Drop or impute them."
-    if np.isnan(value) and name.startswith("X"):
-        remedy = "Drop or impute them: put js.Impute() first in a js.Pipeline, and each refit fills them."
-    raise RowsError(f"{where} holds {what} in {{rows}}. {remedy}", rows)
+def require_finite(data: PyTree, name: str, columns: list[Any] | None) -> None:
+    for path, table in jax.tree.leaves_with_path(data):
+        if not (is_float(table) and is_concrete(table)) or np.isfinite(table).all():
+            continue
+        where = name + jax.tree_util.keystr(path)
+        values = table.reshape(len(table), -1)
+        column = int(np.argmin(np.isfinite(values).all(axis=0)))
+        rows = np.flatnonzero(~np.isfinite(values[:, column]))
+        if table.ndim > 1:
+            where = f"Column {columns[column] if columns else column!r} of {where}"
+        is_gap = np.isnan(values[rows[0], column])
+        what = "NaN or a missing value" if is_gap else f"infinity (in {table.dtype})"
+        remedy = "Drop or impute them"
+        if is_gap and name == "X":
+            remedy += ": put js.Impute() first in a js.Pipeline, and each refit fills them"
+        raise RowsError(f"{where} holds {what} in {{rows}}. {remedy}.", rows)
 
 
 def require_32_bit_integers(data: PyTree) -> None:

@@ -13,14 +13,16 @@ from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, is_float, row_count
+from jaxstab._core.pytree import Array, PyTree, is_float
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.arrays import as_targets, column_names
+from jaxstab._data.checks import require_finite
 from jaxstab._data.index import naming_rows, require_aligned, row_labels
 from jaxstab._data.labels import encode_labels
-from jaxstab._data.problem import Problem, _require_finite, _to_floats, clean_inputs
-from jaxstab._data.tables import Schema
+from jaxstab._data.problem import Problem, count_rows, to_floats
+from jaxstab._data.tables import Schema, numbers_in, read_table_like
 from jaxstab._data.weights import clean_offset, read_row_weights
+from jaxstab._runtime.precision import HostData, transfers_meant
 
 NEW_NOT_FINITE = Kind("data-not-finite", "The new rows hold NaN or infinity", "Drop or impute them.")
 NEW_UNKNOWN_LABEL = Kind("unknown-label", "y_valid holds a label outside classes=", "List every label.")
@@ -42,17 +44,18 @@ def read_new_rows(learner: Learner, schema: Schema, X: Any, dtype: np.dtype, nam
     if X is None:
         raise ValueError(f"{name} is None. Pass the rows to predict on.")
     X = schema.select(X, name)
-    with _in(name):
-        points = clean_inputs(learner, X, dtype)
-    if not isinstance(learner, HostLearner):
-        schema.require_shapes(points, X, name)
+    with _in(name), naming_rows(row_labels(X=X)), transfers_meant():
+        if isinstance(learner, HostLearner):
+            return HostData(learner.read_table(X))
+        points = to_floats(read_table_like(X, learner.intake, learner._layout), dtype)
+        numbers, names = numbers_in(points, column_names(X), learner.intake)
+        require_finite(numbers, "X", names)
+    schema.require_shapes(points, X, name)
     return points
 
 
-def _like(new: PyTree, sample: PyTree, name: str, gaps: bool = False) -> tuple[PyTree, Flags]:
+def _like(new: PyTree, sample: PyTree, gaps: bool = False) -> tuple[PyTree, Flags]:
     """`new` in the types of the sample. With `gaps` it may hold NaN."""
-    if len({len(leaf) for leaf in jax.tree.leaves(new)}) > 1:
-        raise ValueError(f"The parts of {name} differ in length.")
     flags = Flags()
     for leaf in jax.tree.leaves(new):
         if is_float(leaf) and not is_concrete(leaf):
@@ -73,10 +76,10 @@ def read_points(problem: Problem, X_new: Any, offset: Any, suffix: str) -> tuple
     """The arguments `X_<suffix>` and `offset_<suffix>`."""
     name, flags = f"X_{suffix}", Flags()
     points = read_new_rows(problem.learner, problem.schema, X_new, problem.dtype, name)
-    if not row_count(points):
+    if not count_rows(**{name: points}):
         raise ValueError(f"{name} has no rows.")
     if not isinstance(problem.learner, HostLearner):
-        points, flags = _like(points, problem.X, name, problem.learner.intake.gaps)
+        points, flags = _like(points, problem.X, problem.learner.intake.gaps)
     if offset is None and problem.offset_shape is not None:
         raise ValueError(f"The fit has an offset, so the rows of {name} need theirs: pass offset_{suffix}=.")
     with _in(f"offset_{suffix}"):
@@ -105,16 +108,12 @@ def read_validation(
             targets, _ = encode_labels(y_valid, problem.learner.classes)
             flags = flags.add(NEW_UNKNOWN_LABEL, (targets < 0).any())
         else:
-            targets = _to_floats(as_targets(y_valid), problem.dtype)
-            _require_finite(targets, "y", column_names(y_valid))
+            targets = to_floats(as_targets(y_valid), problem.dtype)
+            require_finite(targets, "y", column_names(y_valid))
         problem.learner.require_targets(targets)
     schema.require_shapes(targets, y_valid, "y_valid")
-    targets, more = _like(targets, problem.y, "y_valid")
-    if targets is not None and row_count(targets) != row_count(points):
-        raise ValueError(
-            f"The lengths differ: X_valid has {row_count(points)}, y_valid has {row_count(targets)} rows."
-        )
+    targets, more = _like(targets, problem.y)
+    count = count_rows(X_valid=points, y_valid=targets)
     with _in("weights_valid"):
-        count = row_count(points)
         weights, bad = read_row_weights(np.ones(count) if weights is None else weights, count, problem.dtype)
     return Validation(points, targets, weights / weights.sum()), flags | more | _as_one(bad)

@@ -1,6 +1,5 @@
 """A learner, a loss and data, checked and brought to one precision."""
 
-import contextlib
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -21,7 +20,7 @@ from jaxstab._data.folds import Folds
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.index import naming_rows, require_aligned, row_labels, time_order
 from jaxstab._data.labels import encode_groups, encode_labels, is_text
-from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
+from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table
 from jaxstab._data.weights import (
     Weights,
     as_weights,
@@ -33,7 +32,7 @@ from jaxstab._data.weights import (
 )
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData, cast, computing_in, own_dtype, transfers_meant, working_dtype
+from jaxstab._runtime.precision import HostData, cast, own_dtype, transfers_meant, working_dtype
 from jaxstab.losses import Loss, ZeroOne
 
 _F = TypeVar("_F", bound=Flagged)
@@ -73,10 +72,6 @@ class Problem(Module):
         remedies = {fault.name: fault.remedy for fault in faults}
         shown = () if self.labels is None else rows_shown(result)
         return worded(result, Wording.of(self.unit, self.labels, shown, remedies))
-
-    def computing(self) -> contextlib.AbstractContextManager[None]:
-        """The scope of precision and device for all work on this problem."""
-        return computing_in(self.dtype, self.device)
 
     @property
     def weights(self) -> Array | None:
@@ -142,10 +137,10 @@ def _has_labels(learner: Learner, loss: Loss | None, y: Any) -> bool:
     return isinstance(loss, ZeroOne) and is_text(y)
 
 
-def _to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
+def to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
     """A bare table becomes floats. In a pytree, integers stay integers: they may be indices."""
     if isinstance(data, MixedTable):
-        return evolve(data, numbers=_to_floats(data.numbers, dtype))
+        return evolve(data, numbers=to_floats(data.numbers, dtype))
     with np.errstate(over="ignore"):
         if hasattr(data, "dtype") and not is_float(data):
             return data.astype(dtype)
@@ -154,17 +149,12 @@ def _to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
         return cast(data, dtype)
 
 
-def _require_finite(data: PyTree, name: str, columns: list[Any] | None) -> None:
-    for path, table in jax.tree_util.tree_leaves_with_path(data):
-        if is_float(table) and is_concrete(table):
-            checks.require_finite(table, name + jax.tree_util.keystr(path), columns)
-
-
-def _count_rows(X: PyTree, y: PyTree) -> int:
+def count_rows(**named: PyTree) -> int:
+    """The one length of all these tables."""
     lengths = {
         name + jax.tree_util.keystr(path): table.shape[0]
-        for name, data in (("X", X), ("y", y))
-        for path, table in jax.tree_util.tree_leaves_with_path(data)
+        for name, data in named.items()
+        for path, table in jax.tree.leaves_with_path(data)
     }
     if len(set(lengths.values())) != 1:
         described = ", ".join(f"{name} has {length}" for name, length in lengths.items())
@@ -181,13 +171,13 @@ def _comparable(X: Any) -> PyTree:
 
 
 def _metadata(learner: Learner, n: int, y: Any, grouping: Grouping | None, group_labels: Any) -> Metadata:
-    offered: Metadata = {}
     is_host = isinstance(learner, HostLearner)
+    offered: Metadata = {}
     if "rows" in learner.fit_metadata:
         offered["rows"] = HostData(np.arange(n)) if is_host else RowNumbers.of_all(n)
     if grouping is not None:
         offered["groups"] = HostData(group_labels[grouping.codes]) if is_host else grouping.row_groups
-    if isinstance(learner, HostLearner) and not is_pytree(y):
+    if is_host and not is_pytree(y):
         offered["targets"] = HostData(y if hasattr(y, "shape") else np.asarray(y))
     return requested(learner, offered)
 
@@ -204,17 +194,6 @@ def _require_groups_reach(learner: Learner, barrier: Learner | None = None) -> N
     for part in jax.tree.leaves(vars(learner), is_leaf=lambda node: isinstance(node, Learner)):
         if isinstance(part, Learner):
             _require_groups_reach(part, barrier)
-
-
-def clean_inputs(learner: Learner, X: Any, dtype: np.dtype) -> PyTree:
-    """Rows with the sample's columns, read as `prepare` read X."""
-    if isinstance(learner, HostLearner):
-        return HostData(learner.read_table(X))
-    with naming_rows(row_labels(X=X)), transfers_meant():
-        inputs = _to_floats(read_table_like(X, learner.intake, learner._layout), dtype)
-        numbers, names = numbers_in(inputs, column_names(X), learner.intake)
-        _require_finite(numbers, "X", names)
-    return inputs
 
 
 def prepare(
@@ -302,10 +281,10 @@ def _read(
     by_row: bool,
 ) -> Problem:
     loss = None if loss is None else bind_loss(loss, learner)
-    is_host = isinstance(learner, HostLearner)
-    inputs = (
-        HostData(learner.read_table(X)) if isinstance(learner, HostLearner) else read_table(X, learner.intake)
-    )
+    if isinstance(learner, HostLearner):
+        inputs = HostData(learner.read_table(X))
+    else:
+        inputs = read_table(X, learner.intake)
     learner = learner if classes is None else learner.replace(classes=classes)
     learner = evolve(learner, _layout=inputs.layout if isinstance(inputs, MixedTable) else None)
     if labelled := _has_labels(learner, loss, y):
@@ -313,7 +292,7 @@ def _read(
         learner = evolve(learner, classes=classes)
     else:
         targets = as_targets(y)
-    n = _count_rows(inputs, targets)
+    n = count_rows(X=inputs, y=targets)
     grouping = group_labels = None
     if groups is not None:
         _require_groups_reach(learner)
@@ -326,17 +305,17 @@ def _read(
     device = Device.holding((X, y))
     dtype = working_dtype((inputs, targets), dtype, device)
     as_given = is_concrete((inputs, targets)) and dtype == own_dtype((inputs, targets)) and not is_tracing()
-    inputs = _to_floats(inputs, dtype)
-    targets = targets if labelled else _to_floats(targets, dtype)
+    inputs = to_floats(inputs, dtype)
+    targets = targets if labelled else to_floats(targets, dtype)
     numbers, names = numbers_in(inputs, column_names(X), learner.intake)
-    _require_finite(numbers, "X", names)
-    _require_finite(targets, "y", column_names(y))
+    checks.require_finite(numbers, "X", names)
+    checks.require_finite(targets, "y", column_names(y))
     learner.require_targets(targets)
 
     flags = checks.value_flags(numbers, targets, as_given, names)
     flags |= label_flags(inputs, column_names(X))
     if grouping is None:
-        flags |= duplicate_flags(_comparable(X) if is_host else inputs, targets)
+        flags |= duplicate_flags(_comparable(X) if isinstance(inputs, HostData) else inputs, targets)
     else:
         flags = checks.per_group(flags, grouping)
     if labelled:

@@ -186,9 +186,7 @@ def repeated(data: Any, name: str, copies: np.ndarray, n: int, learner: Learner 
     elif is_pytree(data):
         return jax.tree.map(lambda part: repeated(part, name, copies, n), data, is_leaf=is_list)
     elif not isinstance(data := as_narwhals(data), nw.DataFrame | nw.Series):
-        data = (
-            Table(data.toarray() if name == "y" and hasattr(data, "toarray") else data, name).parts[0].values
-        )
+        data = Table(data, name).parts[0].values
     shape = HostData(data).shape
     if shape[0] != n:
         raise ValueError(f"The lengths differ: {name} has {shape[0]}, weights has {n} rows.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxstab._core.flags import Finding
+from jaxstab._runtime.precision import computing_in
 from jaxstab._runtime.progress import Progress
 
 
@@ -25,7 +26,7 @@ class Call(contextlib.ExitStack):
     def open(self, *problems: Any) -> None:
         """Compute in these problems' precision, and on their device, until the call ends."""
         self.problems = problems
-        self.enter_context(problems[0].computing())
+        self.enter_context(computing_in(problems[0].dtype, problems[0].device))
 
 
 _current: contextvars.ContextVar[Call | None] = contextvars.ContextVar("call", default=None)

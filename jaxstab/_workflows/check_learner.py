@@ -1,7 +1,7 @@
 """The learner contract, as named checks that anyone can run on their own class."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,10 +20,12 @@ from jaxstab._contracts.learner import (
     overrides,
     predict_rows,
     refits_of,
+    require_class_scores,
 )
 from jaxstab._contracts.metadata import Metadata, serves, with_offset
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.parameters import float_parameters, with_leaves
 from jaxstab._core.pytree import Array, Module, PyTree, is_float, row_count, take
 from jaxstab._core.tracing import is_tracing
 from jaxstab._data.problem import Problem, prepare
@@ -96,34 +98,23 @@ def _probe(
 
 
 @staged
-def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Array]:
+def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Any]:
     """What the refits give without the rows `removed`, on those and at the `new` points."""
     refits, sets = learner.refits(X, y), RowSets.of(removed, row_count(X))
     points = Points(*refits.read_points(new, sets.sizes))
-    fitted, status = points.fitted, points.status
     found = Predicted(*refits.without(sets, points))
-    forms = {"after": found.after, "change": None if found.change is None else fitted[None] + found.change}
-    given = {name: values for name, values in forms.items() if values is not None}
     return {
-        "status": (status != 0) | jnp.any(found.status != 0),
-        "fitted": fitted,
+        "status": (points.status != 0) | jnp.any(found.status != 0),
+        "fitted": points.fitted,
         "held_out": found.held_out,
-        **given,
+        "after": found.after,
+        "change": None if found.change is None else points.fitted[None] + found.change,
     }
 
 
 def _between(X: PyTree) -> PyTree:
     """Points that are no rows, since a shortcut may be right only on those."""
     return jax.tree.map(lambda a: 0.7 * a + 0.3 * np.roll(a, 1, axis=0) if is_float(a) else a, X)
-
-
-_compiled_fit = staged(fit_and_predict)
-
-
-def _summary(found: dict[str, Array]) -> Array:
-    """One number that depends on every held-out prediction, with weights that do not cancel."""
-    values = jnp.concatenate([found["without_one"].ravel(), found["without_two"].ravel()])
-    return values @ _weights(values.size).astype(values.dtype)
 
 
 def _weights(size: int) -> np.ndarray:
@@ -145,7 +136,7 @@ def _rebuilt(value: Any) -> Any:
 
 
 class _Checks:
-    """Each public method is a check: it returns a note, or raises `_Failed` or `_Skipped`."""
+    """Each method named in `_REMEDIES` is a check: it returns a note, or raises `_Failed` or `_Skipped`."""
 
     def __init__(self, given: Learner, problem: Problem, tolerance: float) -> None:
         self.given, self.tolerance = given, tolerance
@@ -158,15 +149,14 @@ class _Checks:
 
     def _real_fit(self, rows: np.ndarray, at: PyTree = None) -> np.ndarray:
         """The predictions on all rows, or `at` other points, of the fit to `rows`."""
-        learner, X, y = self.learner, self.X, take(self.y, rows)
+        learner, X = self.learner, self.X
         if isinstance(learner, HostLearner):
             kept, X = map(HostData, learner.split_table(X.table, rows, np.arange(self.n)))
-            predictions, status = fit_and_predict(
-                learner, kept, y, with_offset(X, self.extras), rows_of(learner, self.metadata, rows)
-            )
+            metadata = rows_of(learner, self.metadata, rows)
         else:
-            at, metadata = with_offset(X, self.extras) if at is None else at, take(self.metadata, rows)
-            predictions, status = _compiled_fit(learner, take(X, rows), y, at, metadata)
+            kept, metadata = take((X, self.metadata), rows)
+        at = with_offset(X, self.extras) if at is None else at
+        predictions, status = fit_and_predict(learner, kept, take(self.y, rows), at, metadata)
         if status != 0 or not np.isfinite(predictions).all():
             what = "reports a bad fit" if status != 0 else "predicts NaN or infinity"
             raise _Failed(f"the fit to {len(rows)} of the {self.n} rows {what}")
@@ -182,7 +172,7 @@ class _Checks:
     def _found(self, learner: Learner, X: PyTree, y: PyTree) -> dict[str, Array]:
         return jax.device_get(_probe(learner, X, y, self.i, self.j, self.extras))
 
-    def _require_close(self, found: Array, expected: Array, what: str, against: str) -> float:
+    def _require_close(self, found: Array, expected: Array, what: str, against: str = "real refits") -> float:
         if np.shape(found) != np.shape(expected):
             raise _Failed(f"{what} has shape {np.shape(found)}, but {against} {np.shape(expected)}")
         # Relative to how much the predictions vary, so that an offset in y hides nothing.
@@ -193,16 +183,20 @@ class _Checks:
             raise _Failed(f"{what} differs from {against} by {gap:.1e} of the predictions' range")
         return gap
 
-    def _require_jax(self) -> None:
-        if isinstance(self.learner, HostLearner):
-            raise _Skipped("the learner runs outside JAX")
+    def outcome(self, check: str) -> tuple[str, str]:
+        if isinstance(self.learner, HostLearner) and check not in _ON_HOST:
+            return "skipped", "the learner runs outside JAX"
+        try:
+            return "passed", getattr(self, check)()
+        except _Skipped as reason:
+            return "skipped", str(reason)
+        except _Failed as reason:
+            return "failed", str(reason)
+        except Exception as error:
+            return "failed", f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
     def fit(self) -> str:
-        shape, classes = self._full.shape[1:], self.learner.classes
-        if self.learner.output == "value":
-            return ""
-        if shape not in ([(), (1,), (2,)] if len(classes) == 2 else [(len(classes),)]):
-            raise _Failed(f"a prediction has shape {shape}, but there are {len(classes)} classes")
+        require_class_scores(self.learner, self._full.shape[1:])
         if self.learner.output == "probabilities":
             sums_to_one = self._full[0].size == 1 or np.allclose(self._full.sum(axis=1), 1)
             if not (sums_to_one and np.all(np.abs(self._full - 0.5) <= 0.5 + 1e-9)):
@@ -251,7 +245,6 @@ class _Checks:
         return ""
 
     def fast_path(self) -> str:
-        self._require_jax()
         if type(jax.eval_shape(refits_of, self.learner, self.X, self.y, self.extras)) is Refits:
             raise _Skipped("the learner has no fast path, so every refit is real")
         found, pairs = self._found(self.learner, self.X, self.y), list(zip(self.i, self.j, strict=True))
@@ -272,45 +265,38 @@ class _Checks:
             "predict_without": np.array([singles[i] for i in self.i]),
             "fitted": self._full,
         }
-        gaps = [self._require_close(found[name], expected[name], name, "real refits") for name in found]
+        gaps = [self._require_close(found[name], expected[name], name) for name in found]
         return f"within {max(gaps):.0e} of real refits"
 
     def predictor(self) -> str:
-        self._require_jax()
         if not overrides(
             jax.eval_shape(lambda m, X, y: m.refits(X, y), self.learner, self.X, self.y), Refits.without
         ):
             raise _Skipped("the refits define no `without`, so those for new points are real")
-        new, gaps = _between(jax.device_get(self.X)), []
+        new = _between(jax.device_get(self.X))
+        fitted = self._without(at=new)
+        gaps = []
         for removed in (self.i[:, None], np.stack([self.i, self.j], axis=1)):
             found = jax.device_get(_probe_points(self.learner, self.X, self.y, removed, new))
             if found.pop("status"):
                 raise _Failed("`without` reports a bad refit where real refits are good")
-            if not {"after", "change"} & set(found):
+            if found["after"] is found["change"] is None:
                 raise _Failed("at new points, `without` gives neither after nor change")
             after = np.array([self._without(*rows, at=new) for rows in removed])
             held_out = np.array([self._without(*rows)[rows] for rows in removed])
-            expected = {
-                "fitted": self._without(at=new),
-                "held_out": held_out,
-                "after": after,
-                "change": after,
-            }
-            gaps += [
-                self._require_close(found[k], expected[k], f"at new points, {k}", "real refits")
-                for k in found
-            ]
+            expected = {"fitted": fitted, "held_out": held_out, "after": after, "change": after}
+            for name, values in found.items():
+                if values is not None:
+                    gaps.append(self._require_close(values, expected[name], f"at new points, {name}"))
         return f"within {max(gaps):.0e} of real refits"
 
     def jit(self) -> str:
-        self._require_jax()
         found = self._found(self.learner, self.X, self.y)
         if not np.isfinite(found["without_two"]).all():
             raise _Failed("compiled refits give NaN or infinity")
         return ""
 
     def vmap(self) -> str:
-        self._require_jax()
         order = np.roll(np.arange(self.n), 1)
         members = [
             (self.learner, self.X, self.y),
@@ -323,23 +309,22 @@ class _Checks:
         return ""
 
     def grad(self) -> str:
-        self._require_jax()
-        paths, structure = jax.tree.flatten_with_path({"learner": self.learner, "X": self.X, "y": self.y})
-        leaves = [leaf for _, leaf in paths]
-        floats = {k: leaf for k, leaf in enumerate(leaves) if is_float(leaf)}
+        given = {"learner": self.learner, "X": self.X, "y": self.y}
+        floats = float_parameters(given)
 
-        def arguments(changed: dict[int, Array]) -> tuple[Learner, PyTree, PyTree]:
-            tree = jax.tree.unflatten(structure, [changed.get(k, leaf) for k, leaf in enumerate(leaves)])
-            return tree["learner"], tree["X"], tree["y"]
+        def held_out(changed: dict[str, Array]) -> Array:
+            at = with_leaves(given, changed)
+            found = _probe(at["learner"], at["X"], at["y"], self.i, self.j, {})
+            return jnp.concatenate([found["without_one"].ravel(), found["without_two"].ravel()])
 
-        def moved(k: int, step: Array) -> np.ndarray:
-            found = self._found(*arguments({k: leaves[k] + step}))
-            return np.concatenate([found["without_one"].ravel(), found["without_two"].ravel()])
+        def summary(changed: dict[str, Array]) -> Array:
+            """One number that depends on every held-out prediction, with weights that do not cancel."""
+            values = held_out(changed)
+            return values @ _weights(values.size).astype(values.dtype)
 
-        slopes = staged(jax.grad(lambda at: _summary(_probe(*arguments(at), self.i, self.j))))(floats)
         checked = []
-        for k, slope in jax.device_get(slopes).items():
-            name, leaf = paths[k][0][0].key + jax.tree_util.keystr(paths[k][0][1:]), np.asarray(leaves[k])
+        for name, slope in jax.device_get(staged(jax.grad(summary))(floats)).items():
+            leaf = np.asarray(floats[name])
             if not np.isfinite(slope).all():
                 raise _Failed(f"the gradient in {name} is not finite")
             size = np.abs(leaf) if name.startswith("learner") else np.ma.masked_invalid(leaf).std(axis=0)
@@ -347,7 +332,8 @@ class _Checks:
             if not np.any(size) or not np.isfinite(size).all():
                 continue
             step = _DIFFERENCE_STEP * size * _weights(leaf.size).reshape(leaf.shape)
-            near, far = ((moved(k, t * step) - moved(k, -t * step)) / (2 * t) for t in (1, 3))
+            moved = {t: np.asarray(held_out({name: leaf + t * step})) for t in (1, -1, 3, -3)}
+            near, far = ((moved[t] - moved[-t]) / (2 * t) for t in (1, 3))
             weights = _weights(near.size)
             allowed = _GRADIENT_TOLERANCE * np.linalg.norm(near) + 1e-11 * np.abs(self._full).max()
             # Where two step sizes disagree there is a jump or noise, and no slope to compare with.
@@ -362,7 +348,6 @@ class _Checks:
         return f"in {', '.join(checked)}"
 
     def one_trace(self) -> str:
-        self._require_jax()
         traces: list[None] = []
         counting = jax.jit(lambda learner: traces.append(None))
         for learner in (self.given, _rebuilt(self.given)):
@@ -374,8 +359,6 @@ class _Checks:
         return ""
 
     def dtype(self) -> str:
-        self._require_jax()
-
         def outputs(learner: Learner, X: PyTree, y: PyTree) -> Iterator[tuple[str, Array]]:
             yield "predict", learner.predict(learner.fit(X, y), take(X, 0))
             yield from _probe(learner, X, y, self.i, self.j).items()
@@ -404,20 +387,8 @@ _REMEDIES = {
     "one_trace": "Keep floats in float fields, and build no closure in the constructor.",
     "dtype": "Create arrays with dtype=X.dtype, and use Python floats for constants.",
 }
-
-
+_ON_HOST = ("fit", "determinism", "symmetry", "fit_weighted")
 _WITH_EXTRAS = ("fit", "symmetry", "fit_weighted", "fast_path")
-
-
-def _outcome(check: Callable[[], str]) -> tuple[str, str]:
-    try:
-        return "passed", check()
-    except _Skipped as reason:
-        return "skipped", str(reason)
-    except _Failed as reason:
-        return "failed", str(reason)
-    except Exception as error:
-        return "failed", f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
 def check_learner(
@@ -458,7 +429,7 @@ def check_learner(
     problem = prepare(learner, X, y, weights=weights, offset=offset, classes=classes, dtype=np.float64)
     names, suite = tuple(name for name in _REMEDIES if name in asked), _Checks(learner, problem, tolerance)
     with computing_in(np.float64):
-        outcomes, notes = zip(*(_outcome(getattr(suite, name)) for name in names), strict=True)
+        outcomes, notes = zip(*map(suite.outcome, names), strict=True)
     flags = Flags()
     for name, outcome, note in zip(names, outcomes, notes, strict=True):
         if outcome == "failed":

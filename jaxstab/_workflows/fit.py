@@ -31,14 +31,9 @@ from jaxstab.losses import _predicted_class
 _outputs = staged(predict_rows)
 
 
-@functools.partial(staged, static_argnames=("output",))
-def _classes(outputs: Array, output: str) -> Array:
-    return jax.vmap(lambda each: _predicted_class(each, output))(outputs)
-
-
-@functools.partial(staged, static_argnames=("output",))
-def _probabilities(outputs: Array, output: str) -> Array:
-    return jax.vmap(lambda each: probabilities(each, output))(outputs)
+@functools.partial(staged, static_argnames=("read", "output"))
+def _read_each(read: Any, outputs: Array, output: str) -> Array:
+    return jax.vmap(lambda each: read(each, output))(outputs)
 
 
 @staged
@@ -93,7 +88,7 @@ class Fitted(Flagged):
             codes = learner.predict_codes(self.model, learner.read_table(self._schema.select(X, "X")))
         if codes is None:
             with computing_in(outputs.dtype):
-                codes = to_host(_classes(outputs, learner.output))
+                codes = to_host(_read_each(_predicted_class, outputs, learner.output))
         return namespace(codes).asarray(learner.classes)[codes]
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
@@ -105,7 +100,7 @@ class Fitted(Flagged):
             )
         outputs = self.outputs(X, offset=offset)
         with computing_in(outputs.dtype):
-            return to_host(_probabilities(outputs, output))
+            return to_host(_read_each(probabilities, outputs, output))
 
 
 @entry_point

@@ -76,3 +76,10 @@ def test_losses_refuse_outputs_that_they_cannot_read():
 def test_student_quantile_agrees_with_scipy(x64):
     tails, dof = np.meshgrid([0.9, 0.5, 0.05, 0.01, 1e-6], [2.0, 3, 4, 9, 29, 1e6])
     np.testing.assert_allclose(jax.jit(student_quantile)(tails, dof), stats.t.isf(tails / 2, dof), rtol=1e-5)
+
+
+def test_a_users_loss_is_not_judged_by_its_name():
+    def precision_error(prediction, y):
+        return (1 / prediction - 1 / y) ** 2
+
+    assert js.Loss(precision_error)(0.5, 1.0) == 1

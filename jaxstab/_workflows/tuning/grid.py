@@ -14,7 +14,7 @@ from jaxstab import losses
 from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner, fit_rows, refits_by_weights
 from jaxstab._contracts.metadata import Metadata
-from jaxstab._core.numerics import held, namespace, tie_width
+from jaxstab._core.numerics import held, namespace, tie_width, unless_failed
 from jaxstab._core.parameters import float_parameters
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, plain_values
 from jaxstab._core.tracing import is_concrete
@@ -28,6 +28,7 @@ from jaxstab._refits.singles import leave_each_out
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast, on_host
 
+_SILENT = Options(progress=False)
 _MOST_CANDIDATES = 10_000
 _MOST_STRUCTURES = 64
 _SMOOTH_LOSSES = {
@@ -227,10 +228,10 @@ def with_tuning_folds(problem: Problem, folds: Any, families: Sequence[Learner],
     return problem if folds >= problem.units else evolve(problem, folds=folds_of(problem, folds, None, 2))
 
 
-def estimate_of(problem: Problem) -> Array:
+def estimate_of(problem: Problem, options: Options = _SILENT) -> Array:
     """The held-out estimate of its learner, or inf if that fails."""
-    found = scored(problem, leave_each_out(problem, Options(progress=False)))
-    return namespace(found.losses).where(found.flags.ok, weighted_mean(found.losses, found.weights), np.inf)
+    found = scored(problem, leave_each_out(problem, options))
+    return unless_failed(found.flags.ok, weighted_mean(found.losses, found.weights), np.inf)
 
 
 def require_taken_by_all(learners: Iterable[Learner], metadata: Metadata) -> None:

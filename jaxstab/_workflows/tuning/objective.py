@@ -1,9 +1,8 @@
 """What tuning minimises, over which hyperparameters, and its implicit derivative."""
 
-import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,11 +13,9 @@ import numpy as np
 from jaxstab import bounds, losses
 from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.numerics import unless_failed
 from jaxstab._core.parameters import float_parameters, with_leaves
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field
 from jaxstab._core.tracing import is_concrete, is_tracing
-from jaxstab._core.weights import weighted_mean
 from jaxstab._data.problem import Problem
 from jaxstab._inference.approximate import default_interval
 from jaxstab._inference.stability import measure_problem, plan_pairs
@@ -29,6 +26,7 @@ from jaxstab._results.moments import DEFAULT_ORDERS, Pairs
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
+from jaxstab._workflows.tuning.grid import estimate_of
 from jaxstab._workflows.tuning.search import Search, advance, begin, default_optimizer
 
 USE_SELECT = "Use js.select on a list or a grid of candidates instead, or js.Tuned with grid=."
@@ -41,13 +39,13 @@ class Goal(Module):
     """What is minimised, over which parameters, and how."""
 
     objective: Any
-    delta: Array
-    tolerance: Array
     names: tuple[str, ...]
     unconstrained: tuple[str, ...]
     steps: int
-    optimizer: Any = field(static=True)
-    options: Options = field(static=True)
+    tolerance: Any
+    delta: Any = 0.05
+    optimizer: Any = field(static=True, default=None)
+    options: Options = field(static=True, default=Options())
 
     def learner_at(self, start: Learner, point: Array) -> Learner:
         """Coordinates are logs of positive parameters, relative to `start`, and offsets for the others."""
@@ -74,8 +72,7 @@ class Goal(Module):
     def value(self, point: Array, problem: Problem, plan: Pairs | None) -> Array:
         problem = evolve(problem, learner=self.learner_at(problem.learner, point))
         if plan is None:
-            found = scored(problem, leave_each_out(problem, self.options))
-            return unless_failed(found.flags.ok, weighted_mean(found.losses, found.weights), jnp.inf)
+            return estimate_of(problem, self.options)
         s = measure_problem(problem, DEFAULT_ORDERS, plan, None, self.options, reported=False)
         if isinstance(self.objective, str):
             return default_interval(s, self.delta).upper
@@ -134,7 +131,7 @@ def check_request(objective: Any, steps: Any) -> None:
 
 def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | None:
     """One plan for the whole search, or the objective would jump between steps."""
-    if isinstance(goal.objective, str) and goal.objective == "estimate":
+    if goal.objective == "estimate":
         return None
     return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
 
@@ -149,8 +146,15 @@ def _begin(problem: Problem, goal: Goal) -> Search:
 def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -> Search:
     objective = functools.partial(goal.value, problem=problem, plan=plan)
     probes = jnp.asarray(goal.probes(problem.learner), problem.dtype)
-    with _needing_gradients(problem.learner):
+    try:
         return advance(search, objective, goal.optimizer or default_optimizer(), probes, goal.tolerance)
+    except ValueError as error:
+        if "Reverse-mode differentiation does not work" not in str(error):
+            raise
+        raise TypeError(
+            f"Tuning needs the gradient of {problem.learner.printed_name}'s fit; a lax.while_loop in it has "
+            f"none. Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
+        ) from error
 
 
 @jax.custom_jvp
@@ -177,19 +181,6 @@ def _at_optimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     is_level = jnp.all(jnp.abs(slope) <= goal.tolerance * jnp.abs(value))
     moves = (-inverse @ drift * jnp.where(ok, 1, np.nan) for ok in (is_isolated | is_level, is_isolated))
     return (point, reported), tuple(moves)
-
-
-@contextlib.contextmanager
-def _needing_gradients(learner: Learner) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        if "Reverse-mode differentiation does not work" not in str(error):
-            raise
-        raise TypeError(
-            f"Tuning needs the gradient of {learner.printed_name}'s fit; a lax.while_loop in it has none. "
-            f"Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
-        ) from error
 
 
 def minimize(problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner, Search]:

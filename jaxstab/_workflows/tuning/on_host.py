@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxstab._contracts.host import HostLearner
-from jaxstab._contracts.learner import fit_rows, requested
+from jaxstab._contracts.learner import fit_rows
 from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.wrapper import Wrapper
 from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve
 from jaxstab._data.labels import encode_groups
@@ -29,33 +30,14 @@ from jaxstab._workflows.tuning.grid import (
 )
 
 
-class _Around(HostLearner):
+class _Around(HostLearner, Wrapper):
     """Forwards to `learner` all but `map_refits`, so that refits within a refit start no more workers."""
 
     learner: HostLearner
 
-    def __post_init__(self) -> None:
-        if self.classes is None:
-            object.__setattr__(self, "classes", self.learner.classes)
-
-    @property
-    def inner(self) -> HostLearner:
-        return evolve(self.learner, classes=self.classes)
-
-    def inner_fit(self, model: PyTree) -> tuple[Any, PyTree]:
-        return self.inner, model
-
-    @property
-    def output(self) -> str:  # type: ignore[override]
-        return self.learner.output
-
     @property
     def bad_fit(self) -> Any:  # type: ignore[override]
         return self.learner.bad_fit
-
-    @property
-    def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
-        return self.learner.fit_metadata
 
     @property
     def printed_name(self) -> str:
@@ -79,26 +61,12 @@ class _Around(HostLearner):
     def for_targets(self, y: Any) -> HostLearner:
         return evolve(self, learner=self.learner.for_targets(y))
 
-    def require_targets(self, y: PyTree) -> None:
-        self.inner.require_targets(y)
-
-    def input_flags(self, X: Any, y: PyTree) -> Flags:
-        return self.inner.input_flags(X, y)
-
-    def fit(self, X: Any, y: PyTree, **metadata: Any) -> PyTree:
-        return self.inner.fit(X, y, **requested(self.learner, metadata))
-
-    def predict(self, model: PyTree, x: Any, **metadata: Any) -> Array:
-        learner, model = self.inner_fit(model)
-        return learner.predict(model, x, **metadata)
-
     def predict_codes(self, model: PyTree, table: Any) -> np.ndarray | None:
         learner, model = self.inner_fit(model)
-        return learner.predict_codes(model, table)
+        return learner.predict_codes(model, table)  # type: ignore[attr-defined]
 
     def fit_status(self, model: PyTree) -> Array:
-        learner, model = self.inner_fit(model)
-        return learner.fit_status(model)
+        return self._inner_status(model)
 
 
 class HostTuned(_Around):

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.flatten_util
 
 from jaxstab import bounds
 from jaxstab._contracts.learner import Learner
@@ -157,10 +156,8 @@ def tune(
     )
     names, unconstrained = chosen_names(learner, loss, parameters, unconstrained)
     tolerance = default_tolerance(problem.dtype) if tolerance is None else float(tolerance)
-    goal = cast(
-        Goal(objective, delta, tolerance, names, unconstrained, steps, optimizer, options),  # type: ignore[arg-type]
-        problem.dtype,
-    )
+    goal = Goal(objective, names, unconstrained, steps, tolerance, delta, optimizer, options)
+    goal = cast(goal, problem.dtype)
     require_same_on_all_hosts(mesh, problem)
     announce([problem], pairs)
     plan = fixed_plan(problem, goal, pairs, key)

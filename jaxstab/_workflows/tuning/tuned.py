@@ -13,7 +13,6 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve, field
 from jaxstab._data.grouping import Grouping
 from jaxstab._data.problem import Problem, check_learner_type
-from jaxstab._refits.job import Options
 from jaxstab._runtime.precision import cast
 from jaxstab._workflows.tuning.grid import (
     Grid,
@@ -84,19 +83,6 @@ class Tuned(Wrapper):
             raise ValueError(_ONLY_GRID)
         return HostTuned(learner, loss, **options)
 
-    def _settle_grid(self) -> None:
-        if isinstance(self.learner, HostLearner):
-            raise TypeError("A subclass of Tuned cannot hold a learner that runs outside JAX.")
-        if self.parameters or self.unconstrained or self.objective != "estimate":
-            raise ValueError(_ONLY_GRID)
-        object.__setattr__(self, "grid", Grid.of(self.learner, self.grid))
-
-    def _settle_names(self) -> None:
-        chosen, signed = chosen_names(self.learner, self.loss, self.parameters, self.unconstrained)
-        # Settled now, while the starting values can be read.
-        object.__setattr__(self, "parameters", chosen)
-        object.__setattr__(self, "unconstrained", signed)
-
     def __post_init__(self) -> None:
         check_learner_type(self.learner)
         check_request(self.objective, self.steps)
@@ -105,7 +91,16 @@ class Tuned(Wrapper):
             raise ValueError(
                 'Tuning by a limit leaves out rows. Leave out folds, or use objective="estimate".'
             )
-        (self._settle_names if self.grid is None else self._settle_grid)()
+        if self.grid is None:
+            # Settled now, while the starting values can be read.
+            chosen, signed = chosen_names(self.learner, self.loss, self.parameters, self.unconstrained)
+            vars(self).update(parameters=chosen, unconstrained=signed)
+        elif isinstance(self.learner, HostLearner):
+            raise TypeError("A subclass of Tuned cannot hold a learner that runs outside JAX.")
+        elif self.parameters or self.unconstrained or not self._by_estimate:
+            raise ValueError(_ONLY_GRID)
+        else:
+            vars(self).update(grid=Grid.of(self.learner, self.grid))
         super().__post_init__()
 
     @property
@@ -116,17 +111,11 @@ class Tuned(Wrapper):
 
     @property
     def _by_estimate(self) -> bool:
-        return isinstance(self.objective, str) and self.objective == "estimate"
+        return self.objective == "estimate"
 
     @property
     def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(dict.fromkeys(("groups", *self.learner.fit_metadata)))
-
-    def _grouping(self, groups: RowGroups | None) -> Grouping | None:
-        if groups is None:
-            return None
-        require_groups(groups.count, 2 if self._by_estimate else 3)
-        return Grouping.of_kept(groups)
 
     @property
     def _families(self) -> list[Learner]:
@@ -153,7 +142,10 @@ class Tuned(Wrapper):
     def _tune(self, X: PyTree, y: PyTree, metadata: Metadata) -> TunedModel | GridModel:
         classes = self.classes if self.output == "value" else self.classes or self.class_count(y)
         learner, dtype = evolve(self.learner, classes=classes), np.dtype(float_dtype(X))
-        grouping = self._grouping(metadata.get("groups"))
+        grouping = None
+        if (groups := metadata.get("groups")) is not None:
+            require_groups(groups.count, 2 if self._by_estimate else 3)
+            grouping = Grouping.of_kept(groups)
         masks = {"weights": metadata["weights"]} if "weights" in metadata else {}
         metadata = masks | requested(learner, metadata)
         loss = tuning_loss(self.loss, learner)
@@ -164,10 +156,8 @@ class Tuned(Wrapper):
             return fit_best(problem, self.grid)
         if self._by_estimate:
             problem = with_tuning_folds(problem, self.folds, [problem.learner], self.steps)
-        names, unconstrained = as_names(self.parameters), as_names(self.unconstrained)
-        tolerance = default_tolerance(dtype)
-        goal = Goal(self.objective, 0.05, tolerance, names, unconstrained, self.steps, None, Options())  # type: ignore[arg-type]
-        goal = cast(goal, dtype)
+        names = as_names(self.parameters), as_names(self.unconstrained)
+        goal = cast(Goal(self.objective, *names, self.steps, default_tolerance(dtype)), dtype)
         learner, _, search = minimize(problem, goal, fixed_plan(problem, goal, "auto", None))
         return TunedModel(learner, fit_rows(learner, X, y, metadata), jnp.isfinite(search.value))
 
