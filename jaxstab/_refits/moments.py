@@ -66,7 +66,10 @@ class Moments(Accumulator):
         )
 
     def _in_units_of(self, sums: Sums, largest: Array) -> Sums:
-        ratio = jax.lax.stop_gradient(safe_divide(sums.largest, largest))
+        # On a GPU, x / x is not always 1 in float32, and the error would compound over the tiles.
+        ratio = jax.lax.stop_gradient(
+            jnp.where(sums.largest == largest, 1, safe_divide(sums.largest, largest))
+        )
         return sums._replace(
             largest=largest,
             powers=sums.powers * jnp.stack([power(ratio, q) for q in self.orders])[None],

@@ -18,6 +18,7 @@ from reference import (
 
 import jaxstab as js
 from jaxstab._data.grouping import Grouping
+from jaxstab._refits.moments import Moments, Sums
 from jaxstab._refits.plans import Bands, Blocks, pair_count, planned, sample_pairs
 from jaxstab._results.moments import Pairs
 
@@ -324,3 +325,14 @@ def test_sizes_beyond_the_limits_are_refused_with_a_remedy():
         js.leave_two_out(Smoother(), X, y)
     with pytest.raises(ValueError, match='pairs="auto"'):
         js.stability(Smoother(), X, y, loss=SQUARED, pairs="all")
+
+
+def test_totals_keep_their_value_where_a_number_over_itself_is_not_one(monkeypatch):
+    """As in float32 on a GPU, where the error would compound over the tiles."""
+    monkeypatch.setattr("jaxstab._refits.moments.safe_divide", lambda a, b: a / b * (1 - 2**-23))
+    moments = Moments((2.0, 16.0))
+    sums = Sums(np.float32(3), np.ones((1, 2), np.float32), *np.ones((6, 2), np.float32))
+    same = moments._in_units_of(sums, np.float32(3))
+    for before, after in zip(sums, same, strict=True):
+        np.testing.assert_array_equal(after, before)
+    np.testing.assert_allclose(moments._in_units_of(sums, np.float32(6)).powers, [[2**-2, 2**-16]], rtol=1e-5)
