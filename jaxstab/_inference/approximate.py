@@ -280,11 +280,17 @@ def p_value_of_less(s: Stability) -> Array:
         square = xp.where(
             standard_error(s) == 0, by_range, xp.minimum(square, by_range) if s.zero_one else square
         )
-    # betainc has no derivative in these.
-    dof = held(degrees_of_freedom(s))
+    return student_p_value(s.estimate, square, degrees_of_freedom(s))
+
+
+def student_p_value(estimate: Array, square: Array, dof: Numeric) -> Array:
+    """Student's distribution function at the t that has this `square`, and the sign of `estimate`."""
+    xp = namespace(square, dof)
+    # betainc has no derivative in this.
+    dof = held(dof)
     # betainc is not differentiable at its ends, and loses the small argument's digits in float32.
     inside = xp.where(square > 0, square, 1)
     central = incomplete_beta(0.5, dof / 2, inside / (dof + inside))
     outer = incomplete_beta(dof / 2, 0.5, dof / (dof + inside))
     tail = xp.where(square > 0, xp.where(square < 4, 1 - central, outer) / 2, 0.5)
-    return xp.where(s.estimate < 0, tail, 1 - tail)
+    return xp.where(estimate < 0, tail, 1 - tail)

@@ -46,7 +46,6 @@ class Description(Module):
     range: tuple[float, float] = field(static=True)
     zero_one: bool
     unit: str
-    guarantee: str
     # Whether changes are differences of two rounded losses.
     subtracts: bool
     difference: bool = False
@@ -71,7 +70,6 @@ def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]
         and problem.loss.limits == (0, 1)
         and problem.grouping is None,
         unit=problem.unit,
-        guarantee="plug-in",
         subtracts=not keeps_digits,
         weights=candidates.weights,
     )
@@ -175,7 +173,6 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
         zero_one=description.zero_one,
         difference=description.difference,
         unit=description.unit,
-        guarantee=description.guarantee,
         weights=weights,
         _flags=flags,
     )

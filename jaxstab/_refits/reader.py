@@ -39,7 +39,7 @@ class Readout(NamedTuple):
     on_j: Array  # the changes in the statistics
     on_i: Array
     contests: Array  # for each view, the weight of the partners ranked rightly; then that of all partners
-    scores_j: Array  # (kept rows, views)
+    scores_j: Array  # (kept rows, views). A fold's are among zeros for the other rows
     scores_i: Array
     scale: Array  # (2, views): the mean and the standard deviation of the scores on the reference rows
 
@@ -54,7 +54,7 @@ def tie_between(first: Array, second: Array, rounding: Array | None) -> Array:
     return relative if rounding is None else relative + rounding
 
 
-def mean_of(sums: Array) -> Array:
+def _mean_of(sums: Array) -> Array:
     return sums[:-1] / sums[-1]
 
 
@@ -73,7 +73,8 @@ class Reader(Module):
         """Roughly the numbers that reading one pair holds."""
         width, views = self.units.width, self.reading.views
         references = 0 if self.reference_shares is None else len(self.reference_shares)
-        return max(1, width * (statistics + views * (self.keeps + width * self.ranks)) + views * references)
+        scores = max(width, self.units.kept_count) * self.keeps + width**2 * self.ranks + references
+        return max(1, width * statistics + views * scores)
 
     def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
         reading = evolve(self.reading, tie=tie)
@@ -113,7 +114,7 @@ class Reader(Module):
                 sums = sets.reduce(sums, "sum")
                 own = sums[sets.codes]
             null = sums, jnp.sum(sums, axis=0)
-            nulls = jax.vmap(mean_of)(null[1][None] - own)
+            nulls = jax.vmap(_mean_of)(null[1][None] - own)
         failed = jnp.isnan(losses).astype(np.int32)
         values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
         values = [mark_failed(each, failed) for each in values]
@@ -155,7 +156,9 @@ class PairReading(PairStatistic):
         values = jax.vmap(self.reader.values, (None, 0, None, 0))
         after = values(self.first.tie, known(side.after), null, side.y)
         changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
-        return jnp.sum(changes if self.reader.units.plain else changes * self._shares(side)[:, None], axis=0)
+        units = self.reader.units
+        total = jnp.sum(changes if units.plain else changes * self._shares(side)[:, None], axis=0)
+        return total if units.folds is None else total * units.fold_scale
 
     def _contests(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
         of_j, of_i = (self.reader.reading.outcomes(side.y, scores_j.dtype) for side in (j, i))
@@ -167,9 +170,13 @@ class PairReading(PairStatistic):
         return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
 
     def _kept(self, side: Side, scores: Array) -> Array:
-        if self.reader.units.grouping is None:
+        units = self.reader.units
+        if units.folds is not None:
+            zeros = jnp.zeros((units.kept_count, scores.shape[1]), scores.dtype)
+            return zeros.at[jnp.where(known(side.is_row), side.rows, len(zeros))].set(scores, mode="drop")
+        if units.grouping is None:
             return scores
-        return scores[jnp.minimum(self.reader.units.kept_places()[side.unit], len(scores) - 1)]
+        return scores[jnp.minimum(units.kept_places()[side.unit], len(scores) - 1)]
 
     def _scale(self, predictions: Array) -> Array:
         shares = known(self.reader.reference_shares)
@@ -187,7 +194,7 @@ class PairReading(PairStatistic):
         null = None
         if self.first.null is not None:
             own, total = self.first.null
-            null = mean_of(total - own[j.unit] - own[i.unit])
+            null = _mean_of(total - own[j.unit] - own[i.unit])
         none = jnp.zeros(0, reader.units.share.dtype)
         found = Readout(self._change(j, null), self._change(i, null), none, none, none, none)
         if j.at_points is not None:

@@ -158,33 +158,28 @@ def _weighted(tile: Tile, values: Array) -> Array:
 
 
 @compiled_if_eager
-def _add_each(family: Family, moments: Moments, tile: Tile, sums: Sums) -> tuple[Sums, Array, Array]:
-    """Each member's sums with a tile added, and its changes there."""
+def _add_each(
+    family: Family, moments: Moments, tile: Tile, anchored: Array | None, sums: Sums, weights: Array | None
+) -> tuple[Sums, PyTree]:
+    """Each member's sums with a tile added, and its changes there.
 
-    def add(member: Candidate, own: Sums) -> tuple[Sums, Array, Array]:
+    Given each anchor's `D_ij + D_ji` as `anchored`, what the tile adds to its remainder replaces those.
+    """
+
+    def add(member: Candidate, own: Sums, weights: Array) -> tuple[Sums, PyTree]:
         changes = member.changes(tile)
-        return moments.add_changes(own, tile, changes), *_flat_changes(changes)
+        own = moments.add_changes(own, tile, changes)
+        if anchored is None:
+            return own, _flat_changes(changes)
+        missed = (sum(_flat_changes(changes)) - weights @ anchored) / 2
+        return own, jnp.vdot(_weighted(tile, missed), missed)
 
-    return family.each(add, sums)
+    return family.each(add, sums, weights)
 
 
 @compiled_if_eager
 def _changes_of_each(family: Family, tile: Tile) -> tuple[Array, Array]:
     return family.each(lambda member: _flat_changes(member.changes(tile)))
-
-
-@compiled_if_eager
-def _add_beside_anchors(
-    family: Family, moments: Moments, tile: Tile, anchored: Array, sums: Sums, weights: Array
-) -> tuple[Sums, Array]:
-    """The sums, and what the tile adds to the remainders. `anchored` holds each anchor's `D_ij + D_ji`."""
-
-    def add(member: Candidate, own: Sums, weights: Array) -> tuple[Sums, Array]:
-        changes = member.changes(tile)
-        missed = (sum(_flat_changes(changes)) - weights @ anchored) / 2
-        return moments.add_changes(own, tile, changes), jnp.vdot(_weighted(tile, missed), missed)
-
-    return family.each(add, sums, weights)
 
 
 def _across(
@@ -196,7 +191,7 @@ def _across(
     return _joined([visit(family, *shared, *share) for family, share in zip(families, shares, strict=True)])
 
 
-class _JointMoments(Accumulator):
+class _JointAccumulator(Accumulator):
     """Every candidate's moments, and the covariances of all. With `anchors`, only their changes are held."""
 
     moments: Moments
@@ -218,13 +213,15 @@ class _JointMoments(Accumulator):
     def add(self, carry: JointSums, stack: Stack, tile: Tile) -> JointSums:
         remainder = carry.remainder
         if self.weights is None:
-            each, on_j, on_i = _across(stack.families, _add_each, (self.moments, tile), carry.each)
+            each, (on_j, on_i) = _across(
+                stack.families, _add_each, (self.moments, tile, None), carry.each, None
+            )
         else:
             changes = _across(self.anchors, _changes_of_each, (tile,))
             # A failed anchor must not spoil the candidates that lean on it.
             on_j, on_i = (jnp.where(jnp.isfinite(half), half, 0) for half in changes)
             shared = (self.moments, tile, on_j + on_i)
-            each, missed = _across(stack.families, _add_beside_anchors, shared, carry.each, self.weights)
+            each, missed = _across(stack.families, _add_each, shared, carry.each, self.weights)
             remainder += missed
         return JointSums(each, carry.cross + _weighted(tile, on_j) @ on_i.T, remainder)
 
@@ -255,9 +252,9 @@ def sum_jointly(
         Device.current().require_room(
             f"Comparing {count:,} candidates", size, "Use a coarser grid, or js.tune."
         )
-        return sum_over_pairs(stack, plan, _JointMoments(moments), options)
+        return sum_over_pairs(stack, plan, _JointAccumulator(moments), options)
     families, real = _anchor_families(stack, anchors.index)
     weights = np.zeros((count, len(real)), dtype)
     weights[:, real] = anchors.weights
-    sums = to_host(sum_over_pairs(stack, plan, _JointMoments(moments, families, weights), options))
+    sums = to_host(sum_over_pairs(stack, plan, _JointAccumulator(moments, families, weights), options))
     return sums._replace(cross=sums.cross[real][:, real])

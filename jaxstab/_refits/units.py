@@ -62,12 +62,12 @@ class Shares(Units):
         """The folds as units. The mean over a fold's rows is its part in the risk, times their number."""
         folds = known(self.folds).rows
         sizes = namespace(folds).asarray(folds.counts, self.share.dtype)[folds.codes]
-        return Units(folds, None, self.share * sizes * (folds.count / self.share.sum()))
+        return Units(folds, None, self.share * sizes * self.fold_scale)
 
     @property
     def plain(self) -> bool:
-        """Whether a mean of indicators is a share of equal trials."""
-        return self.grouping is None and self.weights is None
+        """Whether single rows of equal weight are left out."""
+        return self.left_out is None and self.weights is None
 
     @property
     def count(self) -> int:
@@ -75,12 +75,18 @@ class Shares(Units):
 
     @property
     def width(self) -> int:
-        """The most rows in a unit."""
-        return 1 if self.grouping is None else self.grouping.sizes[-1][-1]
+        """The most rows in a set that is left out."""
+        return 1 if self.left_out is None else self.left_out.sizes[-1][-1]
 
     @property
     def kept_count(self) -> int:
-        return min(self.width, _MOST_KEPT)
+        """The most rows whose scores are kept, of a refit without two sets. Folds keep all."""
+        return min(self.width, _MOST_KEPT) if self.folds is None else len(self.share)
+
+    @property
+    def fold_scale(self) -> Array:
+        """From a fold's total over `share` to its part in a mean, times the number of folds."""
+        return known(self.folds).count / self.share.sum()
 
     def sum(self, values: Array) -> Array:
         return values if self.grouping is None else self.grouping.reduce(values, "sum")

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.numerics import namespace, unless_failed
+from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed
 from jaxstab._core.pytree import Array, evolve
 from jaxstab._core.weights import weighted_mean
 from jaxstab._data.candidates import open_each
-from jaxstab._data.problem import Problem
-from jaxstab._inference.approximate import default_interval, p_value_of_less
+from jaxstab._inference.approximate import default_interval, p_value_of_less, standard_error, student_p_value
 from jaxstab._inference.entry import entry_point
+from jaxstab._inference.metrics.limits import quantile
+from jaxstab._inference.metrics.spread import Spread
 from jaxstab._inference.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._refits.candidates import Difference, candidate_of
 from jaxstab._refits.folds import leaving_out
@@ -21,8 +22,8 @@ from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.precision import cast
 from jaxstab._workflows.assess import Estimate
-from jaxstab._workflows.evaluation.several import difference, measure_several
-from jaxstab._workflows.evaluation.task import loss_or_metric, suited
+from jaxstab._workflows.evaluation.task import loss_or_metric, measure_several, suited
+from jaxstab.metrics._metric import Metric
 
 
 class Comparison(Estimate):
@@ -104,16 +105,37 @@ def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Compar
     return Comparison(interval, s, p_value, estimates, _flags=interval._flags.without((NEAR_ROUNDING,)))
 
 
-def _of_losses(
-    problems: list[Problem], delta: Array, orders: tuple[float, ...], pairs: Any, key: Any, options: Options
-) -> Comparison:
-    candidates = [candidate_of(problem, options, pairs) for problem in problems]
-    description = describe(problems[0], candidates[0], orders)
-    length = description.range[1] - description.range[0]
-    description = evolve(description, range=(-length, length), difference=True)
-    s = measure(Difference.of(*candidates), description, pairs, key, options)
-    result = _conclude(s, delta, *(each.losses for each in candidates))
-    return evolve(result, loss_name=text.describe(problems[0].loss))
+@summary
+def _conclude_metric(metric: Metric, spread: Spread, delta: Array) -> Comparison:
+    xp, members = namespace(spread), [spread.member(k) for k in (0, 1)]
+    first, second = map(metric._linear, members)
+    estimate = first.estimate - second.estimate
+    span = metric._range[1] - metric._range[0]
+    direction = xp.concatenate([first.direction, -second.direction])
+    s = spread.along(direction, xp.nan_to_num(estimate), (-span, span), difference=True)
+    if first.trials is None or second.trials is None:
+        found, less = default_interval(s, delta), p_value_of_less(s)
+        limits = found.lower, found.upper
+    else:
+        error = safe_sqrt(standard_error(s) ** 2 + first.unseen + second.unseen)
+        trials = xp.asarray(xp.minimum(first.trials, second.trials), delta.dtype)
+        reach = quantile(delta, trials) * error
+        limits = estimate - reach, estimate + reach
+        less = student_p_value(estimate, safe_divide(estimate, error) ** 2, xp.maximum(trials - 1, 2))
+    interval = metric._finish(estimate, limits, s, delta)
+    p_value = unless_failed(
+        interval.ok & ~xp.isnan(estimate), 1 - less if metric.higher_is_better else less, np.nan
+    )
+    is_finite = xp.stack([xp.isfinite(each.values).all() for each in members])
+    return Comparison(
+        interval,
+        s,
+        p_value,
+        xp.where(is_finite, xp.stack([first.estimate, second.estimate]), np.nan),
+        metric_name=metric._title(spread.reading),
+        higher_is_better=metric.higher_is_better,
+        _flags=interval._flags,
+    )
 
 
 @entry_point
@@ -162,11 +184,15 @@ def compare(
     problems, pairs = leaving_out(problems, folds, pairs, key, needs_rows=needs_rows)
     level = cast(delta, problems[0].dtype)
     if metric is None:
-        result = _of_losses(problems, level, orders, pairs, key, options)
+        candidates = [candidate_of(problem, options, pairs) for problem in problems]
+        description = describe(problems[0], candidates[0], orders)
+        length = description.range[1] - description.range[0]
+        description = evolve(description, range=(-length, length), difference=True)
+        s = measure(Difference.of(*candidates), description, pairs, key, options)
+        result = _conclude(s, level, *(each.losses for each in candidates))
+        result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        joint = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
-        interval, s, p_value, estimates = difference(joint, level)
-        result = Comparison(interval, s, p_value, estimates, _flags=interval._flags)
-        title = metric._title(joint.reading)
-        result = evolve(result, metric_name=title, higher_is_better=metric.higher_is_better)
+        metric = cast(metric, level.dtype)
+        spread = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
+        result = _conclude_metric(metric, spread, level)
     return evolve(result, names=(text.describe(first), text.describe(second)))

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,15 @@ from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import held, namespace
-from jaxstab._core.pytree import Array, evolve, field, known, take
+from jaxstab._core.pytree import Array, Numeric, evolve, field, take
 from jaxstab._core.tracing import is_concrete, is_tracing
+from jaxstab._core.weights import sample_size
 from jaxstab._data.candidates import open_each
 from jaxstab._data.problem import check_learner_type
 from jaxstab._inference.approximate import default_interval, degrees_of_freedom, standard_error
 from jaxstab._inference.each import for_each, stacked
 from jaxstab._inference.entry import entry_point
+from jaxstab._inference.metrics.spread import Spread
 from jaxstab._inference.simultaneous import Errors, simultaneous, simultaneous_through_anchors
 from jaxstab._inference.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._refits.anchors import Anchors, choose_anchors
@@ -26,14 +28,14 @@ from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
 from jaxstab._refits.stack import JointSums, Stack, family_of, sum_jointly
 from jaxstab._results import text
-from jaxstab._results.interval import BAD_DELTA
+from jaxstab._results.interval import BAD_DELTA, Interval
 from jaxstab._results.moments import Pairs, Refitted, Stability
 from jaxstab._results.table import Table
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast, to_host
-from jaxstab._workflows.evaluation.several import Joint, Ranked, measure_several, ranked
-from jaxstab._workflows.evaluation.task import loss_or_metric, suited
+from jaxstab._workflows.evaluation.task import loss_or_metric, measure_several, suited
 from jaxstab._workflows.simplicity import complexities
+from jaxstab.metrics._metric import Linear, Metric
 
 SOME_FAILED = Kind(
     "candidate-failed",
@@ -185,32 +187,63 @@ def _joint_pass(
     return sums, anchors
 
 
-def _jointly(
-    s: Stability, sums: JointSums, anchors: Anchors | None, order: Array, delta: Array
-) -> tuple[Array, Array]:
-    """Each interval's δ, and the contenders in the caller's `order`."""
-    # All candidates have the same weights.
-    xp, first = namespace(s, sums), evolve(s, weights=take(s.weights, 0))
-    n = degrees_of_freedom(first) + 1
-    sets = s.pairs.folds or first._size
-    total = sets * (sets - 1) / 2
-    terms = s._terms
-    ok = xp.broadcast_to(s.ok, order.shape)
-    estimates = xp.where(ok, s.estimate, np.inf)
-    if anchors is None:
-        losses, influence = (xp.where(ok[:, None], x, 0)[order] for x in (terms, s.influence))
-        cross = xp.where(ok[:, None] & ok[None], sums.cross / total, 0)[order][:, order]
-        return simultaneous(estimates[order], Errors.of(losses, influence, cross, s.pairs.folds), n, delta)
-    # What is finite of a failed anchor still serves the others.
-    terms, influence, cross = (
-        np.where(np.isfinite(x), x, 0) for x in (terms, s.influence, sums.cross / total)
+class _Choice(NamedTuple):
+    """`order` takes the stack's candidates to the caller's. `ranks` are for the one-standard-error rule."""
+
+    delta: Array
+    order: Array
+    ranks: Array | None
+
+
+def _pair_count(s: Stability) -> Numeric:
+    """The pairs in the sample. All candidates have the same weights."""
+    sets = s.pairs.folds or sample_size(s.n, take(s.weights, 0))
+    return sets * (sets - 1) / 2
+
+
+def _jointly(s: Stability, costs: Array, cross: Array, n: Numeric, choice: _Choice) -> tuple[Array, Array]:
+    """Each interval's δ, and the contenders. A failed candidate's cost is infinite, and its errors masked."""
+    s, costs, cross, n = held((s, costs, cross, n))
+    xp, ok, order = namespace(s, cross), costs < np.inf, choice.order
+    terms, influence = (xp.where(ok[:, None], each, 0)[order] for each in (s._terms, s.influence))
+    cross = xp.where(ok[:, None] & ok[None], cross, 0)[order][:, order]
+    return simultaneous(costs[order], Errors.of(terms, influence, cross, s.pairs.folds), n, choice.delta)
+
+
+def _chosen(
+    s: Stability,
+    costs: Array,
+    intervals: Interval,
+    each_delta: Array,
+    contenders: Array,
+    plan: Pairs,
+    choice: _Choice,
+) -> Selection:
+    """The least of `costs`; or the first by rank of those within one standard error of it."""
+    delta, order, ranks = choice
+    costs, intervals = take((costs, intervals), order)
+    xp, ok = namespace(costs), costs < np.inf
+    index = xp.argmin(costs)
+    if ranks is not None:
+        near = costs <= costs[index] + for_each(standard_error, (s,))[order][index]
+        index = xp.where(ok.any(), xp.argmin(xp.where(near & ok, ranks, len(ranks))), index)[()]
+    flags = take(intervals._flags, index).without((NEAR_ROUNDING,)).add(SOME_FAILED, ok.any() & ~ok.all())
+    return Selection(
+        index,
+        costs,
+        intervals.lower,
+        intervals.upper,
+        contenders | ~ok,
+        delta[()],
+        each_delta,
+        plan,
+        guarantee=intervals.guarantee,
+        unit=s.unit,
+        _flags=flags.add(BAD_DELTA, ~((delta > 0) & (delta < 1))),
     )
-    errors = Errors.of(terms, influence, cross, None)
-    remainder = np.where(np.isfinite(sums.cross).all(), sums.remainder, np.inf) / total
-    each_delta, contenders = simultaneous_through_anchors(estimates, errors, *anchors, remainder, n, delta)
-    return each_delta, contenders[order]
 
 
+@np.errstate(all="ignore")
 def _conclude(
     losses: Array,
     flags: Flags,
@@ -218,46 +251,56 @@ def _conclude(
     anchors: Anchors | None,
     plan: Pairs,
     description: Description,
-    delta: Array,
-    order: Array,
-    ranks: Array | None,
+    choice: _Choice,
 ) -> Selection:
-    s, xp = for_each(summarize, (losses, flags, sums.each), plan, description), namespace(losses)
-    # A failed candidate's estimate is infinite, and its differences are masked.
-    with np.errstate(all="ignore"):
-        each_delta, contenders = _jointly(held(s), sums, anchors, order, delta)
-    intervals = take(for_each(default_interval, (s,), each_delta), order)
-    costs = xp.where(xp.broadcast_to(s.ok, order.shape), s.estimate, np.inf)[order]
-    errors = None if ranks is None else for_each(standard_error, (s,))[order]
-    return _chosen(Ranked(costs, errors, intervals, contenders, each_delta), ranks, plan, s.unit, delta)
+    s = for_each(summarize, (losses, flags, sums.each), plan, description)
+    costs = namespace(s).where(s.ok, s.estimate, np.inf)
+    n = degrees_of_freedom(evolve(s, weights=description.weights)) + 1
+    total = _pair_count(s)
+    if anchors is None:
+        each_delta, contenders = _jointly(s, costs, sums.cross / total, n, choice)
+    else:
+        # What is finite of a failed anchor still serves the others.
+        terms, influence, cross = (
+            np.where(np.isfinite(x), x, 0) for x in (s._terms, s.influence, sums.cross / total)
+        )
+        errors = Errors.of(terms, influence, cross, None)
+        rest = np.where(np.isfinite(sums.cross).all(), sums.remainder, np.inf) / total
+        each_delta, contenders = simultaneous_through_anchors(costs, errors, *anchors, rest, n, choice.delta)
+        contenders = contenders[choice.order]
+    intervals = for_each(default_interval, (s,), each_delta)
+    return _chosen(s, costs, intervals, each_delta, contenders, plan, choice)
 
 
-def _conclude_metric(joint: Joint, delta: Array, order: Array, ranks: Array | None) -> Selection:
-    with np.errstate(all="ignore"):
-        result = _chosen(ranked(joint, order, delta), ranks, joint.spread.plan, joint.spread.unit, delta)
-    return evolve(result, estimates=-result.estimates) if joint.metric.higher_is_better else result
+def _linearised(learner: Array, metric: Metric, spread: Spread) -> tuple[Linear, Stability]:
+    own = spread.member(learner)
+    linear = metric._linear(own)
+    s = own.along(linear.direction)
+    return linear._replace(unseen=namespace(s).asarray(linear.unseen, s.losses.dtype)), s
 
 
-def _chosen(found: Ranked, ranks: Array | None, plan: Pairs, unit: str, delta: Array) -> Selection:
-    """With `ranks`, the first by them of those within one standard error of the best."""
-    xp, ok, intervals = namespace(found.costs), found.costs < np.inf, found.intervals
-    index = xp.argmin(found.costs)
-    if ranks is not None:
-        near = found.costs <= found.costs[index] + known(found.errors)[index]
-        index = xp.where(ok.any(), xp.argmin(xp.where(near & ok, ranks, len(ranks))), index)[()]
-    flags = take(intervals._flags, index).without((NEAR_ROUNDING,)).add(SOME_FAILED, ok.any() & ~ok.all())
-    return Selection(
-        index,
-        found.costs,
-        intervals.lower,
-        intervals.upper,
-        found.contenders | ~ok,
-        delta[()],
-        found.each_delta,
-        plan,
-        guarantee=intervals.guarantee,
-        unit=unit,
-        _flags=flags.add(BAD_DELTA, ~((delta > 0) & (delta < 1))),
+def _interval_of(learner: Array, metric: Metric, spread: Spread, delta: Array) -> Interval:
+    return metric._interval(spread.member(learner), delta)
+
+
+@np.errstate(all="ignore")
+def _conclude_metric(metric: Metric, spread: Spread, choice: _Choice) -> Selection:
+    xp, learners = namespace(spread), np.arange(len(choice.order), dtype=np.int32)
+    linear, s = for_each(_linearised, (learners,), metric, spread)
+    sign = -1 if metric.higher_is_better else 1
+    costs = xp.where(s.ok & ~xp.isnan(linear.estimate), sign * linear.estimate, np.inf)
+    cross = spread.sums.cross.reshape(linear.direction.shape * 2)
+    cross = xp.einsum("ak,akbl,bl->ab", linear.direction, cross, linear.direction) / _pair_count(s)
+    trials = spread.size if linear.trials is None else xp.median(linear.trials)
+    n = xp.maximum(xp.asarray(trials, costs.dtype), 3)
+    each_delta, contenders = _jointly(s, costs, cross + xp.diag(linear.unseen), n, choice)
+    intervals = for_each(_interval_of, (learners,), metric, spread, each_delta)
+    result = _chosen(s, costs, intervals, each_delta, contenders, spread.plan, choice)
+    return evolve(
+        result,
+        estimates=sign * result.estimates,
+        metric_name=metric._title(spread.reading),
+        higher_is_better=metric.higher_is_better,
     )
 
 
@@ -340,24 +383,18 @@ def select(
     for problem, members in zip(problems, kin.values(), strict=True):
         learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
         together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
-    last = (cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks)
+    choice = _Choice(
+        cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks
+    )
     if metric is None:
         stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, together, strict=True)))
         description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)
-        measured = (
-            stack.losses,
-            stack.flags,
-            *_joint_pass(stack, plan, description, options),
-            plan,
-            description,
-            *last,
-        )
+        sums, anchors = _joint_pass(stack, plan, description, options)
+        measured = (stack.losses, stack.flags, sums, anchors, plan, description, choice)
         result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
-        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(joint, *last)
-        result = evolve(
-            result, metric_name=metric._title(joint.reading), higher_is_better=metric.higher_is_better
-        )
+        metric = cast(metric, dtype)
+        spread = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(metric, spread, choice)
     return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

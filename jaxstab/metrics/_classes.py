@@ -1,6 +1,5 @@
 """Metrics of the table of true against predicted classes."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -43,11 +42,9 @@ class _Calls(Statistic):
         return units.total(jax.nn.one_hot(reading.side(y), reading.sides, dtype=units.share.dtype))
 
     def split(self, reading: Reading, y: PyTree) -> tuple[Statistic, Array] | None:
-        return (
-            (_Called(), reading.side(y)[:, None] == np.array([[1, 0]], np.int32))
-            if reading.sides == 2
-            else None
-        )
+        if reading.sides != 2:
+            return None
+        return _Called(), reading.side(y)[:, None] == np.array([[1, 0]], np.int32)
 
 
 class _Forms(NamedTuple):
@@ -66,8 +63,8 @@ class _Forms(NamedTuple):
         return self.everything - self.truth - self.calls + self.hits
 
 
-@functools.lru_cache(maxsize=8)
-def _forms(sides: int, dtype: np.dtype) -> _Forms:
+def _forms(spread: Spread) -> _Forms:
+    sides, dtype = spread.reading.sides, spread.values.dtype
     if sides > 2:
         return _Forms(*np.split(np.eye(3 * sides, dtype=dtype), 3))
     tp, fp, negative, positive = np.eye(4, dtype=dtype)
@@ -81,10 +78,10 @@ def _amounts(spread: Spread, forms: np.ndarray) -> Array:
     return spread.weighted(namespace(within).where(within > 16 * float(np.finfo(forms.dtype).eps), within, 0))
 
 
-def balance_bias(spread: Spread, sides: int) -> Array:
+def balance_bias(spread: Spread) -> Array:
     """For each class, the bias in its recall that comes of a held-out row leaving its class one short."""
-    forms = _forms(sides, spread.values.dtype)
-    truth, moves = forms.truth @ spread.values, forms.hits @ spread.influence
+    forms = _forms(spread)
+    truth, moves = forms.truth @ spread.values, forms.hits @ spread.sums.influence.T
     count = truth.sum(axis=1)
     by_its_own = safe_divide((truth * moves).sum(axis=1), count * (count - 1))
     return by_its_own - safe_divide(moves.sum(axis=1), count * (spread.plan.n - 1))
@@ -108,10 +105,14 @@ class OfCalls(Metric):
         )
         return _Calls()
 
-    def _limits(self, linear: Linear, s: Stability, delta: Array, size: Numeric) -> Limits:
+    def _is_macro(self, reading: Reading) -> bool:
+        return reading.positive is None
+
+    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
         """A proportion's, at the number of trials that has this variance. `unseen` serves if none shows."""
         (low, high), trials = self._range, known(linear.trials)
-        span, t = high - low, quantile(delta, size)
+        span = high - low
+        t = quantile(delta, trials if self._is_macro(spread.reading) else spread.degrees(trials))
         share, unseen = (linear.estimate - low) / span, linear.unseen / span**2
         usual = s.variance * (s._size - 1) / (s._size * span) ** 2
         alike = (share * (1 - share) + unseen * trials) / (usual + unseen)
@@ -124,15 +125,15 @@ class Accuracy(OfCalls):
 
     _name, _label = "accuracy", "Accuracy"
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        direction = _forms(reading.sides, spread.values.dtype).hits.sum(axis=0)
+    def _linear(self, spread: Spread) -> Linear:
+        direction = _forms(spread).hits.sum(axis=0)
         return Linear(direction @ spread.means, direction, spread.size, 1 / spread.size**2)
 
-    def _null(self, spread: Spread, reading: Reading) -> Numeric:
-        return spread.means[-reading.sides :].max()
+    def _null(self, spread: Spread) -> Numeric:
+        return spread.means[-spread.reading.sides :].max()
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        forms = _forms(reading.sides, spread.values.dtype)
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
+        forms = _forms(spread)
         errors = (forms.truth - forms.hits).sum(axis=0)
         of = default_interval(spread.along(errors, None, self._range, zero_one=spread.unit == "row"), delta)
         return evolve(of, estimate=1 - of.estimate, lower=1 - of.upper, upper=1 - of.lower, name=self.name)
@@ -157,25 +158,15 @@ class _Share(OfCalls):
     def _counts(self, forms: _Forms) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        xp, viewed = namespace(spread.values), slice(None) if self._is_macro(reading) else slice(1, 2)
-        top, bottom = (each[viewed] for each in self._counts(_forms(reading.sides, spread.values.dtype)))
+    def _linear(self, spread: Spread) -> Linear:
+        xp, viewed = namespace(spread.values), slice(None) if self._is_macro(spread.reading) else slice(1, 2)
+        top, bottom = (each[viewed] for each in self._counts(_forms(spread)))
         amounts = _amounts(spread, bottom)
         whole = amounts.sum(axis=1)
         shares = xp.minimum(safe_divide(_amounts(spread, top).sum(axis=1), whole), 1)
         direction = safe_divide(top - shares[:, None] * bottom, whole[:, None]).mean(axis=0)
         estimate = xp.where(xp.all(whole > 0), shares.mean(), math.nan)
         return _averaged(estimate, direction, amounts, spread)
-
-    def _measured(self, spread: Spread, reading: Reading, delta: Array) -> tuple[Array, Limits, Stability]:
-        linear = self._linear(spread, reading)
-        s = spread.along(linear.direction)
-        trials = known(linear.trials)
-        size = trials if self._is_macro(reading) else spread.degrees(trials)
-        return linear.estimate, self._limits(linear, s, delta, size), s
-
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        return self._finish(*self._measured(spread, reading, delta), delta)
 
 
 class Recall(_Share):
@@ -227,13 +218,15 @@ class F1(_Share):
     def _counts(self, forms: _Forms) -> tuple[np.ndarray, np.ndarray]:
         return 2 * forms.hits, forms.truth + forms.calls
 
-    def _measured(self, spread: Spread, reading: Reading, delta: Array) -> tuple[Array, Limits, Stability]:
-        if self._is_macro(reading):
-            return super()._measured(spread, reading, delta)
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
+        if self._is_macro(spread.reading):
+            return super()._interval(spread, delta)
         # F1 is a function of TP/(TP + FP + FN), which is a proportion.
-        share, limits, s = _Jaccard()._measured(spread, reading, delta)
-        estimate, lower, upper = (2 * each / (1 + each) for each in (share, *limits))
-        return estimate, (lower, upper), s
+        linear = _Jaccard()._linear(spread)
+        s = spread.along(linear.direction)
+        shares = (linear.estimate, *self._limits(linear, s, spread, delta))
+        estimate, lower, upper = (2 * each / (1 + each) for each in shares)
+        return self._finish(estimate, (lower, upper), s, delta)
 
 
 class _OfTable(OfCalls):
@@ -243,23 +236,20 @@ class _OfTable(OfCalls):
         """The value at these shares of each side, and its gradient in the statistics."""
         raise NotImplementedError
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        forms = _forms(reading.sides, spread.values.dtype)
+    def _linear(self, spread: Spread) -> Linear:
+        forms = _forms(spread)
         amounts = [_amounts(spread, each) for each in forms]
         estimate, direction = self._at(forms, *(each.sum(axis=1) for each in amounts))
         linear = _averaged(estimate, direction, amounts[2], spread)
         return linear._replace(unseen=linear.unseen * (self._range[1] - self._range[0]) ** 2)
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        xp, linear = namespace(spread.values), self._linear(spread, reading)
-        if reading.sides > 2:
-            s = spread.along(linear.direction)
-            return self._finish(
-                linear.estimate, self._limits(linear, s, delta, known(linear.trials)), s, delta
-            )
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
+        if spread.reading.sides > 2:
+            return super()._interval(spread, delta)
+        xp, linear = namespace(spread.values), self._linear(spread)
         # One row is added to each cell, so that an empty one still has a variance.
         n, dtype = spread.rows, spread.values.dtype
-        forms, cells = _forms(2, dtype), _CELLS.astype(dtype)
+        forms, cells = _forms(spread), _CELLS.astype(dtype)
         means = (n * spread.means + cells.sum(axis=0)) / (n + 4)
         centre, direction = self._at(forms, *(each @ means for each in forms))
         s = spread.along(direction)
@@ -276,8 +266,8 @@ class BalancedAccuracy(_OfTable):
 
     _name, _label = "balanced_accuracy", "Balanced accuracy"
 
-    def _null(self, spread: Spread, reading: Reading) -> Numeric:
-        return 1 / reading.sides
+    def _null(self, spread: Spread) -> Numeric:
+        return 1 / spread.reading.sides
 
     def _at(self, forms: _Forms, hits: Array, calls: Array, truth: Array) -> tuple[Array, Array]:
         xp, recalls = namespace(hits), safe_divide(hits, truth)

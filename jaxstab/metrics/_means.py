@@ -118,13 +118,11 @@ class Risk(Metric):
 
     loss: Loss
 
+    higher_is_better = False
+
     @property
     def name(self) -> str:
         return LOSS_NAMES.get(type(self.loss), (text.describe(self.loss),))[0]
-
-    @property
-    def higher_is_better(self) -> bool:
-        return False
 
     def _title(self, reading: Reading) -> str:
         return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
@@ -134,14 +132,14 @@ class Risk(Metric):
         known_form = self.loss.fn is None and is_built_in(type(self.loss)) and shape is not None
         return _Losses(self.loss._for_output(reading.output), suits_mean and known_form)
 
-    def _null(self, spread: Spread, reading: Reading) -> Numeric:
+    def _null(self, spread: Spread) -> Numeric:
         if len(spread.values) == 1:
             return math.nan
         return namespace(spread.values).where(spread.means[1] > 0, spread.means[1], math.nan)
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
         zero_one = isinstance(self.loss, ZeroOne) and self.loss.limits == (0, 1) and spread.unit == "row"
-        s = spread.along(self._linear(spread, reading).direction, None, self.loss.limits, zero_one=zero_one)
+        s = spread.along(self._linear(spread).direction, None, self.loss.limits, zero_one=zero_one)
         return evolve(default_interval(s, delta), name=self.name)
 
 
@@ -149,24 +147,21 @@ class RMSE(Metric):
     """The root of the mean squared error, with the roots of that one's limits."""
 
     _name, _label = "root_mean_squared_error", "RMSE"
-
-    @property
-    def higher_is_better(self) -> bool:
-        return False
+    higher_is_better = False
 
     def _need(self, reading: Reading, shape: Shape) -> Need:
         self._require_one_value(reading, shape, 'Use "brier_score".')
         return Risk(Squared())._need(reading, shape)
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        mean, direction, *_ = super()._linear(spread, reading)
+    def _linear(self, spread: Spread) -> Linear:
+        mean, direction, *_ = super()._linear(spread)
         return Linear(safe_sqrt(mean), safe_divide(direction, 2 * safe_sqrt(mean)))
 
-    def _null(self, spread: Spread, reading: Reading) -> Numeric:
+    def _null(self, spread: Spread) -> Numeric:
         return safe_sqrt(spread.means[1])
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        of = Risk(Squared())._interval(spread, reading, delta)
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
+        of = Risk(Squared())._interval(spread, delta)
         estimate, lower, upper = (safe_sqrt(each)[()] for each in (of.estimate, of.lower, of.upper))
         lower, radius = unless_failed(of.ok, lower, -math.inf), (upper - lower) / 2
         limits = {"estimate": estimate, "lower": lower, "upper": upper, "radius": radius}
@@ -178,23 +173,21 @@ class _Ratio(Metric):
 
     _range, _chance, _undefined = (-math.inf, 1.0), 0.0, NO_RATIO
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
+    def _linear(self, spread: Spread) -> Linear:
         xp, (own, null) = namespace(spread.values), spread.means
         ratio = safe_divide(own, null)
         direction = safe_divide(xp.stack([-xp.ones_like(ratio), ratio]), null)
         return Linear(xp.where((own > 0) & (null > 0), 1 - ratio, math.nan), direction)
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
         xp, means = namespace(spread.values), spread.means
         s = spread.along(safe_divide(np.array([1, -1], means.dtype), means))
-        t, ratio, tails = (
-            quantile(delta, spread.size),
-            safe_divide(*means),
-            _extremes(evolve(s, difference=True)),
-        )
+        t = quantile(delta, spread.size)
+        ratio = safe_divide(*means)
+        tails = _extremes(evolve(s, difference=True))
         down, up = (xp.minimum(_reach(t, standard_error(s), tail), 30) for tail in tails)
         limits = (1 - ratio * xp.exp(up), 1 - ratio * xp.exp(-down))
-        return self._finish(self._linear(spread, reading).estimate, limits, s, delta)
+        return self._finish(self._linear(spread).estimate, limits, s, delta)
 
 
 class R2(_Ratio):
@@ -275,7 +268,7 @@ class OfMeans(Metric):
     def _need(self, reading: Reading, shape: Shape) -> Need:
         return _Terms(self.terms)
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
+    def _linear(self, spread: Spread) -> Linear:
         xp, (value, gradient) = namespace(spread.values), to_host(_value_and_gradient(self, spread.means))
         smooth = xp.isfinite(value) & xp.all(xp.isfinite(gradient))
         return Linear(xp.where(smooth, value, math.nan), xp.where(smooth, gradient, 0))

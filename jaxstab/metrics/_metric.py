@@ -64,19 +64,22 @@ class Metric(Module):
         """Raises unless it suits these outputs, and a row of y of this `shape`."""
         raise NotImplementedError
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
+    def _linear(self, spread: Spread) -> Linear:
         return Linear(spread.means[0], np.eye(len(spread.values), dtype=spread.values.dtype)[0])
 
-    def _null(self, spread: Spread, reading: Reading) -> Numeric:
+    def _null(self, spread: Spread) -> Numeric:
         return self._chance
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        linear = self._linear(spread, reading)
+    def _interval(self, spread: Spread, delta: Array) -> Interval:
+        linear = self._linear(spread)
         s = spread.along(linear.direction)
+        return self._finish(linear.estimate, self._limits(linear, s, spread, delta), s, delta)
+
+    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
         # Weights can leave a calibration resting on a few heavy rows of the rarer class.
         size = spread.size if spread.trials is None else spread.towards(spread.size, spread.trials)
         reach = quantile(delta, size) * standard_error(s)
-        return self._finish(linear.estimate, (linear.estimate - reach, linear.estimate + reach), s, delta)
+        return linear.estimate - reach, linear.estimate + reach
 
     def _finish(self, estimate: Array, limits: Limits, s: Stability, delta: Array) -> Interval:
         """An `estimate` of NaN gets the whole range."""

@@ -5,19 +5,19 @@ import math
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, known
 from jaxstab._inference.approximate import standard_error
-from jaxstab._inference.metrics.limits import effective_limits, quantile
+from jaxstab._inference.metrics.limits import Limits, effective_limits, quantile
 from jaxstab._inference.metrics.measuring import Need
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._refits.readings import Reading
-from jaxstab._results.interval import Interval
+from jaxstab._results.moments import Stability
 from jaxstab.metrics._metric import Linear, Metric, Shape
 
 
 class _OfScores(Metric):
     _undefined = None
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        xp, (estimate, direction, *_) = namespace(spread.values), super()._linear(spread, reading)
+    def _linear(self, spread: Spread) -> Linear:
+        xp, (estimate, direction, *_) = namespace(spread.values), super()._linear(spread)
         return Linear(xp.where(spread.defined[0], xp.clip(estimate, *self._range), math.nan), direction)
 
 
@@ -27,16 +27,15 @@ class _Ranking(_OfScores):
     def _title(self, reading: Reading) -> str:
         return f"{self._label} on pairs from different groups" if reading.grouped else self._label
 
-    def _linear(self, spread: Spread, reading: Reading) -> Linear:
-        return (
-            super()._linear(spread, reading)._replace(trials=spread.trials, unseen=1 / (4 * spread.size**2))
-        )
+    def _linear(self, spread: Spread) -> Linear:
+        return super()._linear(spread)._replace(trials=spread.trials, unseen=1 / (4 * spread.size**2))
 
-    def _interval(self, spread: Spread, reading: Reading, delta: Array) -> Interval:
-        linear, trials = self._linear(spread, reading), known(spread.trials)
-        s, t, prior = spread.along(linear.direction), quantile(delta, trials), 1 / (2 * spread.size * trials)
-        limits = effective_limits(linear.estimate, standard_error(s) ** 2, t, prior, 2 * trials)
-        return self._finish(linear.estimate, limits, s, delta)
+    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
+        trials = known(spread.trials)
+        prior = 1 / (2 * spread.size * trials)
+        return effective_limits(
+            linear.estimate, standard_error(s) ** 2, quantile(delta, trials), prior, 2 * trials
+        )
 
 
 class AUC(_Ranking):
@@ -72,9 +71,7 @@ class Concordance(_Ranking):
 
 
 class _Calibration(_OfScores):
-    @property
-    def higher_is_better(self) -> None:
-        return None
+    higher_is_better = None
 
     def _need(self, reading: Reading, shape: Shape) -> Need:
         if reading.output not in ("logits", "probabilities"):

@@ -1,6 +1,5 @@
 """Ranking and calibration, whose terms need a table of the scores of neighbouring pairs."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,13 +9,13 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import safe_divide, safe_sqrt, tie_width
-from jaxstab._core.pytree import Array, Numeric
+from jaxstab._core.pytree import Array, Numeric, known
 from jaxstab._inference.metrics.spread import effective_count
 from jaxstab._refits.band import Band
-from jaxstab._refits.reader import Reader, rightly_ranked, tie_between
+from jaxstab._refits.reader import FirstPass, Reader, rightly_ranked, tie_between
 from jaxstab._refits.readings import Reading
+from jaxstab._refits.readout import CrossSums
 from jaxstab._refits.units import Shares
-from jaxstab._runtime.compilation import staged
 
 FEW_PARTNERS = Kind(
     "few-partners",
@@ -60,26 +59,17 @@ _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
 
 
 class Terms(NamedTuple):
-    """One learner's errors, as those of a loss. The tables have a row for each place of the band."""
+    """One learner's errors, as those of a loss. The tables have a row for each place of the band.
+
+    With folds, `changes[a, b]` is the change on fold b when a is left out too.
+    """
 
     values: Array
     changes: Array  # on the row's unit, when its neighbour is removed
-    moves: Array  # of the metric, when the row's unit is removed, as seen from each neighbour
+    moves: Array | None  # of the metric, when the row's unit is removed, as seen from each neighbour
     flags: Flags
     defined: Array
-
-
-class Tabled(NamedTuple):
-    """The fields of a `Spread`."""
-
-    values: Array
-    influence: Array
-    cross: Array
-    batches: Array
-    squares: Array
-    flags: Flags
-    defined: Array
-    trials: Array
+    contests: Array | None = None
 
 
 def _rarer_side(reader: Reader, outcomes: Array) -> Array:
@@ -123,6 +113,15 @@ def _removal_effects(reader: Reader, band: Band, table: Array) -> Array:
     return band.mirrored(jnp.where(removes, table - usual, 0))
 
 
+def ranking_errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, Array, Array]:
+    """The estimate, each line's part in its error, and the factor from each view's wins to such parts."""
+    total = jnp.sum(partners, axis=0)
+    scale = safe_divide(2 * jnp.sum(units.share), total)[None]
+    estimates = safe_divide(jnp.sum(wins, axis=0), total)
+    errors = jnp.mean(scale * (wins - estimates[None] * partners), axis=1)
+    return jnp.where(jnp.all(total > 0), jnp.mean(estimates), jnp.nan), errors, scale
+
+
 def _ranking(
     reader: Reader, band: Band, tie: Array | None, table: Array, scales: Array, contests: Array
 ) -> Terms:
@@ -131,10 +130,8 @@ def _ranking(
     Those compare the scores of different refits, so each refit's are first standardised.
     """
     units, n, width, neighbours = reader.units, band.n, band.width, band.neighbours()
-    size, (wins, partners) = jnp.sum(units.share), jnp.split(contests, 2, axis=1)
-    scale = safe_divide(2 * size, jnp.sum(partners, axis=0))[None]
-    estimates = safe_divide(jnp.sum(wins, axis=0), jnp.sum(partners, axis=0))
-    errors = jnp.mean(scale * (wins - estimates[None] * partners), axis=1)
+    wins, partners = jnp.split(contests, 2, axis=1)
+    estimate, errors, scale = ranking_errors(units, wins, partners)
 
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
     outcomes = reader.reading.outcomes(reader.y, table.dtype)[rows]
@@ -170,15 +167,14 @@ def _ranking(
         return jnp.einsum("ikrsv,k->iv", change, seen * (n - 2) / jnp.sum(seen))
 
     effects = jnp.moveaxis(jax.lax.map(flips, jnp.arange(width, dtype=np.int32)), 0, 1) * scale[None]
-    moves = effects * ((n - 1) / (2 * size))
+    moves = effects * ((n - 1) / (2 * jnp.sum(units.share)))
     # The change in the metric itself is taken out, or it would be counted again.
     changes = effects - (scale * partners)[band.order][neighbours] * jnp.mean(moves, axis=1, keepdims=True)
     # A block marks a failed pair only by NaN, which a comparison of scores would lose.
     failed = jnp.isnan(table).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
-    estimate = jnp.where(jnp.all(jnp.sum(partners, axis=0) > 0), jnp.mean(estimates), jnp.nan)
     moves = jnp.where(failed[:, None], jnp.nan, jnp.mean(moves, axis=2))
     values = estimate + units.mean_within(errors)
-    return Terms(values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True))
+    return Terms(values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), contests)
 
 
 def _balance_bias(reader: Reader, band: Band, outcomes: Array, moved: Array) -> Array:
@@ -290,42 +286,28 @@ def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: 
     return Terms(values, changes, band.mirrored(changes), flags, defined)
 
 
-@functools.partial(staged, static_argnames=("kind",))
-def terms_of(
-    reader: Reader,
-    band: Band,
-    scores: Array,
-    ties: Array | None,
-    table: Array,
-    scales: Array,
-    contests: Array,
-    *,
-    kind: str,
+def band_terms(
+    kind: str, reader: Reader, band: Band, first: FirstPass, table: Array, scales: Array, contests: Array
 ) -> Terms:
-    """For each of a family's learners, over which the first axes run. `kind` names the metric."""
+    """One learner's terms. `kind` names the metric."""
     if kind == "ranking":
-        each = jax.lax.stop_gradient((ties, table, scales, contests))
-        return jax.lax.map(lambda own: _ranking(reader, band, *own), each)
-    return jax.lax.map(lambda own: _calibration(kind == "slope", reader, band, *own), (scores, table))
+        return _ranking(reader, band, *jax.lax.stop_gradient((first.rank_tie, table, scales, contests)))
+    return _calibration(kind == "slope", reader, band, first.scores, table)
 
 
-@functools.partial(staged, static_argnames=("kind",))
-def joined(reader: Reader, band: Band, parts: list[Terms], *, kind: str) -> Tabled:
-    terms: Terms = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    n, width, size = band.n, band.width, jnp.sum(reader.units.share)
-    mirror, moves = jax.vmap(band.mirrored)(terms.changes), terms.moves
+def band_sums(kind: str, reader: Reader, band: Band, terms: Terms) -> CrossSums:
+    """The sums over all pairs, estimated from the band's. The first axis of `terms` is over the learners."""
+    mirror, moves = jax.vmap(band.mirrored)(terms.changes), known(terms.moves)
     influence = jnp.mean(moves, axis=2)
     scatter = moves - influence[..., None]
     squares = jnp.einsum("kia,lia->kl", scatter, scatter)
     reach = 0 if band.is_whole else band.reach
-    batches = jnp.einsum("kia,lia->kla", terms.changes[..., :reach], mirror[..., :reach])
-    cross = jnp.einsum("kia,lia->kl", terms.changes, mirror) * ((n - 1) / (2 * width))
+    batches = jnp.einsum("kia,lia->akl", terms.changes[..., :reach], mirror[..., :reach])
+    cross = jnp.einsum("kia,lia->kl", terms.changes, mirror) * ((band.n - 1) / (2 * band.width))
     if kind == "ranking":
         # Each flipped pair is seen from both of its units.
-        squares, influence = 2 * squares, influence * (size - 1)
+        squares *= 2
+        influence *= jnp.sum(reader.units.share) - 1
     else:
-        influence = influence * (n - 1)
-    trials = ranking_trials(reader)
-    return Tabled(
-        terms.values, influence[:, band.places], cross, batches, squares, terms.flags, terms.defined, trials
-    )
+        influence *= band.n - 1
+    return CrossSums(influence.T[band.places], cross, batches, squares)

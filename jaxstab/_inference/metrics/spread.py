@@ -10,6 +10,8 @@ from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve
 from jaxstab._inference.stability import Description, summarize
 from jaxstab._refits.moments import Sums
+from jaxstab._refits.readings import Reading
+from jaxstab._refits.readout import CrossSums
 from jaxstab._results.moments import Pairs, Stability
 from jaxstab._runtime.precision import to_host
 
@@ -42,15 +44,13 @@ def heavy_count(amounts: Array) -> Array:
 class Spread(Module):
     """The same statistics of one or more learners, laid end to end along the first axis.
 
-    `influence`, `cross`, `batches` and `squares` are the sums of a `Tally`. `flags`, `failures`, `causes`
-    and `defined` have a first axis over the learners.
+    `flags`, `failures`, `causes` and `defined` have a first axis over the learners. `reading` is the first
+    one's; all count the same classes.
     """
 
     values: Array  # (statistics, units)
-    influence: Array
-    cross: Array
-    batches: Array  # (statistics, statistics, batches)
-    squares: Array
+    sums: CrossSums
+    reading: Reading
     flags: Flags
     failures: Array
     causes: Array
@@ -94,14 +94,6 @@ class Spread(Module):
     def means(self) -> Array:
         return self.values.mean(axis=1) if self.weights is None else self.weighted(self.values).sum(axis=1)
 
-    def pick(self, index: Array) -> "Spread":
-        """These statistics alone."""
-        square = (index[:, None], index[None])
-        by_row = {"values": self.values[index], "influence": self.influence[index]}
-        return evolve(
-            self, **by_row, **{k: getattr(self, k)[square] for k in ("cross", "batches", "squares")}
-        )
-
     def member(self, learner: Array | int) -> "Spread":
         """One learner's."""
         count = len(self.values) // len(self.defined)
@@ -109,7 +101,8 @@ class Spread(Module):
             name: jax.tree.map(lambda leaf: leaf[learner][None], getattr(self, name))
             for name in ("flags", "failures", "causes", "defined")
         }
-        return evolve(self.pick(learner * count + np.arange(count, dtype=np.int32)), **own)
+        index = learner * count + np.arange(count, dtype=np.int32)
+        return evolve(self, values=self.values[index], sums=self.sums.pick(index), **own)
 
     def along(
         self,
@@ -121,8 +114,9 @@ class Spread(Module):
         difference: bool = False,
     ) -> Stability:
         """The stability of the loss `direction · statistics`, shifted so that its estimate is `centre`."""
-        xp, count = namespace(self.values, direction), self.batches.shape[-1]
-        values, influence = direction @ self.values, direction @ self.influence
+        xp = namespace(self.values, direction)
+        values, influence = direction @ self.values, self.sums.influence @ direction
+        cross, batches, squares = (each @ direction @ direction for each in self.sums[1:])
         if centre is not None:
             values = values + (centre - direction @ self.means)
         masks = tuple(mask[0] if len(mask) == 1 else mask.any(axis=0) for mask in self.flags.masks)
@@ -131,22 +125,18 @@ class Spread(Module):
         bad_values = ~xp.isfinite(values) & (unexplained := flags.ok)
         flags = flags.add(BAD_VALUE, bad_values)
         flags = flags.add(BAD_CHANGE, ~is_finite & (unexplained & ~bad_values.any() & ~failures.any()))
-        batches = direction @ xp.tensordot(direction, self.batches, 1)
-        scatter = count * xp.var(batches, ddof=1) if count else batches.sum()
-        squares = direction @ self.squares @ direction
+        scatter = len(batches) * xp.var(batches, ddof=1) if len(batches) else batches.sum()
         sums = Sums(
             largest=xp.ones_like(squares),
             powers=xp.abs(squares).reshape(1, 1),
-            cross=(direction @ self.cross @ direction)[None],
+            cross=cross[None],
             influence=xp.where(is_finite, influence, 0),
             failures=failures,
             causes=self.causes.sum(axis=0),
             sampled_cross=xp.stack([xp.zeros_like(scatter), scatter]),
             sampled_square=squares,
         )
-        description = Description(
-            (2.0,), range, zero_one, self.unit, "plug-in", False, difference, self.weights
-        )
+        description = Description((2.0,), range, zero_one, self.unit, False, difference, self.weights)
         s = to_host(summarize(values, flags, sums, self.plan, description))
         # No moment of the changes is measured here, but a difference asks whether there are any.
         return evolve(s, betas=xp.max(xp.abs(sums.influence))[None], orders=(2.0,))

@@ -14,7 +14,7 @@ from jaxstab._core.pytree import Array, evolve
 from jaxstab._core.wording import label_text
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._inference.entry import entry_point
-from jaxstab._inference.metrics.measuring import Entrant, Measured, measure_metrics
+from jaxstab._inference.metrics.measuring import Measured, measure_metrics
 from jaxstab._inference.metrics.spread import Spread
 from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
@@ -31,7 +31,6 @@ from jaxstab.metrics._classes import OfCalls, balance_bias
 from jaxstab.metrics._means import Risk
 from jaxstab.metrics._metric import Metric
 from jaxstab.metrics._names import named_metrics, usual_metrics
-from jaxstab.metrics._scores import AUC
 
 
 def _overrules_its_scores(problem: Problem) -> bool:
@@ -56,10 +55,11 @@ def _passes(problem: Problem, metrics: Sequence[Metric], reading: Reading) -> li
 
 
 @summary
-def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, delta: Array) -> Evaluation:
+def _conclude(metrics: list[Metric], spreads: list[Spread], delta: Array) -> Evaluation:
     xp, both = namespace(spreads), list(zip(metrics, spreads, strict=True))
-    intervals = tuple(metric._interval(spread, reading, delta) for metric, spread in both)
-    baselines = xp.stack([xp.asarray(metric._null(spread, reading), delta.dtype) for metric, spread in both])
+    reading = spreads[0].reading
+    intervals = tuple(metric._interval(spread, delta) for metric, spread in both)
+    baselines = xp.stack([xp.asarray(metric._null(spread), delta.dtype) for metric, spread in both])
     calls = next((spread for metric, spread in both if isinstance(metric, OfCalls) and spread.plain), None)
     by_rows = spreads[0].plan.folds is None
     return Evaluation(
@@ -69,7 +69,7 @@ def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, de
         spreads[0].plan,
         (),
         tuple(metric._title(reading) for metric in metrics),
-        balance_bias(calls, reading.sides) if calls is not None and by_rows else None,
+        balance_bias(calls) if calls is not None and by_rows else None,
         spreads[0].unit,
         threshold=reading.threshold,
         effective_n=None if spreads[0].weights is None else spreads[0].size,
@@ -78,7 +78,7 @@ def _conclude(metrics: list[Metric], spreads: list[Spread], reading: Reading, de
 
 
 def _for_plots(
-    problem: Problem, metrics: Sequence[Metric], reading: Reading, units: Shares, measured: Measured
+    problem: Problem, metrics: Sequence[Metric], reading: Reading, measured: Measured
 ) -> dict[str, Any]:
     if not reading.classes:
         return {}
@@ -89,14 +89,13 @@ def _for_plots(
     overruled = isinstance(problem.learner, HostLearner) and all(
         task.judges_calls(m, reading) for m in metrics
     )
-    ranked = any(isinstance(metric, AUC) for metric in metrics) and units.grouping is None
     return {
         "setting": "" if reading.positive is None else f"positive is {label_text(viewed[0])}",
         "_viewed": tuple(map(label_text, viewed)),
         "_probabilities": None if reading.output == "margin" or overruled else scores,
         "_outcomes": reading.outcomes(problem.y, np.dtype(bool)),
-        "_shares": units.share,
-        "_contests": measured.contests if ranked else None,
+        "_shares": Shares.of(problem).share,
+        "_contests": measured.contests if problem.grouping is None else None,
     }
 
 
@@ -152,19 +151,20 @@ def evaluate(
     listed = cast(list(asked.values()), problem.dtype)
     needs = task.needs_of(problem, listed, reading)
     (problem,), pairs = leaving_out([problem], folds, pairs, key)
-    units, spreads, first = Shares.of(problem), dict[int, Spread](), None
+    spreads, passes = {}, []
     for served in _passes(problem, listed, reading):
         family = family_of(task.with_carrier(problem, [listed[k] for k in served], reading), None, options)
-        entrant = Entrant(family, reading, [needs[k] for k in served])
-        measured = measure_metrics([entrant], units, problem.y, pairs, key, options)
-        spreads |= dict(zip(served, measured.spreads, strict=True))
-        first = first or measured
-    assert first is not None
-    result = _conclude(listed, [spreads[k] for k in sorted(spreads)], reading, cast(delta, problem.dtype))
-    # A constant knows no offset, so it would be no fair comparison.
-    baselines = result.baselines * (np.nan if offset is not None else 1)
-    described = {"names": tuple(asked), "learner_name": text.describe(learner), "pairs": first.plan}
-    result = evolve(
-        result, **described, **_for_plots(problem, listed, reading, units, first), baselines=baselines
+        passes.append(
+            measure_metrics(problem, [family], [reading], [[needs[k] for k in served]], pairs, key, options)
+        )
+        spreads |= dict(zip(served, passes[-1].spreads, strict=True))
+    result = _conclude(listed, [spreads[k] for k in sorted(spreads)], cast(delta, problem.dtype))
+    return evolve(
+        result,
+        names=tuple(asked),
+        learner_name=text.describe(learner),
+        pairs=passes[0].plan,
+        # A constant knows no offset, so it would be no fair comparison.
+        baselines=result.baselines * (np.nan if offset is not None else 1),
+        **_for_plots(problem, listed, reading, passes[0]),
     )
-    return result

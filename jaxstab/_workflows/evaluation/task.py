@@ -12,8 +12,11 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.pytree import Array, PyTree, evolve, plain_values
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.problem import Problem, bind_loss, check_learner_type
-from jaxstab._inference.metrics.measuring import Need
+from jaxstab._inference.metrics.measuring import Need, measure_metrics
+from jaxstab._inference.metrics.spread import Spread
+from jaxstab._refits.job import Options
 from jaxstab._refits.readings import Reading
+from jaxstab._refits.stack import family_of
 from jaxstab._runtime.precision import cast
 from jaxstab.losses import Brier, Hinge, Loss, Squared, ZeroOne
 from jaxstab.metrics._classes import OfCalls
@@ -119,3 +122,26 @@ def with_carrier(problem: Problem, metrics: Sequence[Metric], reading: Reading) 
     elif isinstance(first := metrics[0], Risk) and (len(metrics) == 1 or first.loss.fn is None):
         loss = evolve(first.loss, range=None)
     return evolve(problem, loss=cast(bind_loss(loss, problem.learner), problem.dtype))
+
+
+def measure_several(
+    problems: Sequence[Problem],
+    together: Sequence[Any],
+    metric: Metric,
+    setting: tuple[Any, Any],
+    pairs: Any,
+    key: Any,
+    options: Options,
+) -> Spread:
+    """`together` holds each problem's stacked learners, or None. `setting` is `(positive, threshold)`."""
+    readings = [reading_of(each, *setting) for each in problems]
+    if setting[1] is not None and len({reading.output == "margin" for reading in readings}) > 1:
+        raise ValueError("One threshold cannot serve both a margin and a probability. Leave threshold out.")
+    needs = [needs_of(each, [metric], reading) for each, reading in zip(problems, readings, strict=True)]
+    if len({problem.learner.classes for problem in problems}) > 1:
+        raise ValueError("The learners must all predict values, or all have the same classes in one order.")
+    families = [
+        family_of(with_carrier(problem, [metric], reading), learners, options)
+        for problem, learners, reading in zip(problems, together, readings, strict=True)
+    ]
+    return measure_metrics(problems[0], families, readings, needs, pairs, key, options).spreads[0]
