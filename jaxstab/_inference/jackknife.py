@@ -87,11 +87,11 @@ def limits(table: Array, errors: Array, votes: Votes, beyond: Numeric) -> tuple[
 def kept_labels(table: Array, scores: Array, votes: Votes, beyond: Numeric) -> Array:
     """From the refits' scores (refits, points, classes) and each vote's own. Near ties keep a label."""
     xp, table = namespace(table, scores, beyond), votes.spread(table)
-    as_odd = expand_to(scores + tie_width(scores.dtype) * (1 + xp.abs(scores)), table) >= table
+    conforms = expand_to(scores + tie_width(scores.dtype) * (1 + xp.abs(scores)), table) >= table
     if votes.weights is None:
-        return xp.sum(as_odd, axis=0).astype(float) > xp.asarray(beyond, float)
+        return xp.sum(conforms, axis=0).astype(float) > xp.asarray(beyond, float)
     weights = xp.asarray(votes.weights, float)
-    return xp.tensordot(weights, as_odd.astype(weights.dtype), 1) > xp.asarray(beyond, float)
+    return xp.tensordot(weights, conforms.astype(weights.dtype), 1) > xp.asarray(beyond, float)
 
 
 def probabilities(prediction: Array, output: str) -> Array:
@@ -102,8 +102,8 @@ def probabilities(prediction: Array, output: str) -> Array:
     return jax.nn.sigmoid(jnp.stack([-last, last])) if output == "logits" else jnp.stack([1 - last, last])
 
 
-def oddness(prediction: Array, output: str, classes: int, share: Array | None) -> Array:
-    """How odd each label would be for one row: the less likely, or the further behind, the higher.
+def nonconformity(prediction: Array, output: str, classes: int, share: Array | None) -> Array:
+    """Each label's nonconformity score for one row: the less likely, or the further behind, the higher.
 
     With a uniform `share`, the probability of the likelier labels plus that share of its own (Romano, Sesia
     and Candès, 2020).

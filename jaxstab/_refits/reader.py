@@ -11,7 +11,7 @@ from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, known, take
 from jaxstab._refits.candidates import Candidate
 from jaxstab._refits.faults import mark_failed
-from jaxstab._refits.readings import Reading, Statistic
+from jaxstab._refits.readings import Decoder, Statistic
 from jaxstab._refits.statistics import PairStatistic, Side
 from jaxstab._refits.units import Shares
 from jaxstab._runtime.compilation import staged
@@ -33,12 +33,12 @@ class FirstPass(NamedTuple):
     null: tuple[Array, Array] | None
 
 
-class Readout(NamedTuple):
+class PairScores(NamedTuple):
     """Of the fit without units i and j."""
 
     on_j: Array  # the changes in the statistics
     on_i: Array
-    contests: Array  # for each view, the weight of the partners ranked rightly; then that of all partners
+    concordance: Array  # for each view, the weight of the partners ranked rightly; then that of all
     scores_j: Array  # (kept rows, views). A fold's are among zeros for the other rows
     scores_i: Array
     scale: Array  # (2, views): the mean and the standard deviation of the scores on the reference rows
@@ -58,10 +58,10 @@ def _mean_of(sums: Array) -> Array:
     return sums[:-1] / sums[-1]
 
 
-class Reader(Module):
-    """`ranks` asks for contests between the rows of a pair, and `keeps` for their scores."""
+class Scorer(Module):
+    """`ranks` asks for the concordance of the rows of a pair, and `keeps` for their scores."""
 
-    reading: Reading
+    decoder: Decoder
     statistics: tuple[Statistic, ...]
     units: Shares
     y: PyTree
@@ -71,15 +71,15 @@ class Reader(Module):
 
     def entries(self, statistics: int) -> int:
         """Roughly the numbers that reading one pair holds."""
-        width, views = self.units.width, self.reading.views
+        width, views = self.units.width, self.decoder.views
         references = 0 if self.reference_shares is None else len(self.reference_shares)
         scores = max(width, self.units.kept_count) * self.keeps + width**2 * self.ranks + references
         return max(1, width * statistics + views * scores)
 
     def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
-        reading = evolve(self.reading, tie=tie)
+        decoder = evolve(self.decoder, tie=tie)
         return [
-            s.moving(reading, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
+            s.moving(decoder, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
         ]
 
     def first_pass(self, candidate: Candidate) -> FirstPass:
@@ -87,14 +87,14 @@ class Reader(Module):
         if self.units.grouping is not None:
             losses = losses[self.units.grouping.codes]
         first = self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
-        if self.ranks and self.reading.classes and first.tie is not None:
+        if self.ranks and self.decoder.classes and first.tie is not None:
             return first._replace(rank_tie=self._rank_tie(first.tie, held_out.refits))
         return first
 
     @staged
     def _rank_tie(self, rounding: Array, refits: Refits) -> Array:
         """A fast path's `rounding` is that of an intercept of size 1, which two scores of one fit share."""
-        scores = jax.vmap(self.reading.scores)(jax.lax.stop_gradient(refits.fitted()))
+        scores = jax.vmap(self.decoder.scores)(jax.lax.stop_gradient(refits.fitted()))
         spread = jnp.max(jnp.ptp(scores, axis=0))
         least = 32 * float(jnp.finfo(rounding.dtype).eps)
         return jnp.where(spread > least, jnp.clip(_TIED_SHARE * spread, least, rounding), rounding)
@@ -103,11 +103,11 @@ class Reader(Module):
     def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
         dtype = self.units.share.dtype
         null = nulls = None
-        if not self.reading.classes and self.keeps:
+        if not self.decoder.classes and self.keeps:
             least = 16 * float(jnp.finfo(dtype).eps)
             tie = jnp.maximum(least if tie is None else tie, least) * jnp.max(jnp.abs(self.y)).astype(dtype)
         if any(each.needs_null for each in self.statistics):
-            targets = jnp.pad(self.reading.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
+            targets = jnp.pad(self.decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
             sums: Array = targets * self.units.in_fit[:, None]
             own = sums
             if (sets := self.units.left_out) is not None:
@@ -118,26 +118,26 @@ class Reader(Module):
         failed = jnp.isnan(losses).astype(np.int32)
         values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
         values = [mark_failed(each, failed) for each in values]
-        none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.reading.classes
+        none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.decoder.classes
         tie = jax.lax.stop_gradient(tie)
         return FirstPass(
             jnp.concatenate([none, *values], axis=1),
             tuple(self.units.mean_within(self.units.total(each)) for each in values),
             tuple(
-                self.units.mean_within(s.fixed(self.reading, predictions, self.y, self.units))
+                self.units.mean_within(s.fixed(self.decoder, predictions, self.y, self.units))
                 for s in self.statistics
             ),
-            mark_failed(jax.vmap(self.reading.scores)(predictions), failed) if scored else none,
+            mark_failed(jax.vmap(self.decoder.scores)(predictions), failed) if scored else none,
             tie,
             tie,
             null,
         )
 
 
-class PairReading(PairStatistic):
-    """What a reader takes from the refit without two units, given its `first` pass."""
+class PairScorer(PairStatistic):
+    """What a scorer takes from the refit without two units, given its `first` pass."""
 
-    reader: Reader
+    scorer: Scorer
     first: FirstPass
 
     def _with_rows(self, side: Side) -> Side:
@@ -148,20 +148,20 @@ class PairReading(PairStatistic):
         return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
 
     def _shares(self, side: Side) -> Array:
-        return jnp.where(known(side.is_row), self.reader.units.share[side.rows], 0)
+        return jnp.where(known(side.is_row), self.scorer.units.share[side.rows], 0)
 
     def _change(self, side: Side, null: Array | None) -> Array:
-        if not self.reader.statistics:
-            return jnp.zeros(0, self.reader.units.share.dtype)
-        values = jax.vmap(self.reader.values, (None, 0, None, 0))
+        if not self.scorer.statistics:
+            return jnp.zeros(0, self.scorer.units.share.dtype)
+        values = jax.vmap(self.scorer.values, (None, 0, None, 0))
         after = values(self.first.tie, known(side.after), null, side.y)
         changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
-        units = self.reader.units
+        units = self.scorer.units
         total = jnp.sum(changes if units.plain else changes * self._shares(side)[:, None], axis=0)
         return total if units.folds is None else total * units.fold_scale
 
-    def _contests(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
-        of_j, of_i = (self.reader.reading.outcomes(side.y, scores_j.dtype) for side in (j, i))
+    def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
+        of_j, of_i = (self.scorer.decoder.outcomes(side.y, scores_j.dtype) for side in (j, i))
         order = jnp.sign(of_j[:, None] - of_i[None])
         first, second = scores_j[:, None], scores_i[None]
         partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
@@ -170,7 +170,7 @@ class PairReading(PairStatistic):
         return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
 
     def _kept(self, side: Side, scores: Array) -> Array:
-        units = self.reader.units
+        units = self.scorer.units
         if units.folds is not None:
             zeros = jnp.zeros((units.kept_count, scores.shape[1]), scores.dtype)
             return zeros.at[jnp.where(known(side.is_row), side.rows, len(zeros))].set(scores, mode="drop")
@@ -179,8 +179,8 @@ class PairReading(PairStatistic):
         return scores[jnp.minimum(units.kept_places()[side.unit], len(scores) - 1)]
 
     def _scale(self, predictions: Array) -> Array:
-        shares = known(self.reader.reference_shares)
-        scores = jax.vmap(self.reader.reading.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
+        shares = known(self.scorer.reference_shares)
+        scores = jax.vmap(self.scorer.decoder.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
         origin = scores[jnp.argmax(shares)]  # so that a constant has no spread
         scores -= origin[None]
         mean = shares @ scores
@@ -188,23 +188,23 @@ class PairReading(PairStatistic):
         deviation = size * safe_sqrt(shares @ ((scores - mean[None]) / size[None]) ** 2)
         return jnp.stack([origin + mean, deviation])
 
-    def of_pair(self, j: Side, i: Side) -> tuple[Readout, Array]:
-        reader = self.reader
+    def of_pair(self, j: Side, i: Side) -> tuple[PairScores, Array]:
+        scorer = self.scorer
         j, i = self._with_rows(j), self._with_rows(i)
         null = None
         if self.first.null is not None:
             own, total = self.first.null
             null = _mean_of(total - own[j.unit] - own[i.unit])
-        none = jnp.zeros(0, reader.units.share.dtype)
-        found = Readout(self._change(j, null), self._change(i, null), none, none, none, none)
+        none = jnp.zeros(0, scorer.units.share.dtype)
+        found = PairScores(self._change(j, null), self._change(i, null), none, none, none, none)
         if j.at_points is not None:
             found = found._replace(scale=self._scale(j.at_points))
-        if reader.ranks or reader.keeps:
+        if scorer.ranks or scorer.keeps:
             scores_j, scores_i = (
-                jax.vmap(reader.reading.scores)(known(side.after)).astype(none.dtype) for side in (j, i)
+                jax.vmap(scorer.decoder.scores)(known(side.after)).astype(none.dtype) for side in (j, i)
             )
-        if reader.ranks:
-            found = found._replace(contests=self._contests(j, i, scores_j, scores_i))
-        if reader.keeps:
+        if scorer.ranks:
+            found = found._replace(concordance=self._concordance(j, i, scores_j, scores_i))
+        if scorer.keeps:
             found = found._replace(scores_j=self._kept(j, scores_j), scores_i=self._kept(i, scores_i))
         return found, jnp.int32(0)

@@ -11,7 +11,7 @@ from jaxstab._refits.units import Shares
 from jaxstab.losses import _predicted_class
 
 
-class Reading(Module):
+class Decoder(Module):
     """How a learner's outputs are read. With a `positive` class, all others count as one.
 
     `classes` is 0 for a learner of values. Scores within `tie` of each other are equal but for rounding.
@@ -84,14 +84,14 @@ class Statistic(Module):
         """Whether `moving` reads the null learner's prediction."""
         return False
 
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
         """Those that depend on a prediction, as a vector. `null` is the kept rows' mean target."""
         raise NotImplementedError
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
+    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
         """The units' totals of those that do not: of shape (units, count)."""
         return jnp.zeros((units.count, 0), units.share.dtype)
 
-    def split(self, reading: Reading, y: PyTree) -> "tuple[Statistic, Array] | None":
+    def split(self, decoder: Decoder, y: PyTree) -> "tuple[Statistic, Array] | None":
         """If y decides which one of `moving` may not be 0: their sum, and for all rows which one that is."""
         return None

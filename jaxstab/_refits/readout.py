@@ -17,7 +17,7 @@ from jaxstab._refits.job import Options, compiled_if_eager
 from jaxstab._refits.pairs import Accumulator, count_failures, sum_over_pairs
 from jaxstab._refits.plans import Bands, Blocks, Tile, Tiling, planned
 from jaxstab._refits.points import AtPoints
-from jaxstab._refits.reader import FirstPass, PairReading, Reader, Readout
+from jaxstab._refits.reader import FirstPass, PairScorer, PairScores, Scorer
 from jaxstab._refits.references import reference_rows, references_of
 from jaxstab._refits.stack import Family
 from jaxstab._results.moments import Pairs
@@ -44,14 +44,14 @@ class CrossSums(NamedTuple):
         )
 
 
-class Tally(NamedTuple):
+class MetricSums(NamedTuple):
     """What the pairs give for L learners with V views each. Their statistics are laid end to end.
 
     With folds, `table[a, 0]` has each row's scores without its own fold and the fold a.
     """
 
     sums: CrossSums
-    contests: jax.Array  # (n, L·2·V): each unit's wins, and its partners
+    concordance: jax.Array  # (n, L·2·V): each unit's wins, and its partners
     table: jax.Array  # (n, band, L, kept rows, V): the scores of a unit without it and its neighbour
     scales: jax.Array  # (n, band, L, 2, V): for a ranking, the `scale` of that fit
     failures: jax.Array  # (L, n)
@@ -59,36 +59,36 @@ class Tally(NamedTuple):
 
 
 class ScoredFamily(Module):
-    """A family of learners, its reader, and what that took from their leave-one-out pass."""
+    """A family of learners, its scorer, and what that took from their leave-one-out pass."""
 
     family: Family
-    reader: Reader
+    scorer: Scorer
     first: FirstPass
     references: AtPoints | None = None
 
     @staticmethod
-    def of(family: Family, reader: Reader) -> "ScoredFamily":
+    def of(family: Family, scorer: Scorer) -> "ScoredFamily":
         if family.alone:
-            return ScoredFamily(family, reader, take(to_host(reader.first_pass(family.members)), None))
-        return ScoredFamily(family, reader, to_host(_first_passes(family, reader)))
+            return ScoredFamily(family, scorer, take(to_host(scorer.first_pass(family.members)), None))
+        return ScoredFamily(family, scorer, to_host(_first_passes(family, scorer)))
 
-    def with_reader(self, **changes: Any) -> "ScoredFamily":
-        return evolve(self, reader=evolve(self.reader, **changes))
+    def with_scorer(self, **changes: Any) -> "ScoredFamily":
+        return evolve(self, scorer=evolve(self.scorer, **changes))
 
     @compiled_if_eager
     def read_pairs(self, tile: Tile) -> TileValues:
         points = None if self.references is None else self.references.points
 
         def read(member: Candidate, first: FirstPass, points: Points | None = points) -> TileValues:
-            return member.held_out.read_pairs(tile, PairReading(self.reader, first, points=points))
+            return member.held_out.read_pairs(tile, PairScorer(self.scorer, first, points=points))
 
         own = (self.first,) if self.family.alone else (self.first, points)
         return self.family.each(read, *own)
 
 
 @staged
-def _first_passes(family: Family, reader: Reader) -> FirstPass:
-    return family.each(reader.first_pass)
+def _first_passes(family: Family, scorer: Scorer) -> FirstPass:
+    return family.each(scorer.first_pass)
 
 
 def _by_channel(values: Array) -> Array:
@@ -138,28 +138,28 @@ def _add_to_table(table: jax.Array, band: Band | None, tile: Tile, for_j: Array,
 
 
 @compiled_if_eager
-def _add(tally: Tally, band: Band | None, tile: Tile, parts: list[TileValues]) -> Tally:
+def _add(totals: MetricSums, band: Band | None, tile: Tile, parts: list[TileValues]) -> MetricSums:
     read, status = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    on_j, on_i, contests = (_by_channel(x) for x in (read.on_j, read.on_i, read.contests))
+    on_j, on_i, concordance = (_by_channel(x) for x in (read.on_j, read.on_i, read.concordance))
     weight = jnp.broadcast_to(jnp.asarray(tile.weight, on_j.dtype), tile.valid.shape)[None]
     flat = (len(on_j), tile.valid.size)
-    sums = tally.sums._replace(
-        influence=_add_margins(tally.sums.influence, tile, weight * on_j, weight * on_i),
-        cross=tally.sums.cross + (weight * on_j).reshape(flat) @ on_i.reshape(flat).T,
+    sums = totals.sums._replace(
+        influence=_add_margins(totals.sums.influence, tile, weight * on_j, weight * on_i),
+        cross=totals.sums.cross + (weight * on_j).reshape(flat) @ on_i.reshape(flat).T,
     )
-    tally = tally._replace(
+    totals = totals._replace(
         sums=_add_sampled(sums, tile, on_j, on_i) if len(sums.batches) else sums,
-        contests=_add_margins(tally.contests, tile, weight * contests, weight * contests),
-        table=_add_to_table(tally.table, band, tile, read.scores_j, read.scores_i),
-        scales=_add_to_table(tally.scales, band, tile, read.scale, read.scale),
+        concordance=_add_margins(totals.concordance, tile, weight * concordance, weight * concordance),
+        table=_add_to_table(totals.table, band, tile, read.scores_j, read.scores_i),
+        scales=_add_to_table(totals.scales, band, tile, read.scale, read.scale),
     )
     if tile.spans is not None:  # a block reports failure only as NaN
-        return tally
-    failures, causes = jax.vmap(count_failures, (0, 0, None, 0))(tally.failures, tally.causes, tile, status)
-    return tally._replace(failures=failures, causes=causes)
+        return totals
+    failures, causes = jax.vmap(count_failures, (0, 0, None, 0))(totals.failures, totals.causes, tile, status)
+    return totals._replace(failures=failures, causes=causes)
 
 
-def _add_split(sums: CrossSums, which: Array, tile: Tile, read: Readout) -> CrossSums:
+def _add_split(sums: CrossSums, which: Array, tile: Tile, read: PairScores) -> CrossSums:
     """A block of one number, which counts towards the statistic that each row's entry in `which` marks."""
     on_j, on_i = read.on_j[0, ..., 0], read.on_i[0, ..., 0]
     of_i, of_j = (take(which, span).astype(on_j.dtype) for span in known(tile.spans))
@@ -179,21 +179,21 @@ class _MetricAccumulator(Accumulator):
 
     @property
     def statistics(self) -> int:
-        return self.scored[0].first.values.shape[-1] if self.scored[0].reader.statistics else 0
+        return self.scored[0].first.values.shape[-1] if self.scored[0].scorer.statistics else 0
 
     def shapes(self, n: int) -> list[tuple[int, ...]]:
-        learners, reader = self.learners, self.scored[0].reader
+        learners, scorer = self.learners, self.scored[0].scorer
         channels = learners * self.statistics if self.which is None else self.which.shape[1]
-        views = reader.reading.views
-        width = int(reader.keeps) if self.band is None else self.band.width
+        views = scorer.decoder.views
+        width = int(scorer.keeps) if self.band is None else self.band.width
         return [
             (n, channels),
             (channels, channels),
             (BATCHES * (self.sampled and channels > 0), channels, channels),
             (channels, channels),
-            (n, learners * 2 * views * reader.ranks),
-            (n, width, learners, reader.units.kept_count, views),
-            (n, 0 if reader.reference_shares is None else width, learners, 2, views),
+            (n, learners * 2 * views * scorer.ranks),
+            (n, width, learners, scorer.units.kept_count, views),
+            (n, 0 if scorer.reference_shares is None else width, learners, 2, views),
             (learners, n),
             (learners, len(BITS)),
         ]
@@ -204,19 +204,19 @@ class _MetricAccumulator(Accumulator):
             tiling = planned(plan, options.tile or min(candidates.work.pair_tile, *sizes))
         if options.tile is not None:
             return [tiling]
-        entries = self.learners * self.scored[0].reader.entries(self.statistics)
+        entries = self.learners * self.scored[0].scorer.entries(self.statistics)
         most = max(1, Device.current().tile_bytes // (8 * candidates.losses.dtype.itemsize * entries))
         assert not isinstance(tiling, Bands)
         if isinstance(tiling, Blocks):
             most = math.isqrt(most)
         return [evolve(tiling, size=min(tiling.size, most))]
 
-    def empty(self, candidates: Candidates) -> Tally:
+    def empty(self, candidates: Candidates) -> MetricSums:
         xp = namespace(candidates.losses)
         zeros = [xp.zeros(shape, candidates.losses.dtype) for shape in self.shapes(candidates.n)]
-        return Tally(CrossSums(*zeros[:4]), *zeros[4:])
+        return MetricSums(CrossSums(*zeros[:4]), *zeros[4:])
 
-    def add(self, carry: Tally, candidates: Candidates, tile: Tile) -> Tally:
+    def add(self, carry: MetricSums, candidates: Candidates, tile: Tile) -> MetricSums:
         parts = [each.read_pairs(tile) for each in self.scored]
         if self.which is not None:
             return carry._replace(sums=_add_split(carry.sums, self.which, tile, parts[0].values))
@@ -224,18 +224,18 @@ class _MetricAccumulator(Accumulator):
 
     def in_one_number(self) -> "_MetricAccumulator":
         """A closed form's blocks cost little beside reading them, so half the numbers take half the time."""
-        reader, first = self.scored[0].reader, self.scored[0].first
-        alone = self.learners == len(reader.statistics) == 1 and not (reader.ranks or reader.keeps)
-        if not alone or (split := reader.statistics[0].split(reader.reading, reader.y)) is None:
+        scorer, first = self.scored[0].scorer, self.scored[0].first
+        alone = self.learners == len(scorer.statistics) == 1 and not (scorer.ranks or scorer.keeps)
+        if not alone or (split := scorer.statistics[0].split(scorer.decoder, scorer.y)) is None:
             return self
         first = first._replace(values=first.values.sum(axis=-1, keepdims=True))
-        scored = evolve(self.scored[0], first=first).with_reader(statistics=split[:1])
+        scored = evolve(self.scored[0], first=first).with_scorer(statistics=split[:1])
         return evolve(self, scored=[scored], which=split[1])
 
 
 def _one_pass(
     candidates: Candidates, scored: list[ScoredFamily], plan: Pairs, band: Band | None, options: Options
-) -> Tally:
+) -> MetricSums:
     accumulator = _MetricAccumulator(scored, band, not plan.is_all)
     Device.current().require_room(
         f"Reading metrics of {accumulator.learners:,} learners on {plan.n:,} units",
@@ -249,16 +249,16 @@ def _one_pass(
 
 def sum_metrics(
     candidates: Candidates, scored: list[ScoredFamily], plan: Pairs, band: Band | None, options: Options
-) -> Tally:
+) -> MetricSums:
     """One visit to each pair of `plan`. `candidates` stands for all the families, and decides the tiles."""
     if band is None:
         # Folds are ranked afterwards, from the table.
-        return _one_pass(candidates, [each.with_reader(ranks=False) for each in scored], plan, None, options)
-    reader, scaled = scored[0].reader, scored
-    if reader.ranks:
-        rows, shares = reference_rows(reader.units, band)
+        return _one_pass(candidates, [each.with_scorer(ranks=False) for each in scored], plan, None, options)
+    scorer, scaled = scored[0].scorer, scored
+    if scorer.ranks:
+        rows, shares = reference_rows(scorer.units, band)
         scaled = [
-            evolve(each.with_reader(reference_shares=shares), references=references_of(each.family, rows))
+            evolve(each.with_scorer(reference_shares=shares), references=references_of(each.family, rows))
             for each in scored
         ]
     if band.is_whole or not (
@@ -266,9 +266,9 @@ def sum_metrics(
     ):
         return _one_pass(candidates, scaled, plan, band, options)
     # Picking the band out of a shortcut's pairs would cost more than computing its pairs again.
-    bare = [each.with_reader(statistics=(), ranks=False) for each in scaled]
+    bare = [each.with_scorer(statistics=(), ranks=False) for each in scaled]
     listed = _one_pass(candidates, bare, band.plan(), band, options)
-    if not (reader.statistics or reader.ranks):
+    if not (scorer.statistics or scorer.ranks):
         return listed
-    tally = _one_pass(candidates, [each.with_reader(keeps=False) for each in scored], plan, None, options)
-    return tally._replace(table=listed.table, scales=listed.scales)
+    totals = _one_pass(candidates, [each.with_scorer(keeps=False) for each in scored], plan, None, options)
+    return totals._replace(table=listed.table, scales=listed.scales)

@@ -12,7 +12,7 @@ from jaxstab._data.candidates import open_each
 from jaxstab._inference.approximate import default_interval, p_value_of_less, standard_error, student_p_value
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.metrics.limits import quantile
-from jaxstab._inference.metrics.spread import Spread
+from jaxstab._inference.metrics.spread import JointMoments
 from jaxstab._inference.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._refits.candidates import Difference, candidate_of
 from jaxstab._refits.folds import leaving_out
@@ -106,13 +106,13 @@ def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Compar
 
 
 @summary
-def _conclude_metric(metric: Metric, spread: Spread, delta: Array) -> Comparison:
-    xp, members = namespace(spread), [spread.member(k) for k in (0, 1)]
+def _conclude_metric(metric: Metric, joint: JointMoments, delta: Array) -> Comparison:
+    xp, members = namespace(joint), [joint.member(k) for k in (0, 1)]
     first, second = map(metric._linear, members)
     estimate = first.estimate - second.estimate
     span = metric._range[1] - metric._range[0]
     direction = xp.concatenate([first.direction, -second.direction])
-    s = spread.along(direction, xp.nan_to_num(estimate), (-span, span), difference=True)
+    s = joint.along(direction, xp.nan_to_num(estimate), (-span, span), difference=True)
     if first.trials is None or second.trials is None:
         found, less = default_interval(s, delta), p_value_of_less(s)
         limits = found.lower, found.upper
@@ -132,7 +132,7 @@ def _conclude_metric(metric: Metric, spread: Spread, delta: Array) -> Comparison
         s,
         p_value,
         xp.where(is_finite, xp.stack([first.estimate, second.estimate]), np.nan),
-        metric_name=metric._title(spread.reading),
+        metric_name=metric._title(joint.decoder),
         higher_is_better=metric.higher_is_better,
         _flags=interval._flags,
     )
@@ -193,6 +193,6 @@ def compare(
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
         metric = cast(metric, level.dtype)
-        spread = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
-        result = _conclude_metric(metric, spread, level)
+        joint = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
+        result = _conclude_metric(metric, joint, level)
     return evolve(result, names=(text.describe(first), text.describe(second)))

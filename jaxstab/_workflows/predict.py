@@ -24,7 +24,7 @@ from jaxstab._inference.jackknife import (
     Votes,
     kept_labels,
     limits,
-    oddness,
+    nonconformity,
     proved_miss,
     spare,
     working_level,
@@ -88,7 +88,9 @@ class _Nonconformity(PointStatistic):
 
     def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
         held_out, after, status = _checked(removed, found, at)
-        score = jax.vmap(lambda prediction, share: oddness(prediction, self.output, self.classes, share))
+        score = jax.vmap(
+            lambda prediction, share: nonconformity(prediction, self.output, self.classes, share)
+        )
         own = jax.vmap(score)(held_out, take(self.row_shares, removed.indices))
         own = jnp.take_along_axis(own, self.y[removed.indices][..., None], axis=-1)[..., 0]
         return PointValues(jax.vmap(score, (0, None))(after, self.point_shares), status, own)

@@ -20,7 +20,7 @@ from jaxstab._data.problem import check_learner_type
 from jaxstab._inference.approximate import default_interval, degrees_of_freedom, standard_error
 from jaxstab._inference.each import for_each, stacked
 from jaxstab._inference.entry import entry_point
-from jaxstab._inference.metrics.spread import Spread
+from jaxstab._inference.metrics.spread import JointMoments
 from jaxstab._inference.simultaneous import Errors, simultaneous, simultaneous_through_anchors
 from jaxstab._inference.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._refits.anchors import Anchors, choose_anchors
@@ -272,34 +272,34 @@ def _conclude(
     return _chosen(s, costs, intervals, each_delta, contenders, plan, choice)
 
 
-def _linearised(learner: Array, metric: Metric, spread: Spread) -> tuple[Linear, Stability]:
-    own = spread.member(learner)
+def _linearised(learner: Array, metric: Metric, joint: JointMoments) -> tuple[Linear, Stability]:
+    own = joint.member(learner)
     linear = metric._linear(own)
     s = own.along(linear.direction)
     return linear._replace(unseen=namespace(s).asarray(linear.unseen, s.losses.dtype)), s
 
 
-def _interval_of(learner: Array, metric: Metric, spread: Spread, delta: Array) -> Interval:
-    return metric._interval(spread.member(learner), delta)
+def _interval_of(learner: Array, metric: Metric, joint: JointMoments, delta: Array) -> Interval:
+    return metric._interval(joint.member(learner), delta)
 
 
 @np.errstate(all="ignore")
-def _conclude_metric(metric: Metric, spread: Spread, choice: _Choice) -> Selection:
-    xp, learners = namespace(spread), np.arange(len(choice.order), dtype=np.int32)
-    linear, s = for_each(_linearised, (learners,), metric, spread)
+def _conclude_metric(metric: Metric, joint: JointMoments, choice: _Choice) -> Selection:
+    xp, learners = namespace(joint), np.arange(len(choice.order), dtype=np.int32)
+    linear, s = for_each(_linearised, (learners,), metric, joint)
     sign = -1 if metric.higher_is_better else 1
     costs = xp.where(s.ok & ~xp.isnan(linear.estimate), sign * linear.estimate, np.inf)
-    cross = spread.sums.cross.reshape(linear.direction.shape * 2)
+    cross = joint.sums.cross.reshape(linear.direction.shape * 2)
     cross = xp.einsum("ak,akbl,bl->ab", linear.direction, cross, linear.direction) / _pair_count(s)
-    trials = spread.size if linear.trials is None else xp.median(linear.trials)
+    trials = joint.size if linear.trials is None else xp.median(linear.trials)
     n = xp.maximum(xp.asarray(trials, costs.dtype), 3)
     each_delta, contenders = _jointly(s, costs, cross + xp.diag(linear.unseen), n, choice)
-    intervals = for_each(_interval_of, (learners,), metric, spread, each_delta)
-    result = _chosen(s, costs, intervals, each_delta, contenders, spread.plan, choice)
+    intervals = for_each(_interval_of, (learners,), metric, joint, each_delta)
+    result = _chosen(s, costs, intervals, each_delta, contenders, joint.plan, choice)
     return evolve(
         result,
         estimates=sign * result.estimates,
-        metric_name=metric._title(spread.reading),
+        metric_name=metric._title(joint.decoder),
         higher_is_better=metric.higher_is_better,
     )
 
@@ -395,6 +395,6 @@ def select(
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
         metric = cast(metric, dtype)
-        spread = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
-        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(metric, spread, choice)
+        joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(metric, joint, choice)
     return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

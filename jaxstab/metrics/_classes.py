@@ -12,8 +12,8 @@ from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, known
 from jaxstab._inference.approximate import default_interval, dependence
 from jaxstab._inference.metrics.limits import Limits, proportion_limits, quantile
 from jaxstab._inference.metrics.measuring import Need
-from jaxstab._inference.metrics.spread import Spread, effective_count, heavy_count
-from jaxstab._refits.readings import Reading, Statistic
+from jaxstab._inference.metrics.spread import JointMoments, effective_count, heavy_count
+from jaxstab._refits.readings import Decoder, Statistic
 from jaxstab._refits.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
@@ -24,27 +24,27 @@ _CELLS = np.array([[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0]])
 
 
 class _Called(Statistic):
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        return reading.called(prediction)[None]
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        return decoder.called(prediction)[None]
 
 
 class _Calls(Statistic):
     """For two sides, the true and false positives; for more, each one's hits and calls. Then the truth."""
 
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        called, truth = reading.called(prediction), reading.side(y)
-        if reading.sides == 2:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        called, truth = decoder.called(prediction), decoder.side(y)
+        if decoder.sides == 2:
             return (called == 1) & (truth == np.array([1, 0], np.int32))
-        calls = called == np.arange(reading.sides, dtype=np.int32)
+        calls = called == np.arange(decoder.sides, dtype=np.int32)
         return jnp.concatenate([calls & (called == truth), calls])
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
-        return units.total(jax.nn.one_hot(reading.side(y), reading.sides, dtype=units.share.dtype))
+    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
+        return units.total(jax.nn.one_hot(decoder.side(y), decoder.sides, dtype=units.share.dtype))
 
-    def split(self, reading: Reading, y: PyTree) -> tuple[Statistic, Array] | None:
-        if reading.sides != 2:
+    def split(self, decoder: Decoder, y: PyTree) -> tuple[Statistic, Array] | None:
+        if decoder.sides != 2:
             return None
-        return _Called(), reading.side(y)[:, None] == np.array([[1, 0]], np.int32)
+        return _Called(), decoder.side(y)[:, None] == np.array([[1, 0]], np.int32)
 
 
 class _Forms(NamedTuple):
@@ -63,8 +63,8 @@ class _Forms(NamedTuple):
         return self.everything - self.truth - self.calls + self.hits
 
 
-def _forms(spread: Spread) -> _Forms:
-    sides, dtype = spread.reading.sides, spread.values.dtype
+def _forms(joint: JointMoments) -> _Forms:
+    sides, dtype = joint.decoder.sides, joint.values.dtype
     if sides > 2:
         return _Forms(*np.split(np.eye(3 * sides, dtype=dtype), 3))
     tp, fp, negative, positive = np.eye(4, dtype=dtype)
@@ -72,47 +72,47 @@ def _forms(spread: Spread) -> _Forms:
     return _Forms(np.array([negative - fp, tp]), np.array(calls), np.array([negative, positive]))
 
 
-def _amounts(spread: Spread, forms: np.ndarray) -> Array:
+def _amounts(joint: JointMoments, forms: np.ndarray) -> Array:
     """Each unit's part in the share of rows that each form counts. A count of none comes out as exactly 0."""
-    within = forms @ spread.values
-    return spread.weighted(namespace(within).where(within > 16 * float(np.finfo(forms.dtype).eps), within, 0))
+    within = forms @ joint.values
+    return joint.weighted(namespace(within).where(within > 16 * float(np.finfo(forms.dtype).eps), within, 0))
 
 
-def balance_bias(spread: Spread) -> Array:
+def balance_bias(joint: JointMoments) -> Array:
     """For each class, the bias in its recall that comes of a held-out row leaving its class one short."""
-    forms = _forms(spread)
-    truth, moves = forms.truth @ spread.values, forms.hits @ spread.sums.influence.T
+    forms = _forms(joint)
+    truth, moves = forms.truth @ joint.values, forms.hits @ joint.sums.influence.T
     count = truth.sum(axis=1)
     by_its_own = safe_divide((truth * moves).sum(axis=1), count * (count - 1))
-    return by_its_own - safe_divide(moves.sum(axis=1), count * (spread.plan.n - 1))
+    return by_its_own - safe_divide(moves.sum(axis=1), count * (joint.plan.n - 1))
 
 
-def _averaged(estimate: Array, direction: Array, amounts: Array, spread: Spread) -> Linear:
+def _averaged(estimate: Array, direction: Array, amounts: Array, joint: JointMoments) -> Linear:
     """Of a mean of shares, given the units' `amounts` in each one's denominator."""
     xp = namespace(amounts)
-    counts = xp.asarray(spread.towards(effective_count(amounts), heavy_count(amounts)))
+    counts = xp.asarray(joint.towards(effective_count(amounts), heavy_count(amounts)))
     inverse = 1 / xp.maximum(counts, 1)
-    trials = xp.minimum(len(counts) / xp.mean(inverse), spread.size)
+    trials = xp.minimum(len(counts) / xp.mean(inverse), joint.size)
     return Linear(estimate, direction, trials, xp.mean(inverse**2) / len(counts))
 
 
-class OfCalls(Metric):
+class ConfusionMetric(Metric):
     _range = (0.0, 1.0)
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
         self._require_classifier(
-            reading, "Use a classifier, or js.losses.ZeroOne() if its values are labels."
+            decoder, "Use a classifier, or js.losses.ZeroOne() if its values are labels."
         )
         return _Calls()
 
-    def _is_macro(self, reading: Reading) -> bool:
-        return reading.positive is None
+    def _is_macro(self, decoder: Decoder) -> bool:
+        return decoder.positive is None
 
-    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
+    def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         """A proportion's, at the number of trials that has this variance. `unseen` serves if none shows."""
         (low, high), trials = self._range, known(linear.trials)
         span = high - low
-        t = quantile(delta, trials if self._is_macro(spread.reading) else spread.degrees(trials))
+        t = quantile(delta, trials if self._is_macro(joint.decoder) else joint.degrees(trials))
         share, unseen = (linear.estimate - low) / span, linear.unseen / span**2
         usual = s.variance * (s._size - 1) / (s._size * span) ** 2
         alike = (share * (1 - share) + unseen * trials) / (usual + unseen)
@@ -120,26 +120,26 @@ class OfCalls(Metric):
         return low + span * lower, low + span * upper
 
 
-class Accuracy(OfCalls):
+class Accuracy(ConfusionMetric):
     """The share of rows classified rightly: one less the 0-1 loss, with its interval."""
 
     _name, _label = "accuracy", "Accuracy"
 
-    def _linear(self, spread: Spread) -> Linear:
-        direction = _forms(spread).hits.sum(axis=0)
-        return Linear(direction @ spread.means, direction, spread.size, 1 / spread.size**2)
+    def _linear(self, joint: JointMoments) -> Linear:
+        direction = _forms(joint).hits.sum(axis=0)
+        return Linear(direction @ joint.means, direction, joint.size, 1 / joint.size**2)
 
-    def _null(self, spread: Spread) -> Numeric:
-        return spread.means[-spread.reading.sides :].max()
+    def _null(self, joint: JointMoments) -> Numeric:
+        return joint.means[-joint.decoder.sides :].max()
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        forms = _forms(spread)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        forms = _forms(joint)
         errors = (forms.truth - forms.hits).sum(axis=0)
-        of = default_interval(spread.along(errors, None, self._range, zero_one=spread.unit == "row"), delta)
+        of = default_interval(joint.along(errors, None, self._range, zero_one=joint.unit == "row"), delta)
         return evolve(of, estimate=1 - of.estimate, lower=1 - of.upper, upper=1 - of.lower, name=self.name)
 
 
-class _Share(OfCalls):
+class _Share(ConfusionMetric):
     """A ratio of two counts: for the positive class, or with `macro` or without one, the classes' mean."""
 
     macro: bool = field(default=False, kw_only=True)
@@ -149,24 +149,24 @@ class _Share(OfCalls):
         """Its key in the result of `js.evaluate`."""
         return self._name + "_macro" * self.macro
 
-    def _is_macro(self, reading: Reading) -> bool:
-        return self.macro or reading.positive is None
+    def _is_macro(self, decoder: Decoder) -> bool:
+        return self.macro or decoder.positive is None
 
-    def _title(self, reading: Reading) -> str:
-        return self._label + " (macro)" * self._is_macro(reading)
+    def _title(self, decoder: Decoder) -> str:
+        return self._label + " (macro)" * self._is_macro(decoder)
 
     def _counts(self, forms: _Forms) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
-    def _linear(self, spread: Spread) -> Linear:
-        xp, viewed = namespace(spread.values), slice(None) if self._is_macro(spread.reading) else slice(1, 2)
-        top, bottom = (each[viewed] for each in self._counts(_forms(spread)))
-        amounts = _amounts(spread, bottom)
+    def _linear(self, joint: JointMoments) -> Linear:
+        xp, viewed = namespace(joint.values), slice(None) if self._is_macro(joint.decoder) else slice(1, 2)
+        top, bottom = (each[viewed] for each in self._counts(_forms(joint)))
+        amounts = _amounts(joint, bottom)
         whole = amounts.sum(axis=1)
-        shares = xp.minimum(safe_divide(_amounts(spread, top).sum(axis=1), whole), 1)
+        shares = xp.minimum(safe_divide(_amounts(joint, top).sum(axis=1), whole), 1)
         direction = safe_divide(top - shares[:, None] * bottom, whole[:, None]).mean(axis=0)
         estimate = xp.where(xp.all(whole > 0), shares.mean(), math.nan)
-        return _averaged(estimate, direction, amounts, spread)
+        return _averaged(estimate, direction, amounts, joint)
 
 
 class Recall(_Share):
@@ -218,44 +218,44 @@ class F1(_Share):
     def _counts(self, forms: _Forms) -> tuple[np.ndarray, np.ndarray]:
         return 2 * forms.hits, forms.truth + forms.calls
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        if self._is_macro(spread.reading):
-            return super()._interval(spread, delta)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        if self._is_macro(joint.decoder):
+            return super()._interval(joint, delta)
         # F1 is a function of TP/(TP + FP + FN), which is a proportion.
-        linear = _Jaccard()._linear(spread)
-        s = spread.along(linear.direction)
-        shares = (linear.estimate, *self._limits(linear, s, spread, delta))
+        linear = _Jaccard()._linear(joint)
+        s = joint.along(linear.direction)
+        shares = (linear.estimate, *self._limits(linear, s, joint, delta))
         estimate, lower, upper = (2 * each / (1 + each) for each in shares)
         return self._finish(estimate, (lower, upper), s, delta)
 
 
-class _OfTable(OfCalls):
+class _OfTable(ConfusionMetric):
     """A function of the whole table, unchanged if all counts are doubled."""
 
     def _at(self, forms: _Forms, hits: Array, calls: Array, truth: Array) -> tuple[Array, Array]:
         """The value at these shares of each side, and its gradient in the statistics."""
         raise NotImplementedError
 
-    def _linear(self, spread: Spread) -> Linear:
-        forms = _forms(spread)
-        amounts = [_amounts(spread, each) for each in forms]
+    def _linear(self, joint: JointMoments) -> Linear:
+        forms = _forms(joint)
+        amounts = [_amounts(joint, each) for each in forms]
         estimate, direction = self._at(forms, *(each.sum(axis=1) for each in amounts))
-        linear = _averaged(estimate, direction, amounts[2], spread)
+        linear = _averaged(estimate, direction, amounts[2], joint)
         return linear._replace(unseen=linear.unseen * (self._range[1] - self._range[0]) ** 2)
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        if spread.reading.sides > 2:
-            return super()._interval(spread, delta)
-        xp, linear = namespace(spread.values), self._linear(spread)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        if joint.decoder.sides > 2:
+            return super()._interval(joint, delta)
+        xp, linear = namespace(joint.values), self._linear(joint)
         # One row is added to each cell, so that an empty one still has a variance.
-        n, dtype = spread.rows, spread.values.dtype
-        forms, cells = _forms(spread), _CELLS.astype(dtype)
-        means = (n * spread.means + cells.sum(axis=0)) / (n + 4)
+        n, dtype = joint.rows, joint.values.dtype
+        forms, cells = _forms(joint), _CELLS.astype(dtype)
+        means = (n * joint.means + cells.sum(axis=0)) / (n + 4)
         centre, direction = self._at(forms, *(each @ means for each in forms))
-        s = spread.along(direction)
+        s = joint.along(direction)
         of_rows = n * s.variance * (s._size - 1) / s._size**2 + s.estimate**2
         variance = (n * of_rows + xp.sum((cells @ direction) ** 2)) / ((n + 4) * (n + 3))
-        t = quantile(delta, spread.degrees(known(linear.trials)))
+        t = quantile(delta, joint.degrees(known(linear.trials)))
         reach = t * safe_sqrt(variance + dependence(s))
         limits = xp.minimum(centre - reach, linear.estimate), xp.maximum(centre + reach, linear.estimate)
         return self._finish(linear.estimate, limits, s, delta)
@@ -266,8 +266,8 @@ class BalancedAccuracy(_OfTable):
 
     _name, _label = "balanced_accuracy", "Balanced accuracy"
 
-    def _null(self, spread: Spread) -> Numeric:
-        return 1 / spread.reading.sides
+    def _null(self, joint: JointMoments) -> Numeric:
+        return 1 / joint.decoder.sides
 
     def _at(self, forms: _Forms, hits: Array, calls: Array, truth: Array) -> tuple[Array, Array]:
         xp, recalls = namespace(hits), safe_divide(hits, truth)

@@ -15,9 +15,9 @@ from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, is_built
 from jaxstab._inference.approximate import _extremes, _reach, default_interval, standard_error
 from jaxstab._inference.metrics.limits import quantile
 from jaxstab._inference.metrics.measuring import Need
-from jaxstab._inference.metrics.spread import Spread
+from jaxstab._inference.metrics.spread import JointMoments
 from jaxstab._refits.faults import loss_status, mark_failed
-from jaxstab._refits.readings import Reading, Statistic
+from jaxstab._refits.readings import Decoder, Statistic
 from jaxstab._refits.units import Shares
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
@@ -49,15 +49,15 @@ NOT_SMOOTH = Kind(
 )
 
 
-def _as_output(mean: Array, like: Array, reading: Reading) -> Array:
+def _as_output(mean: Array, like: Array, decoder: Decoder) -> Array:
     """A mean target, in the form of this learner's predictions."""
-    if reading.output == "logits":
+    if decoder.output == "logits":
         mean = jnp.log(mean) - (jnp.log(mean[0]) if like.size == 1 else 0)
-    return (mean[-1:] if reading.classes and like.size == 1 else mean).reshape(like.shape)
+    return (mean[-1:] if decoder.classes and like.size == 1 else mean).reshape(like.shape)
 
 
-def _scored(loss: Loss, reading: Reading, prediction: Array, y: PyTree) -> Array:
-    value = (loss if reading.tie is None else loss._for_rounding(reading.tie))(prediction, y)
+def _scored(loss: Loss, decoder: Decoder, prediction: Array, y: PyTree) -> Array:
+    value = (loss if decoder.tie is None else loss._for_rounding(decoder.tie))(prediction, y)
     return value if loss.range is None else mark_failed(value, loss_status(value, loss))
 
 
@@ -67,14 +67,14 @@ class _Losses(Statistic):
     loss: Loss
     beside_null: bool
 
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        return _scored(self.loss, reading, prediction, y)[None]
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        return _scored(self.loss, decoder, prediction, y)[None]
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
+    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
         if not self.beside_null:
-            return super().fixed(reading, held_out, y, units)
-        mean = units.in_fit @ reading.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
-        losses = jax.vmap(self.loss, (None, 0))(_as_output(mean, held_out[0], reading), y).astype(mean.dtype)
+            return super().fixed(decoder, held_out, y, units)
+        mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
+        losses = jax.vmap(self.loss, (None, 0))(_as_output(mean, held_out[0], decoder), y).astype(mean.dtype)
         # It is only shown, and must not spoil the interval. Where it is not finite it is 0, and so left out.
         return units.total(jnp.where(jnp.isfinite(losses).all(), losses, 0)[:, None])
 
@@ -86,16 +86,16 @@ class _BothLosses(Statistic):
     def needs_null(self) -> bool:
         return True
 
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        both = (prediction, _as_output(known(null), prediction, reading))
-        return jnp.stack([_scored(self.loss, reading, each, y) for each in both])
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        both = (prediction, _as_output(known(null), prediction, decoder))
+        return jnp.stack([_scored(self.loss, decoder, each, y) for each in both])
 
 
 class _ErrorAndVariance(Statistic):
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
         return Squared()(prediction, y)[None]
 
-    def fixed(self, reading: Reading, held_out: Array, y: PyTree, units: Shares) -> Array:
+    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
         y, size = y.reshape(-1), jnp.sum(units.share)
         y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
         deviations = y - units.share @ y / size
@@ -106,9 +106,9 @@ class _ErrorAndVariance(Statistic):
 class _Terms(Statistic):
     terms: Callable[[Array, PyTree], Any]
 
-    def moving(self, reading: Reading, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        if reading.positive is not None:
-            prediction, y = reading.margin(prediction), reading.side(y)
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        if decoder.positive is not None:
+            prediction, y = decoder.margin(prediction), decoder.side(y)
         leaves = jax.tree.leaves(self.terms(prediction, y))
         return jnp.concatenate([jnp.asarray(leaf).astype(prediction.dtype).reshape(-1) for leaf in leaves])
 
@@ -124,22 +124,22 @@ class Risk(Metric):
     def name(self) -> str:
         return LOSS_NAMES.get(type(self.loss), (text.describe(self.loss),))[0]
 
-    def _title(self, reading: Reading) -> str:
+    def _title(self, decoder: Decoder) -> str:
         return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        suits_mean = reading.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge)
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge)
         known_form = self.loss.fn is None and is_built_in(type(self.loss)) and shape is not None
-        return _Losses(self.loss._for_output(reading.output), suits_mean and known_form)
+        return _Losses(self.loss._for_output(decoder.output), suits_mean and known_form)
 
-    def _null(self, spread: Spread) -> Numeric:
-        if len(spread.values) == 1:
+    def _null(self, joint: JointMoments) -> Numeric:
+        if len(joint.values) == 1:
             return math.nan
-        return namespace(spread.values).where(spread.means[1] > 0, spread.means[1], math.nan)
+        return namespace(joint.values).where(joint.means[1] > 0, joint.means[1], math.nan)
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        zero_one = isinstance(self.loss, ZeroOne) and self.loss.limits == (0, 1) and spread.unit == "row"
-        s = spread.along(self._linear(spread).direction, None, self.loss.limits, zero_one=zero_one)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        zero_one = isinstance(self.loss, ZeroOne) and self.loss.limits == (0, 1) and joint.unit == "row"
+        s = joint.along(self._linear(joint).direction, None, self.loss.limits, zero_one=zero_one)
         return evolve(default_interval(s, delta), name=self.name)
 
 
@@ -149,19 +149,19 @@ class RMSE(Metric):
     _name, _label = "root_mean_squared_error", "RMSE"
     higher_is_better = False
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        self._require_one_value(reading, shape, 'Use "brier_score".')
-        return Risk(Squared())._need(reading, shape)
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        self._require_one_value(decoder, shape, 'Use "brier_score".')
+        return Risk(Squared())._need(decoder, shape)
 
-    def _linear(self, spread: Spread) -> Linear:
-        mean, direction, *_ = super()._linear(spread)
+    def _linear(self, joint: JointMoments) -> Linear:
+        mean, direction, *_ = super()._linear(joint)
         return Linear(safe_sqrt(mean), safe_divide(direction, 2 * safe_sqrt(mean)))
 
-    def _null(self, spread: Spread) -> Numeric:
-        return safe_sqrt(spread.means[1])
+    def _null(self, joint: JointMoments) -> Numeric:
+        return safe_sqrt(joint.means[1])
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        of = Risk(Squared())._interval(spread, delta)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        of = Risk(Squared())._interval(joint, delta)
         estimate, lower, upper = (safe_sqrt(each)[()] for each in (of.estimate, of.lower, of.upper))
         lower, radius = unless_failed(of.ok, lower, -math.inf), (upper - lower) / 2
         limits = {"estimate": estimate, "lower": lower, "upper": upper, "radius": radius}
@@ -173,21 +173,21 @@ class _Ratio(Metric):
 
     _range, _chance, _undefined = (-math.inf, 1.0), 0.0, NO_RATIO
 
-    def _linear(self, spread: Spread) -> Linear:
-        xp, (own, null) = namespace(spread.values), spread.means
+    def _linear(self, joint: JointMoments) -> Linear:
+        xp, (own, null) = namespace(joint.values), joint.means
         ratio = safe_divide(own, null)
         direction = safe_divide(xp.stack([-xp.ones_like(ratio), ratio]), null)
         return Linear(xp.where((own > 0) & (null > 0), 1 - ratio, math.nan), direction)
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        xp, means = namespace(spread.values), spread.means
-        s = spread.along(safe_divide(np.array([1, -1], means.dtype), means))
-        t = quantile(delta, spread.size)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        xp, means = namespace(joint.values), joint.means
+        s = joint.along(safe_divide(np.array([1, -1], means.dtype), means))
+        t = quantile(delta, joint.size)
         ratio = safe_divide(*means)
         tails = _extremes(evolve(s, difference=True))
         down, up = (xp.minimum(_reach(t, standard_error(s), tail), 30) for tail in tails)
         limits = (1 - ratio * xp.exp(up), 1 - ratio * xp.exp(-down))
-        return self._finish(self._linear(spread).estimate, limits, s, delta)
+        return self._finish(self._linear(joint).estimate, limits, s, delta)
 
 
 class R2(_Ratio):
@@ -195,8 +195,8 @@ class R2(_Ratio):
 
     _name, _label = "r2", "R²"
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        self._require_one_value(reading, shape, 'Use "skill", which is then the Brier skill score.')
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        self._require_one_value(decoder, shape, 'Use "skill", which is then the Brier skill score.')
         return _ErrorAndVariance()
 
 
@@ -213,23 +213,23 @@ class Skill(_Ratio):
 
     _name = "skill"
 
-    def _loss_for(self, reading: Reading) -> Loss:
+    def _loss_for(self, decoder: Decoder) -> Loss:
         if self.loss is None:
-            return Brier() if reading.classes else Squared()
+            return Brier() if decoder.classes else Squared()
         return self.loss if isinstance(self.loss, Loss) else Loss(self.loss)
 
-    def _title(self, reading: Reading) -> str:
-        return f"Skill ({text.describe(self._loss_for(reading))} loss)"
+    def _title(self, decoder: Decoder) -> str:
+        return f"Skill ({text.describe(self._loss_for(decoder))} loss)"
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        if reading.output == "margin" or isinstance(self.loss, ZeroOne | Hinge):
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        if decoder.output == "margin" or isinstance(self.loss, ZeroOne | Hinge):
             raise ValueError(
                 "skill needs a loss on values or probabilities: the null learner has no margin, and its vote "
                 'flips when the classes are nearly even. Use "balanced_accuracy" or "matthews_corrcoef".'
             )
         if shape is None:
             raise ValueError("skill needs y as one array, whose mean the null learner predicts.")
-        return _BothLosses(self._loss_for(reading)._for_output(reading.output))
+        return _BothLosses(self._loss_for(decoder)._for_output(decoder.output))
 
 
 @staged
@@ -262,13 +262,13 @@ class OfMeans(Metric):
         if not (callable(self.terms) and callable(self.function)):
             raise TypeError("OfMeans takes two functions: terms(prediction, y), and function(*their means).")
 
-    def _title(self, reading: Reading) -> str:
+    def _title(self, decoder: Decoder) -> str:
         return self.name
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
         return _Terms(self.terms)
 
-    def _linear(self, spread: Spread) -> Linear:
-        xp, (value, gradient) = namespace(spread.values), to_host(_value_and_gradient(self, spread.means))
+    def _linear(self, joint: JointMoments) -> Linear:
+        xp, (value, gradient) = namespace(joint.values), to_host(_value_and_gradient(self, joint.means))
         smooth = xp.isfinite(value) & xp.all(xp.isfinite(gradient))
         return Linear(xp.where(smooth, value, math.nan), xp.where(smooth, gradient, 0))

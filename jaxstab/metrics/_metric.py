@@ -11,8 +11,8 @@ from jaxstab._core.pytree import Array, Module, Numeric, evolve
 from jaxstab._inference.approximate import FEW_EFFECTIVE, UNSTABLE, _diagnostics, standard_error
 from jaxstab._inference.metrics.limits import Limits, quantile
 from jaxstab._inference.metrics.measuring import Need
-from jaxstab._inference.metrics.spread import WHOLE_LINE, Spread
-from jaxstab._refits.readings import Reading
+from jaxstab._inference.metrics.spread import WHOLE_LINE, JointMoments
+from jaxstab._refits.readings import Decoder
 from jaxstab._results.interval import VACUOUS, Interval, make_interval
 from jaxstab._results.moments import Stability
 
@@ -44,7 +44,7 @@ class Metric(Module):
     _range: ClassVar[tuple[float, float]] = WHOLE_LINE
     # What the null learner scores, where that is the same on any data and worth showing.
     _chance: ClassVar[float] = math.nan
-    # What the user is told of an estimate that is NaN, unless the spread's own flags say it.
+    # What the user is told of an estimate that is NaN, unless the moments' own flags say it.
     _undefined: ClassVar[Kind | None] = UNDEFINED
 
     @property
@@ -57,27 +57,27 @@ class Metric(Module):
         """None if neither end is best, as for calibration."""
         return True
 
-    def _title(self, reading: Reading) -> str:
+    def _title(self, decoder: Decoder) -> str:
         return self._label
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
         """Raises unless it suits these outputs, and a row of y of this `shape`."""
         raise NotImplementedError
 
-    def _linear(self, spread: Spread) -> Linear:
-        return Linear(spread.means[0], np.eye(len(spread.values), dtype=spread.values.dtype)[0])
+    def _linear(self, joint: JointMoments) -> Linear:
+        return Linear(joint.means[0], np.eye(len(joint.values), dtype=joint.values.dtype)[0])
 
-    def _null(self, spread: Spread) -> Numeric:
+    def _null(self, joint: JointMoments) -> Numeric:
         return self._chance
 
-    def _interval(self, spread: Spread, delta: Array) -> Interval:
-        linear = self._linear(spread)
-        s = spread.along(linear.direction)
-        return self._finish(linear.estimate, self._limits(linear, s, spread, delta), s, delta)
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        linear = self._linear(joint)
+        s = joint.along(linear.direction)
+        return self._finish(linear.estimate, self._limits(linear, s, joint, delta), s, delta)
 
-    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
+    def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         # Weights can leave a calibration resting on a few heavy rows of the rarer class.
-        size = spread.size if spread.trials is None else spread.towards(spread.size, spread.trials)
+        size = joint.size if joint.trials is None else joint.towards(joint.size, joint.trials)
         reach = quantile(delta, size) * standard_error(s)
         return linear.estimate - reach, linear.estimate + reach
 
@@ -105,12 +105,12 @@ class Metric(Module):
         )
         return evolve(interval, _flags=interval._flags.without((VACUOUS,)))
 
-    def _require_classifier(self, reading: Reading, instead: str) -> None:
-        if not reading.classes:
+    def _require_classifier(self, decoder: Decoder, instead: str) -> None:
+        if not decoder.classes:
             raise ValueError(f"{self.name} is for a classifier, but this learner predicts values. {instead}")
 
-    def _require_one_value(self, reading: Reading, shape: Shape, instead: str) -> None:
-        if reading.classes:
+    def _require_one_value(self, decoder: Decoder, shape: Shape, instead: str) -> None:
+        if decoder.classes:
             raise ValueError(f"{self.name} is for a learner of values, but this is a classifier. {instead}")
         if shape is None or math.prod(shape) != 1:
             raise ValueError(

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxstab._contracts.loss import Loss
-from jaxstab._refits.readings import Reading
+from jaxstab._refits.readings import Decoder
 from jaxstab.metrics._classes import F1, MCC, NPV, Accuracy, BalancedAccuracy, Precision, Recall, Specificity
 from jaxstab.metrics._means import LOSS_NAMES, R2, RMSE, Risk, Skill
 from jaxstab.metrics._metric import Metric, Shape
@@ -78,10 +78,10 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
     return found
 
 
-def usual_metrics(reading: Reading, shape: Shape) -> list[str]:
-    if reading.classes:
-        by_class = ["f1"] if reading.positive is None else ["recall", "specificity", "precision", "npv"]
-        proper = ["brier_score"] * (reading.output != "margin" and reading.sides == reading.classes)
+def usual_metrics(decoder: Decoder, shape: Shape) -> list[str]:
+    if decoder.classes:
+        by_class = ["f1"] if decoder.positive is None else ["recall", "specificity", "precision", "npv"]
+        proper = ["brier_score"] * (decoder.output != "margin" and decoder.sides == decoder.classes)
         return ["roc_auc", "accuracy", "balanced_accuracy", *by_class, *proper]
     if shape is None:
         raise TypeError("There are no usual metrics unless y is one array. Pass metrics=[your loss].")

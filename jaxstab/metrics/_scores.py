@@ -7,8 +7,8 @@ from jaxstab._core.pytree import Array, known
 from jaxstab._inference.approximate import standard_error
 from jaxstab._inference.metrics.limits import Limits, effective_limits, quantile
 from jaxstab._inference.metrics.measuring import Need
-from jaxstab._inference.metrics.spread import Spread
-from jaxstab._refits.readings import Reading
+from jaxstab._inference.metrics.spread import JointMoments
+from jaxstab._refits.readings import Decoder
 from jaxstab._results.moments import Stability
 from jaxstab.metrics._metric import Linear, Metric, Shape
 
@@ -16,23 +16,23 @@ from jaxstab.metrics._metric import Linear, Metric, Shape
 class _OfScores(Metric):
     _undefined = None
 
-    def _linear(self, spread: Spread) -> Linear:
-        xp, (estimate, direction, *_) = namespace(spread.values), super()._linear(spread)
-        return Linear(xp.where(spread.defined[0], xp.clip(estimate, *self._range), math.nan), direction)
+    def _linear(self, joint: JointMoments) -> Linear:
+        xp, (estimate, direction, *_) = namespace(joint.values), super()._linear(joint)
+        return Linear(xp.where(joint.defined[0], xp.clip(estimate, *self._range), math.nan), direction)
 
 
 class _Ranking(_OfScores):
     _range, _chance = (0.0, 1.0), 0.5
 
-    def _title(self, reading: Reading) -> str:
-        return f"{self._label} on pairs from different groups" if reading.grouped else self._label
+    def _title(self, decoder: Decoder) -> str:
+        return f"{self._label} on pairs from different groups" if decoder.grouped else self._label
 
-    def _linear(self, spread: Spread) -> Linear:
-        return super()._linear(spread)._replace(trials=spread.trials, unseen=1 / (4 * spread.size**2))
+    def _linear(self, joint: JointMoments) -> Linear:
+        return super()._linear(joint)._replace(trials=joint.trials, unseen=1 / (4 * joint.size**2))
 
-    def _limits(self, linear: Linear, s: Stability, spread: Spread, delta: Array) -> Limits:
-        trials = known(spread.trials)
-        prior = 1 / (2 * spread.size * trials)
+    def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
+        trials = known(joint.trials)
+        prior = 1 / (2 * joint.size * trials)
         return effective_limits(
             linear.estimate, standard_error(s) ** 2, quantile(delta, trials), prior, 2 * trials
         )
@@ -46,11 +46,11 @@ class AUC(_Ranking):
 
     _name, _label = "roc_auc", "AUC"
 
-    def _title(self, reading: Reading) -> str:
-        return super()._title(reading) + (" (macro)" if reading.positive is None else "")
+    def _title(self, decoder: Decoder) -> str:
+        return super()._title(decoder) + (" (macro)" if decoder.positive is None else "")
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        self._require_classifier(reading, 'Use "concordance", which for a y of two values is the AUC.')
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        self._require_classifier(decoder, 'Use "concordance", which for a y of two values is the AUC.')
         return "ranking"
 
 
@@ -59,26 +59,26 @@ class Concordance(_Ranking):
 
     _name, _label = "concordance", "Concordance"
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        if not reading.classes and (shape is None or math.prod(shape) != 1):
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        if not decoder.classes and (shape is None or math.prod(shape) != 1):
             raise ValueError(
                 "concordance needs one number in each row of y. Censored outcomes, such as (time, event), "
                 "are not supported: a censored time is only a lower limit, so one column of it would give "
                 "a wrong number. For Harrell's C, use scikit-survival or lifelines."
             )
-        self._require_one_value(reading, shape, 'Use "roc_auc".')
+        self._require_one_value(decoder, shape, 'Use "roc_auc".')
         return "ranking"
 
 
 class _Calibration(_OfScores):
     higher_is_better = None
 
-    def _need(self, reading: Reading, shape: Shape) -> Need:
-        if reading.output not in ("logits", "probabilities"):
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        if decoder.output not in ("logits", "probabilities"):
             raise ValueError(
-                f"{self.name} needs probabilities or logits; this learner gives a {reading.output}."
+                f"{self.name} needs probabilities or logits; this learner gives a {decoder.output}."
             )
-        if reading.positive is None:
+        if decoder.positive is None:
             raise ValueError(f"{self.name} is for one class against the rest. Name that class in positive=.")
         return self._name.removeprefix("calibration_")
 

@@ -16,7 +16,7 @@ from jaxstab._inference.metrics.scores import (
     ranking_errors,
     ranking_flags,
 )
-from jaxstab._refits.reader import FirstPass, Reader, tie_between
+from jaxstab._refits.reader import FirstPass, Scorer, tie_between
 from jaxstab._refits.readout import CrossSums
 
 NO_PAIRS = Kind(
@@ -26,17 +26,17 @@ NO_PAIRS = Kind(
 )
 
 
-def _by_fold(reader: Reader, changes: Array) -> Array:
+def _by_fold(scorer: Scorer, changes: Array) -> Array:
     """From each row's part in a change, of shape (folds, rows), to (folds, folds)."""
-    folds = known(reader.units.folds)
+    folds = known(scorer.units.folds)
     totals = jax.vmap(lambda line: folds.rows.reduce(line, "sum"))(changes)
-    return jnp.where(jnp.eye(folds.count, dtype=bool), 0, totals) * reader.units.fold_scale
+    return jnp.where(jnp.eye(folds.count, dtype=bool), 0, totals) * scorer.units.fold_scale
 
 
-def _ranking(reader: Reader, first: FirstPass, scores: Array) -> Terms:
+def _ranking(scorer: Scorer, first: FirstPass, scores: Array) -> Terms:
     """Rows are ranked only within a fold, so no two models' scores are ever compared."""
-    units, codes = reader.units, known(reader.units.folds).rows.codes
-    outcomes = reader.reading.outcomes(reader.y, scores.dtype)
+    units, codes = scorer.units, known(scorer.units.folds).rows.codes
+    outcomes = scorer.decoder.outcomes(scorer.y, scores.dtype)
     tie = first.rank_tie
 
     def counts(view: tuple[Array, Array]) -> Counts:
@@ -47,7 +47,7 @@ def _ranking(reader: Reader, first: FirstPass, scores: Array) -> Terms:
             outcomes=outcome,
             scores=jnp.stack([score - width, score, score + width]),
             weights=units.share,
-            binary=bool(reader.reading.classes),
+            binary=bool(scorer.decoder.classes),
         )
         if units.grouping is None:
             return within(codes)
@@ -64,11 +64,11 @@ def _ranking(reader: Reader, first: FirstPass, scores: Array) -> Terms:
     tied = safe_divide(jnp.sum(ties, axis=0), total)
     typical = jnp.mean(jnp.abs(first.scores), axis=0)
     flags = ranking_flags(
-        reader, tie, tied, tie_between(typical, typical, tie), jnp.std(first.scores, axis=0)
+        scorer, tie, tied, tie_between(typical, typical, tie), jnp.std(first.scores, axis=0)
     )
     return Terms(
         estimate + units.mean_within(units.sum(errors)),
-        _by_fold(reader, changes),
+        _by_fold(scorer, changes),
         None,
         flags.add(NO_PAIRS, flags.ok & ~jnp.all(total > 0)),
         jnp.asarray(True),
@@ -76,23 +76,23 @@ def _ranking(reader: Reader, first: FirstPass, scores: Array) -> Terms:
     )
 
 
-def _calibration(slope: bool, reader: Reader, first: FirstPass, scores: Array) -> Terms:
-    outcomes = reader.reading.outcomes(reader.y, scores.dtype)[:, 0]
-    table, at_end = log_odds(reader.reading, scores[..., 0])
-    logits = log_odds(reader.reading, first.scores[:, 0])[0]
-    certain = reader.units.sum(at_end.any(axis=0).astype(scores.dtype)) > 0
-    values, influence, flags, defined = calibrated(slope, reader.units, logits, outcomes, certain)
+def _calibration(slope: bool, scorer: Scorer, first: FirstPass, scores: Array) -> Terms:
+    outcomes = scorer.decoder.outcomes(scorer.y, scores.dtype)[:, 0]
+    table, at_end = log_odds(scorer.decoder, scores[..., 0])
+    logits = log_odds(scorer.decoder, first.scores[:, 0])[0]
+    certain = scorer.units.sum(at_end.any(axis=0).astype(scores.dtype)) > 0
+    values, influence, flags, defined = calibrated(slope, scorer.units, logits, outcomes, certain)
     changes = influence(table, outcomes[None]) - influence(logits, outcomes)[None]
-    return Terms(values, _by_fold(reader, changes * reader.units.share[None]), None, flags, defined)
+    return Terms(values, _by_fold(scorer, changes * scorer.units.share[None]), None, flags, defined)
 
 
-def terms_by_folds(kind: str, reader: Reader, first: FirstPass, table: Array) -> Terms:
+def terms_by_folds(kind: str, scorer: Scorer, first: FirstPass, table: Array) -> Terms:
     """One learner's terms. `kind` names the metric."""
-    codes = known(reader.units.folds).rows.codes
+    codes = known(scorer.units.folds).rows.codes
     scores = jnp.asarray(table)[:, 0].at[codes, jnp.arange(len(codes))].set(first.scores.astype(table.dtype))
     if kind == "ranking":
-        return _ranking(reader, *jax.lax.stop_gradient((first, scores)))
-    return _calibration(kind == "slope", reader, first, scores)
+        return _ranking(scorer, *jax.lax.stop_gradient((first, scores)))
+    return _calibration(kind == "slope", scorer, first, scores)
 
 
 def sums_by_folds(changes: Array) -> CrossSums:

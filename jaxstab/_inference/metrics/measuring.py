@@ -1,4 +1,4 @@
-"""From families of learners to a `Spread` for each metric, by one pass over their refits."""
+"""From families of learners to a `JointMoments` for each metric, by one pass over their refits."""
 
 import functools
 from collections.abc import Sequence
@@ -13,15 +13,15 @@ from jaxstab._core.pytree import Array, PyTree, evolve, take
 from jaxstab._data.problem import Problem
 from jaxstab._inference.metrics.folded import sums_by_folds, terms_by_folds
 from jaxstab._inference.metrics.scores import Terms, band_sums, band_terms, ranking_trials
-from jaxstab._inference.metrics.spread import Spread, heavy_count
+from jaxstab._inference.metrics.spread import JointMoments, heavy_count
 from jaxstab._inference.stability import plan_pairs
 from jaxstab._refits.band import Band
 from jaxstab._refits.candidates import Candidates
 from jaxstab._refits.job import Options
 from jaxstab._refits.plans import pair_count
-from jaxstab._refits.reader import FirstPass, Reader
-from jaxstab._refits.readings import Reading, Statistic
-from jaxstab._refits.readout import CrossSums, ScoredFamily, Tally, sum_metrics
+from jaxstab._refits.reader import FirstPass, Scorer
+from jaxstab._refits.readings import Decoder, Statistic
+from jaxstab._refits.readout import CrossSums, MetricSums, ScoredFamily, sum_metrics
 from jaxstab._refits.stack import Family, Stack
 from jaxstab._refits.units import Shares
 from jaxstab._results.moments import Pairs
@@ -35,12 +35,12 @@ _FEWEST_FOR_RANKING = 24
 
 
 class Measured(NamedTuple):
-    """`scores` and `contests` are the first learner's."""
+    """`scores` and `concordance` are the first learner's."""
 
-    spreads: list[Spread]
+    moments: list[JointMoments]
     plan: Pairs
     scores: Array
-    contests: Array | None
+    concordance: Array | None
 
 
 def _distinct(needs: Sequence[Need]) -> list[int]:
@@ -73,67 +73,70 @@ def _of_means(scored: list[ScoredFamily], sums: CrossSums, k: int) -> tuple[Arra
 
 
 @functools.partial(staged, static_argnames=("kind",))
-def _terms_of(kind: str, reader: Reader, band: Band | None, first: FirstPass, tables: PyTree) -> Terms:
+def _terms_of(kind: str, scorer: Scorer, band: Band | None, first: FirstPass, tables: PyTree) -> Terms:
     """For each of a family's learners, over which the first axes run."""
     if band is None:
-        return jax.lax.map(lambda own: terms_by_folds(kind, reader, *own), (first, tables[0]))
-    return jax.lax.map(lambda own: band_terms(kind, reader, band, *own), (first, *tables))
+        return jax.lax.map(lambda own: terms_by_folds(kind, scorer, *own), (first, tables[0]))
+    return jax.lax.map(lambda own: band_terms(kind, scorer, band, *own), (first, *tables))
 
 
 @functools.partial(staged, static_argnames=("kind",))
 def _joined(
-    kind: str, reader: Reader, band: Band | None, parts: list[Terms]
+    kind: str, scorer: Scorer, band: Band | None, parts: list[Terms]
 ) -> tuple[Terms, CrossSums, Array]:
     terms = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    sums = sums_by_folds(terms.changes) if band is None else band_sums(kind, reader, band, terms)
-    return terms._replace(changes=None, moves=None), sums, ranking_trials(reader)
+    sums = sums_by_folds(terms.changes) if band is None else band_sums(kind, scorer, band, terms)
+    return terms._replace(changes=None, moves=None), sums, ranking_trials(scorer)
 
 
 def _of_scores(
-    kind: str, scored: list[ScoredFamily], band: Band | None, tally: Tally, shared: Spread
-) -> tuple[Spread, Array | None]:
-    """The spread of a ranking or a calibration, and the `contests` of a ranking."""
-    learners, (sets, columns) = len(tally.failures), tally.contests.shape
-    contests = tally.contests.reshape(sets, learners, columns // learners).swapaxes(0, 1)
-    tables = (*(namespace(tally).moveaxis(each, 2, 0) for each in (tally.table, tally.scales)), contests)
+    kind: str, scored: list[ScoredFamily], band: Band | None, totals: MetricSums, shared: JointMoments
+) -> tuple[JointMoments, Array | None]:
+    """The moments of a ranking or a calibration, and the `concordance` of a ranking."""
+    learners, (sets, columns) = len(totals.failures), totals.concordance.shape
+    concordance = totals.concordance.reshape(sets, learners, columns // learners).swapaxes(0, 1)
+    tables = (
+        *(namespace(totals).moveaxis(each, 2, 0) for each in (totals.table, totals.scales)),
+        concordance,
+    )
     parts, start = [], 0
     for each in scored:
         own = take(tables, slice(start, start + each.family.size))
-        parts.append(_terms_of(kind, each.reader, band, each.first, own))
+        parts.append(_terms_of(kind, each.scorer, band, each.first, own))
         start += each.family.size
-    terms, sums, trials = to_host(_joined(kind, scored[0].reader, band, parts))
+    terms, sums, trials = to_host(_joined(kind, scored[0].scorer, band, parts))
     # What follows from a failed refit is not worth telling.
     sound = shared.flags.ok[:, None] & ~shared.failures.any(axis=1, keepdims=True)
     flags = shared.flags | terms.flags.where(sound)
     if band is not None:
         shared = evolve(shared, plan=Pairs(band.n) if band.is_whole else band.plan())
     found = evolve(shared, values=terms.values, sums=sums, flags=flags, defined=terms.defined, trials=trials)
-    return found, take(terms.contests, 0)
+    return found, take(terms.concordance, 0)
 
 
 def measure_metrics(
     problem: Problem,
     families: Sequence[Family],
-    readings: Sequence[Reading],
+    decoders: Sequence[Decoder],
     needs: Sequence[Sequence[Any]],
     pairs: Any,
     key: Any,
     options: Options,
 ) -> Measured:
-    """Each family has its reading, and a `Need` for each metric. All share the rows of `problem`."""
+    """Each family has its decoder, and a `Need` for each metric. All share the rows of `problem`."""
     firsts, units = _distinct(needs[0]), Shares.of(problem)
     counted = [k for k in sorted(set(firsts)) if isinstance(needs[0][k], Statistic)]
     kinds = {need for need in needs[0] if isinstance(need, str)}
     scored = []
-    for family, reading, own in zip(families, readings, needs, strict=True):
+    for family, decoder, own in zip(families, decoders, needs, strict=True):
         statistics = tuple(own[k] for k in counted)
-        reader = Reader(reading, statistics, units, problem.y, "ranking" in kinds, bool(kinds))
-        scored.append(ScoredFamily.of(family, reader))
+        scorer = Scorer(decoder, statistics, units, problem.y, "ranking" in kinds, bool(kinds))
+        scored.append(ScoredFamily.of(family, scorer))
     learners = sum(family.size for family in families)
     candidates: Candidates
     if learners == 1:
         candidates, flags = families[0].members, take(to_host(families[0].members.flags), None)
-        # A pair that leaves every prediction as it is still has a contest, and moves the null learner.
+        # A pair that leaves every prediction as it is is still ranked, and moves the null learner.
         if kinds or any(each.needs_null for each in statistics):
             candidates = evolve(candidates, changing=None)
     else:
@@ -142,26 +145,26 @@ def measure_metrics(
     plan = to_host(_plan(candidates, "ranking" in kinds, pairs, key))
     band = None
     if kinds and plan.folds is None:
-        band = Band.within(plan, learners * units.kept_count**2 * readings[0].views, key)
-    tally = to_host(sum_metrics(candidates, scored, plan, band, options))
-    shared = Spread(
+        band = Band.within(plan, learners * units.kept_count**2 * decoders[0].views, key)
+    totals = to_host(sum_metrics(candidates, scored, plan, band, options))
+    shared = JointMoments(
         values=np.zeros(0),
-        sums=tally.sums,
-        reading=readings[0],
+        sums=totals.sums,
+        decoder=decoders[0],
         flags=flags,
-        failures=tally.failures,
-        causes=tally.causes,
+        failures=totals.failures,
+        causes=totals.causes,
         defined=np.ones(learners, bool),
         plan=plan,
         weights=units.weights,
         unit=problem.unit,
         rows=heavy_count(units.share),
     )
-    spreads, contests = {}, {}
+    moments, concordance = {}, {}
     for k in set(firsts):
         if k in counted:
-            values, sums = _of_means(scored, tally.sums, counted.index(k))
-            spreads[k] = evolve(shared, values=values, sums=sums)
+            values, sums = _of_means(scored, totals.sums, counted.index(k))
+            moments[k] = evolve(shared, values=values, sums=sums)
         else:
-            spreads[k], contests[needs[0][k]] = _of_scores(needs[0][k], scored, band, tally, shared)
-    return Measured([spreads[k] for k in firsts], plan, scored[0].first.scores[0], contests.get("ranking"))
+            moments[k], concordance[needs[0][k]] = _of_scores(needs[0][k], scored, band, totals, shared)
+    return Measured([moments[k] for k in firsts], plan, scored[0].first.scores[0], concordance.get("ranking"))

@@ -12,8 +12,8 @@ from jaxstab._core.numerics import safe_divide, safe_sqrt, tie_width
 from jaxstab._core.pytree import Array, Numeric, known
 from jaxstab._inference.metrics.spread import effective_count
 from jaxstab._refits.band import Band
-from jaxstab._refits.reader import FirstPass, Reader, rightly_ranked, tie_between
-from jaxstab._refits.readings import Reading
+from jaxstab._refits.reader import FirstPass, Scorer, rightly_ranked, tie_between
+from jaxstab._refits.readings import Decoder
 from jaxstab._refits.readout import CrossSums
 from jaxstab._refits.units import Shares
 
@@ -69,14 +69,14 @@ class Terms(NamedTuple):
     moves: Array | None  # of the metric, when the row's unit is removed, as seen from each neighbour
     flags: Flags
     defined: Array
-    contests: Array | None = None
+    concordance: Array | None = None
 
 
-def _rarer_side(reader: Reader, outcomes: Array) -> Array:
+def _rarer_side(scorer: Scorer, outcomes: Array) -> Array:
     """The effective number of units outside the commonest outcome; of the views together, if several."""
-    units = reader.units
+    units = scorer.units
     size = effective_count(units.sum(units.share))
-    if not reader.reading.classes:
+    if not scorer.decoder.classes:
         values = jnp.where(units.share > 0, outcomes[:, 0], jnp.nan)
         ordered = jnp.sort(values)
         equal = jnp.searchsorted(ordered, values, side="right") - jnp.searchsorted(ordered, values)
@@ -85,29 +85,29 @@ def _rarer_side(reader: Reader, outcomes: Array) -> Array:
     return jnp.minimum(*(effective_count(units.total(each).T) for each in (outcomes, 1 - outcomes)))
 
 
-def ranking_trials(reader: Reader) -> Array:
+def ranking_trials(scorer: Scorer) -> Array:
     """The effective number of units on the rarer side."""
-    sides = _rarer_side(reader, reader.reading.outcomes(reader.y, reader.units.share.dtype))
+    sides = _rarer_side(scorer, scorer.decoder.outcomes(scorer.y, scorer.units.share.dtype))
     trials = len(sides) ** 2 / jnp.sum(1 / jnp.maximum(sides, 1))
-    return jnp.minimum(trials, effective_count(reader.units.sum(reader.units.share)))
+    return jnp.minimum(trials, effective_count(scorer.units.sum(scorer.units.share)))
 
 
-def ranking_flags(reader: Reader, tie: Array | None, tied: Array, width: Array, deviation: Array) -> Flags:
+def ranking_flags(scorer: Scorer, tie: Array | None, tied: Array, width: Array, deviation: Array) -> Flags:
     """`tied` is the share of some pairs whose scores, of this standard `deviation`, lie within `width`."""
     is_blurred = deviation < _BLURRED_WIDTHS * width
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
-    if tie is None or not reader.reading.classes or tied.dtype == jnp.float64:
+    if tie is None or not scorer.decoder.classes or tied.dtype == jnp.float64:
         is_blurred &= deviation > 0
-    sides = _rarer_side(reader, reader.reading.outcomes(reader.y, tied.dtype))
-    few = FEW_GROUPS if reader.reading.grouped else FEW_PARTNERS
+    sides = _rarer_side(scorer, scorer.decoder.outcomes(scorer.y, tied.dtype))
+    few = FEW_GROUPS if scorer.decoder.grouped else FEW_PARTNERS
     flags = Flags().add(few, jnp.min(sides) < _FEWEST_PARTNERS)
     flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
     return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
 
 
-def _removal_effects(reader: Reader, band: Band, table: Array) -> Array:
+def _removal_effects(scorer: Scorer, band: Band, table: Array) -> Array:
     """How each neighbour's scores move when the row's unit is removed, from their median over removals."""
-    in_fit = jnp.asarray(reader.units.sum(reader.units.in_fit) > 0)[band.order]
+    in_fit = jnp.asarray(scorer.units.sum(scorer.units.in_fit) > 0)[band.order]
     removes = in_fit[band.neighbours()][:, :, None, None]
     usual = jnp.nanmedian(jnp.where(removes, table, jnp.nan), axis=1, keepdims=True)
     return band.mirrored(jnp.where(removes, table - usual, 0))
@@ -123,27 +123,27 @@ def ranking_errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, 
 
 
 def _ranking(
-    reader: Reader, band: Band, tie: Array | None, table: Array, scales: Array, contests: Array
+    scorer: Scorer, band: Band, tie: Array | None, table: Array, scales: Array, concordance: Array
 ) -> Terms:
     """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals.
 
     Those compare the scores of different refits, so each refit's are first standardised.
     """
-    units, n, width, neighbours = reader.units, band.n, band.width, band.neighbours()
-    wins, partners = jnp.split(contests, 2, axis=1)
+    units, n, width, neighbours = scorer.units, band.n, band.width, band.neighbours()
+    wins, partners = jnp.split(concordance, 2, axis=1)
     estimate, errors, scale = ranking_errors(units, wins, partners)
 
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
-    outcomes = reader.reading.outcomes(reader.y, table.dtype)[rows]
+    outcomes = scorer.decoder.outcomes(scorer.y, table.dtype)[rows]
     mean, deviation = jnp.split(scales, 2, axis=2)
     mirror = band.mirrored(table)
     close = tie_between(table, mirror, tie)
     flags = ranking_flags(
-        reader, tie, (jnp.abs(table - mirror) <= close).astype(table.dtype), close, deviation
+        scorer, tie, (jnp.abs(table - mirror) <= close).astype(table.dtype), close, deviation
     )
     ties = safe_divide(tie_between(table, table, tie), deviation) + tie_width(table.dtype)
     table = safe_divide(table - mean, deviation)
-    mirror, moved = band.mirrored(table), _removal_effects(reader, band, table)
+    mirror, moved = band.mirrored(table), _removal_effects(scorer, band, table)
     their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares[neighbours][:, :, None, :, None]
 
     def flips(column: Array) -> Array:
@@ -174,12 +174,14 @@ def _ranking(
     failed = jnp.isnan(table).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
     moves = jnp.where(failed[:, None], jnp.nan, jnp.mean(moves, axis=2))
     values = estimate + units.mean_within(errors)
-    return Terms(values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), contests)
+    return Terms(
+        values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), concordance
+    )
 
 
-def _balance_bias(reader: Reader, band: Band, outcomes: Array, moved: Array) -> Array:
+def _balance_bias(scorer: Scorer, band: Band, outcomes: Array, moved: Array) -> Array:
     """For each class, how much more a row's log-odds move when a row of its own class is removed."""
-    units, neighbours = reader.units, band.neighbours()
+    units, neighbours = scorer.units, band.neighbours()
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
 
     def bias(is_class: Array) -> Array:
@@ -221,9 +223,9 @@ def _logistic_fit(design: Array, offset: Array, outcomes: Array, share: Array) -
     return coefficients, inverse, settled & (inverse[-1, -1] > 0)
 
 
-def log_odds(reading: Reading, scores: Array) -> tuple[Array, Array]:
+def log_odds(decoder: Decoder, scores: Array) -> tuple[Array, Array]:
     """The scores as log-odds, and where those are infinite, and so were put to 0."""
-    if reading.output != "probabilities":
+    if decoder.output != "probabilities":
         return scores, jnp.zeros(scores.shape, bool)
     at_end = (scores <= 0) | (scores >= 1)
     return jax.scipy.special.logit(jnp.where(at_end, 0.5, scores)), at_end
@@ -270,16 +272,16 @@ def calibrated(
     return values, influence, flags, defined
 
 
-def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: Array) -> Terms:
-    units = reader.units
+def _calibration(slope: bool, scorer: Scorer, band: Band, scores: Array, table: Array) -> Terms:
+    units = scorer.units
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
-    logits, own_at_end = log_odds(reader.reading, scores[:, 0])
-    table, at_end = log_odds(reader.reading, table[..., 0])
+    logits, own_at_end = log_odds(scorer.decoder, scores[:, 0])
+    table, at_end = log_odds(scorer.decoder, table[..., 0])
     certain = (units.sum(own_at_end.astype(table.dtype)) > 0) | jnp.any(at_end, axis=(1, 2))[band.places]
-    outcomes = reader.reading.outcomes(reader.y, table.dtype)[:, 0]
+    outcomes = scorer.decoder.outcomes(scorer.y, table.dtype)[:, 0]
     moved = table - logits[rows][:, None]
     if slope:
-        logits = logits - _balance_bias(reader, band, outcomes, moved)
+        logits = logits - _balance_bias(scorer, band, outcomes, moved)
     values, influence, flags, defined = calibrated(slope, units, logits, outcomes, certain)
     after = influence(logits[rows][:, None] + moved, outcomes[rows][:, None])
     changes = jnp.sum(shares[:, None] * (after - influence(logits, outcomes)[rows][:, None]), axis=2)
@@ -287,15 +289,15 @@ def _calibration(slope: bool, reader: Reader, band: Band, scores: Array, table: 
 
 
 def band_terms(
-    kind: str, reader: Reader, band: Band, first: FirstPass, table: Array, scales: Array, contests: Array
+    kind: str, scorer: Scorer, band: Band, first: FirstPass, table: Array, scales: Array, concordance: Array
 ) -> Terms:
     """One learner's terms. `kind` names the metric."""
     if kind == "ranking":
-        return _ranking(reader, band, *jax.lax.stop_gradient((first.rank_tie, table, scales, contests)))
-    return _calibration(kind == "slope", reader, band, first.scores, table)
+        return _ranking(scorer, band, *jax.lax.stop_gradient((first.rank_tie, table, scales, concordance)))
+    return _calibration(kind == "slope", scorer, band, first.scores, table)
 
 
-def band_sums(kind: str, reader: Reader, band: Band, terms: Terms) -> CrossSums:
+def band_sums(kind: str, scorer: Scorer, band: Band, terms: Terms) -> CrossSums:
     """The sums over all pairs, estimated from the band's. The first axis of `terms` is over the learners."""
     mirror, moves = jax.vmap(band.mirrored)(terms.changes), known(terms.moves)
     influence = jnp.mean(moves, axis=2)
@@ -307,7 +309,7 @@ def band_sums(kind: str, reader: Reader, band: Band, terms: Terms) -> CrossSums:
     if kind == "ranking":
         # Each flipped pair is seen from both of its units.
         squares *= 2
-        influence *= jnp.sum(reader.units.share) - 1
+        influence *= jnp.sum(scorer.units.share) - 1
     else:
         influence *= band.n - 1
     return CrossSums(influence.T[band.places], cross, batches, squares)

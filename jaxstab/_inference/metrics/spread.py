@@ -10,7 +10,7 @@ from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve
 from jaxstab._inference.stability import Description, summarize
 from jaxstab._refits.moments import Sums
-from jaxstab._refits.readings import Reading
+from jaxstab._refits.readings import Decoder
 from jaxstab._refits.readout import CrossSums
 from jaxstab._results.moments import Pairs, Stability
 from jaxstab._runtime.precision import to_host
@@ -41,16 +41,16 @@ def heavy_count(amounts: Array) -> Array:
     return amounts.sum(axis=-1) * safe_sqrt(safe_divide((amounts**2).sum(axis=-1), (amounts**4).sum(axis=-1)))
 
 
-class Spread(Module):
+class JointMoments(Module):
     """The same statistics of one or more learners, laid end to end along the first axis.
 
-    `flags`, `failures`, `causes` and `defined` have a first axis over the learners. `reading` is the first
+    `flags`, `failures`, `causes` and `defined` have a first axis over the learners. `decoder` is the first
     one's; all count the same classes.
     """
 
     values: Array  # (statistics, units)
     sums: CrossSums
-    reading: Reading
+    decoder: Decoder
     flags: Flags
     failures: Array
     causes: Array
@@ -94,7 +94,7 @@ class Spread(Module):
     def means(self) -> Array:
         return self.values.mean(axis=1) if self.weights is None else self.weighted(self.values).sum(axis=1)
 
-    def member(self, learner: Array | int) -> "Spread":
+    def member(self, learner: Array | int) -> "JointMoments":
         """One learner's."""
         count = len(self.values) // len(self.defined)
         own = {

@@ -15,10 +15,10 @@ from jaxstab._core.wording import label_text
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._inference.entry import entry_point
 from jaxstab._inference.metrics.measuring import Measured, measure_metrics
-from jaxstab._inference.metrics.spread import Spread
+from jaxstab._inference.metrics.spread import JointMoments
 from jaxstab._refits.folds import leaving_out
 from jaxstab._refits.job import Options
-from jaxstab._refits.readings import Reading
+from jaxstab._refits.readings import Decoder
 from jaxstab._refits.stack import family_of
 from jaxstab._refits.units import Shares
 from jaxstab._results import text
@@ -27,7 +27,7 @@ from jaxstab._runtime.precision import cast
 from jaxstab._workflows.evaluation import task
 from jaxstab._workflows.evaluation.result import Evaluation
 from jaxstab.losses import ZeroOne
-from jaxstab.metrics._classes import OfCalls, balance_bias
+from jaxstab.metrics._classes import ConfusionMetric, balance_bias
 from jaxstab.metrics._means import Risk
 from jaxstab.metrics._metric import Metric
 from jaxstab.metrics._names import named_metrics, usual_metrics
@@ -45,57 +45,59 @@ def _overrules_its_scores(problem: Problem) -> bool:
     return not np.array_equal(plain.argmax(axis=1), following.argmax(axis=1))
 
 
-def _passes(problem: Problem, metrics: Sequence[Metric], reading: Reading) -> list[list[int]]:
+def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[list[int]]:
     """The metrics that each pass serves: all, unless one output cannot give both classes and scores."""
-    calls = [k for k, metric in enumerate(metrics) if task.judges_calls(metric, reading)]
-    mixed = isinstance(problem.learner, HostLearner) and reading.classes and 0 < len(calls) < len(metrics)
+    calls = [k for k, metric in enumerate(metrics) if task.judges_calls(metric, decoder)]
+    mixed = isinstance(problem.learner, HostLearner) and decoder.classes and 0 < len(calls) < len(metrics)
     if mixed and _overrules_its_scores(problem):
         return [[k for k in range(len(metrics)) if k not in calls], calls]
     return [list(range(len(metrics)))]
 
 
 @summary
-def _conclude(metrics: list[Metric], spreads: list[Spread], delta: Array) -> Evaluation:
-    xp, both = namespace(spreads), list(zip(metrics, spreads, strict=True))
-    reading = spreads[0].reading
-    intervals = tuple(metric._interval(spread, delta) for metric, spread in both)
-    baselines = xp.stack([xp.asarray(metric._null(spread), delta.dtype) for metric, spread in both])
-    calls = next((spread for metric, spread in both if isinstance(metric, OfCalls) and spread.plain), None)
-    by_rows = spreads[0].plan.folds is None
+def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) -> Evaluation:
+    xp, both = namespace(moments), list(zip(metrics, moments, strict=True))
+    decoder = moments[0].decoder
+    intervals = tuple(metric._interval(joint, delta) for metric, joint in both)
+    baselines = xp.stack([xp.asarray(metric._null(joint), delta.dtype) for metric, joint in both])
+    calls = next(
+        (joint for metric, joint in both if isinstance(metric, ConfusionMetric) and joint.plain), None
+    )
+    by_rows = moments[0].plan.folds is None
     return Evaluation(
         intervals,
         baselines,
         delta[()],
-        spreads[0].plan,
+        moments[0].plan,
         (),
-        tuple(metric._title(reading) for metric in metrics),
+        tuple(metric._title(decoder) for metric in metrics),
         balance_bias(calls) if calls is not None and by_rows else None,
-        spreads[0].unit,
-        threshold=reading.threshold,
-        effective_n=None if spreads[0].weights is None else spreads[0].size,
+        moments[0].unit,
+        threshold=decoder.threshold,
+        effective_n=None if moments[0].weights is None else moments[0].size,
         _flags=functools.reduce(operator.or_, (interval._flags for interval in intervals)),
     )
 
 
 def _for_plots(
-    problem: Problem, metrics: Sequence[Metric], reading: Reading, measured: Measured
+    problem: Problem, metrics: Sequence[Metric], decoder: Decoder, measured: Measured
 ) -> dict[str, Any]:
-    if not reading.classes:
+    if not decoder.classes:
         return {}
     classes, scores = problem.learner.classes, measured.scores
-    viewed = classes if reading.positive is None else (classes[reading.positive],)
-    if reading.output == "logits":
+    viewed = classes if decoder.positive is None else (classes[decoder.positive],)
+    if decoder.output == "logits":
         scores = (1 + namespace(scores).tanh(scores / 2)) / 2
     overruled = isinstance(problem.learner, HostLearner) and all(
-        task.judges_calls(m, reading) for m in metrics
+        task.judges_calls(m, decoder) for m in metrics
     )
     return {
-        "setting": "" if reading.positive is None else f"positive is {label_text(viewed[0])}",
+        "setting": "" if decoder.positive is None else f"positive is {label_text(viewed[0])}",
         "_viewed": tuple(map(label_text, viewed)),
-        "_probabilities": None if reading.output == "margin" or overruled else scores,
-        "_outcomes": reading.outcomes(problem.y, np.dtype(bool)),
+        "_probabilities": None if decoder.output == "margin" or overruled else scores,
+        "_outcomes": decoder.outcomes(problem.y, np.dtype(bool)),
         "_shares": Shares.of(problem).share,
-        "_contests": measured.contests if problem.grouping is None else None,
+        "_contests": measured.concordance if problem.grouping is None else None,
     }
 
 
@@ -146,19 +148,19 @@ def evaluate(
     )
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problem = open_problem(learner, X, y, on_labels, **data)
-    reading = task.reading_of(problem, positive, threshold)
-    asked = asked or named_metrics(usual_metrics(reading, task.row_shape(problem)))
+    decoder = task.decoder_of(problem, positive, threshold)
+    asked = asked or named_metrics(usual_metrics(decoder, task.row_shape(problem)))
     listed = cast(list(asked.values()), problem.dtype)
-    needs = task.needs_of(problem, listed, reading)
+    needs = task.needs_of(problem, listed, decoder)
     (problem,), pairs = leaving_out([problem], folds, pairs, key)
-    spreads, passes = {}, []
-    for served in _passes(problem, listed, reading):
-        family = family_of(task.with_carrier(problem, [listed[k] for k in served], reading), None, options)
+    moments, passes = {}, []
+    for served in _passes(problem, listed, decoder):
+        family = family_of(task.with_carrier(problem, [listed[k] for k in served], decoder), None, options)
         passes.append(
-            measure_metrics(problem, [family], [reading], [[needs[k] for k in served]], pairs, key, options)
+            measure_metrics(problem, [family], [decoder], [[needs[k] for k in served]], pairs, key, options)
         )
-        spreads |= dict(zip(served, passes[-1].spreads, strict=True))
-    result = _conclude(listed, [spreads[k] for k in sorted(spreads)], cast(delta, problem.dtype))
+        moments |= dict(zip(served, passes[-1].moments, strict=True))
+    result = _conclude(listed, [moments[k] for k in sorted(moments)], cast(delta, problem.dtype))
     return evolve(
         result,
         names=tuple(asked),
@@ -166,5 +168,5 @@ def evaluate(
         pairs=passes[0].plan,
         # A constant knows no offset, so it would be no fair comparison.
         baselines=result.baselines * (np.nan if offset is not None else 1),
-        **_for_plots(problem, listed, reading, passes[0]),
+        **_for_plots(problem, listed, decoder, passes[0]),
     )

@@ -13,13 +13,13 @@ from jaxstab._core.pytree import Array, PyTree, evolve, plain_values
 from jaxstab._core.tracing import is_concrete
 from jaxstab._data.problem import Problem, bind_loss, check_learner_type
 from jaxstab._inference.metrics.measuring import Need, measure_metrics
-from jaxstab._inference.metrics.spread import Spread
+from jaxstab._inference.metrics.spread import JointMoments
 from jaxstab._refits.job import Options
-from jaxstab._refits.readings import Reading
+from jaxstab._refits.readings import Decoder
 from jaxstab._refits.stack import family_of
 from jaxstab._runtime.precision import cast
 from jaxstab.losses import Brier, Hinge, Loss, Squared, ZeroOne
-from jaxstab.metrics._classes import OfCalls
+from jaxstab.metrics._classes import ConfusionMetric
 from jaxstab.metrics._means import OfMeans, Risk, Skill
 from jaxstab.metrics._metric import Metric, Shape
 from jaxstab.metrics._names import as_metric
@@ -43,7 +43,7 @@ def loss_or_metric(loss: Any, metric: Any, positive: Any, threshold: Any) -> tup
 def _is_for_classes(metric: Metric) -> bool:
     if isinstance(loss := getattr(metric, "loss", None), Loss):
         return isinstance(loss, ZeroOne) or "value" not in loss._reads
-    return isinstance(metric, OfCalls | AUC | CalibrationIntercept | CalibrationSlope)
+    return isinstance(metric, ConfusionMetric | AUC | CalibrationIntercept | CalibrationSlope)
 
 
 def suited(learners: Sequence[Learner], metrics: Sequence[Metric], positive: Any) -> list[Learner]:
@@ -67,14 +67,14 @@ def _code_of(positive: Any, classes: tuple[Any, ...]) -> int | None:
     return classes.index(label)
 
 
-def reading_of(problem: Problem, positive: Any, threshold: Any) -> Reading:
+def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
     learner, grouped = problem.learner, problem.grouping is not None
     if learner.output == "value":
         if not (positive is threshold is None):
             raise ValueError(
                 "positive= and threshold= are for a classifier, but this learner predicts values."
             )
-        return Reading("value", 0, None, grouped=grouped)
+        return Decoder("value", 0, None, grouped=grouped)
     code = _code_of(positive, learner.classes)
     if threshold is not None and code is None:
         raise ValueError(f"With {len(learner.classes)} classes, a threshold needs its class, as positive=.")
@@ -84,39 +84,39 @@ def reading_of(problem: Problem, positive: Any, threshold: Any) -> Reading:
             wanted = "a margin" if learner.output == "margin" else "a probability between 0 and 1"
             raise ValueError(f"For this learner, threshold must be {wanted}; got {threshold!r}.")
         threshold = float(threshold)
-    return Reading(
+    return Decoder(
         learner.output, len(learner.classes), code, cast(threshold, problem.dtype), grouped=grouped
     )
 
 
-def needs_of(problem: Problem, metrics: Sequence[Metric], reading: Reading) -> list[Need]:
+def needs_of(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[Need]:
     if "offset" in problem.metadata and any(isinstance(metric, Skill) for metric in metrics):
         raise ValueError(
             "skill is against the mean of y, which knows no offset, so the offset alone would pass for "
             "skill. Use js.compare, with a heavily penalised copy of the learner as the null."
         )
-    return cast([metric._need(reading, row_shape(problem)) for metric in metrics], problem.dtype)
+    return cast([metric._need(decoder, row_shape(problem)) for metric in metrics], problem.dtype)
 
 
-def judges_calls(metric: Metric, reading: Reading) -> bool:
+def judges_calls(metric: Metric, decoder: Decoder) -> bool:
     """Whether it scores the classes that the learner itself predicts."""
     if isinstance(metric, Risk):
         return isinstance(metric.loss, ZeroOne)
-    return isinstance(metric, OfCalls) and reading.threshold is None
+    return isinstance(metric, ConfusionMetric) and decoder.threshold is None
 
 
 def _nothing(prediction: Array, y: PyTree) -> Array:
     return jnp.zeros((), prediction.dtype)
 
 
-def with_carrier(problem: Problem, metrics: Sequence[Metric], reading: Reading) -> Problem:
+def with_carrier(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> Problem:
     """With the loss by which the engine checks the refits and samples pairs. It is finite if they are."""
-    calls, loss = [judges_calls(metric, reading) for metric in metrics], Loss(_nothing)
+    calls, loss = [judges_calls(metric, decoder) for metric in metrics], Loss(_nothing)
     # For the 0-1 loss, a host learner's scores give way to its own choice of class.
-    if reading.classes and (all(calls) if isinstance(problem.learner, HostLearner) else any(calls)):
+    if decoder.classes and (all(calls) if isinstance(problem.learner, HostLearner) else any(calls)):
         loss = ZeroOne()
-    elif reading.classes:
-        loss = Hinge() if reading.output == "margin" else Brier()
+    elif decoder.classes:
+        loss = Hinge() if decoder.output == "margin" else Brier()
     elif not all(isinstance(metric, Risk | OfMeans) for metric in metrics):
         loss = Squared()
     elif isinstance(first := metrics[0], Risk) and (len(metrics) == 1 or first.loss.fn is None):
@@ -132,16 +132,16 @@ def measure_several(
     pairs: Any,
     key: Any,
     options: Options,
-) -> Spread:
+) -> JointMoments:
     """`together` holds each problem's stacked learners, or None. `setting` is `(positive, threshold)`."""
-    readings = [reading_of(each, *setting) for each in problems]
-    if setting[1] is not None and len({reading.output == "margin" for reading in readings}) > 1:
+    decoders = [decoder_of(each, *setting) for each in problems]
+    if setting[1] is not None and len({decoder.output == "margin" for decoder in decoders}) > 1:
         raise ValueError("One threshold cannot serve both a margin and a probability. Leave threshold out.")
-    needs = [needs_of(each, [metric], reading) for each, reading in zip(problems, readings, strict=True)]
+    needs = [needs_of(each, [metric], decoder) for each, decoder in zip(problems, decoders, strict=True)]
     if len({problem.learner.classes for problem in problems}) > 1:
         raise ValueError("The learners must all predict values, or all have the same classes in one order.")
     families = [
-        family_of(with_carrier(problem, [metric], reading), learners, options)
-        for problem, learners, reading in zip(problems, together, readings, strict=True)
+        family_of(with_carrier(problem, [metric], decoder), learners, options)
+        for problem, learners, decoder in zip(problems, together, decoders, strict=True)
     ]
-    return measure_metrics(problems[0], families, readings, needs, pairs, key, options).spreads[0]
+    return measure_metrics(problems[0], families, decoders, needs, pairs, key, options).moments[0]
