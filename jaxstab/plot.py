@@ -5,11 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxstab import bounds
-from jaxstab._core.parameters import float_parameters
 from jaxstab._core.pytree import Numeric, known
 from jaxstab._results import text
 from jaxstab._results.curves import Curve
@@ -18,6 +16,7 @@ from jaxstab._workflows.assess import Assessment
 from jaxstab._workflows.diagnose import Diagnosis
 from jaxstab._workflows.evaluation.result import Evaluation
 from jaxstab._workflows.select import Selection
+from jaxstab._workflows.simplicity import varied_setting
 from jaxstab._workflows.training_path import TrainingPath
 from jaxstab._workflows.tuning.tune import Tuning
 
@@ -37,6 +36,9 @@ __all__ = [
 ]
 
 _GRID = 60
+_LEGEND = {"frameon": False, "fontsize": "small"}
+_BAND = {"alpha": 0.2, "linewidth": 0}
+_BEST = {"color": "black", "markersize": 10}
 
 
 def _axes(ax: Any, *results: Any, height: float = 3.6) -> Any:
@@ -82,12 +84,9 @@ def intervals(results: Any, *, ax: Any = None) -> Any:
     named = _named_intervals(results)
     ax = _axes(ax, height=1 + 0.45 * len(named))
     for row, interval in enumerate(named.values()):
-        if interval.ok and np.isfinite([interval.lower, interval.upper]).any():
-            ends = np.where(
-                np.isfinite([interval.lower, interval.upper]),
-                [interval.lower, interval.upper],
-                interval.estimate,
-            )
+        limits = [interval.lower, interval.upper]
+        if interval.ok and np.isfinite(limits).any():
+            ends = np.where(np.isfinite(limits), limits, interval.estimate)
             ax.plot(ends, [row, row], "|-", color="C0", linewidth=2, markersize=10)
             ax.plot(interval.estimate, row, "o", color="black", markersize=4)
     notes = ["failed" if not i.ok else i.guarantee + ", vacuous" * bool(i.vacuous) for i in named.values()]
@@ -108,7 +107,7 @@ def terms(results: Any, *, ax: Any = None) -> Any:
             start += term
     _label_rows(ax, list(named))
     ax.set_xlabel("radius")
-    ax.legend(frameon=False, fontsize="small", loc="center left", bbox_to_anchor=(1, 0.5))
+    ax.legend(**_LEGEND, loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 
 
@@ -139,12 +138,9 @@ def landscape(constants: Any, *, delta: float = 0.05, term: str = "I", ax: Any =
     )
     bar = ax.figure.colorbar(filled, ax=ax, label=f"term {term} over its least, {best.terms[name]:.4g}")
     bar.set_ticks(np.log(levels), labels=[f"{level:g}" for level in levels])
-    ax.plot(
-        path.a[:, position], path.theta[:, position], ".-", color="crimson", linewidth=1, label="optimiser"
-    )
-    ax.plot(
-        path.a[-1, position], path.theta[-1, position], "*", color="black", markersize=10, label="optimum"
-    )
+    steps = path.a[:, position], path.theta[:, position]
+    ax.plot(*steps, ".-", color="crimson", linewidth=1, label="optimiser")
+    ax.plot(*(each[-1] for each in steps), "*", **_BEST, label="optimum")
     ax.set(xscale="log", xlabel="a", ylabel="θ", xlim=(a.min(), a.max()), ylim=(0, 1))
     ax.legend(frameon=False, loc="lower right")
     return ax
@@ -161,6 +157,10 @@ def moments(result: Any, *, ax: Any = None) -> Any:
     _plain_ticks(ax, orders)
     ax.legend(frameon=False)
     return ax
+
+
+def _scale(values: Any) -> str:
+    return "log" if 0 < 30 * min(values) < max(values) else "linear"
 
 
 def _plain_ticks(ax: Any, values: Sequence[float]) -> None:
@@ -197,7 +197,7 @@ def curves(result: Any, *, ax: Any = None) -> Any:
         ax.step(betas, rates, where="post", label=curve.notion.replace("_", " ") + notes)
     ax.set(xscale="log", yscale="log" if len(positive) else "linear", xlabel="β", ylabel="failure rate η(β)")
     ax.set_title(f"m = {shown[0].m:,}, {shown[0].guarantee}", fontsize="medium")
-    ax.legend(frameon=False, fontsize="small", loc="lower left")
+    ax.legend(**_LEGEND, loc="lower left")
     return ax
 
 
@@ -206,11 +206,9 @@ def influence(result: Any, *, top: int = 5, ax: Any = None) -> Any:
     s = getattr(result, "stability", result)
     s._require_rows("This plot")
     ax = _axes(ax, s)
-    labels = (
-        dict(zip(result.rows["position"], result.rows.index, strict=True))
-        if isinstance(result, Diagnosis)
-        else {}
-    )
+    labels = {}
+    if isinstance(result, Diagnosis):
+        labels = dict(zip(result.rows["position"], result.rows.index, strict=True))
     ax.axhline(0, color="grey", linewidth=0.5)
     ax.scatter(s.losses, s.influence, s=12, alpha=0.6, linewidths=0)
     for row in np.argsort(-np.abs(s.influence))[:top]:
@@ -229,35 +227,14 @@ def training(path: TrainingPath, *, q: float = 2, ax: Any = None) -> Any:
     estimate = np.where(np.isfinite(path.upper), path.estimate, np.nan)
     ax.plot(path.steps, estimate, ".-", label="leave-one-out estimate")
     band = f"{text.level(path.delta[-1])} interval at each step"
-    ax.fill_between(path.steps, path.lower, path.upper, alpha=0.2, linewidth=0, label=band)
-    ax.set(xlabel="step", ylabel="risk", xscale="log" if path.steps[-1] > 30 * path.steps[0] else "linear")
+    ax.fill_between(path.steps, path.lower, path.upper, **_BAND, label=band)
+    ax.set(xlabel="step", ylabel="risk", xscale=_scale(path.steps))
     beside = ax.twinx()
     beside.plot(path.steps, path.beta(q), "--", color="C1", label=f"β{q:g} (right)")
     beside.set(ylabel=f"β{q:g}", ylim=(0, None))
-    ax.legend(
-        handles=[*ax.get_legend_handles_labels()[0], *beside.lines],
-        frameon=False,
-        fontsize="small",
-        loc="lower center",
-        bbox_to_anchor=(0.5, 1),
-        ncol=3,
-    )
+    handles = [*ax.get_legend_handles_labels()[0], *beside.lines]
+    ax.legend(**_LEGEND, handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=3)
     return ax
-
-
-def _varied(candidates: Sequence[Any]) -> tuple[str, np.ndarray]:
-    """The one hyperparameter in which the candidates differ, or else their positions."""
-    settings = [
-        {name: value for name in each._field_names if type(value := getattr(each, name)) is int}
-        | float_parameters(each)
-        for each in candidates
-    ]
-    if all(setting.keys() == settings[0].keys() for setting in settings):
-        columns = jax.tree.map(lambda *values: np.array(values), *settings)
-        varied = [(name, values) for name, values in columns.items() if np.ptp(values, axis=0).any()]
-        if len(varied) == 1 and varied[0][1].ndim == 1:
-            return varied[0]
-    return "candidate", np.arange(len(candidates))
 
 
 def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
@@ -265,52 +242,42 @@ def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
     ax = _axes(ax, result)
     if isinstance(result, Tuning):
         steps = np.arange(1, len(result.values) + 1)
-        ax.axhspan(result.lower, result.upper, alpha=0.2, linewidth=0, label="final interval (no guarantee)")
+        ax.axhspan(result.lower, result.upper, **_BAND, label="final interval (no guarantee)")
         ax.plot(steps, result.values, ".-", label="least objective so far")
         ax.set(xlabel="step", ylabel="risk")
     else:
-        name, values = _varied(result.candidates)
+        name, values = "candidate", np.arange(len(result.candidates))
+        if (varied := varied_setting(result.candidates)) and np.isfinite(varied[1]).all():
+            name, values = varied
         order, kept = np.argsort(values), result.contenders
         band = f"{text.level(result.delta)} band, all at once"
-        ax.fill_between(
-            values[order], result.lowers[order], result.uppers[order], alpha=0.2, linewidth=0, label=band
-        )
+        ax.fill_between(values[order], result.lowers[order], result.uppers[order], **_BAND, label=band)
         ax.plot(values[order], result.estimates[order], label="leave-one-out estimate")
-        ax.plot(
-            values[kept],
-            result.estimates[kept],
-            "o",
-            color="C0",
-            markersize=4,
-            label="not told from the best",
+        ax.plot(values[kept], result.estimates[kept], "oC0", markersize=4, label="not told from the best")
+        label = "chosen" if result.simplest else "best"
+        ax.plot(values[result.index], result.estimate, "*", **_BEST, label=label)
+        ax.set(
+            xlabel=_literal(name.lstrip(".")),
+            ylabel=_literal(result.metric_name or "risk"),
+            xscale=_scale(values),
         )
-        ax.plot(
-            values[result.index],
-            result.estimate,
-            "*",
-            color="black",
-            markersize=10,
-            label="chosen" if result.simplest else "best",
-        )
-        spans_decades = values.min() > 0 and values.max() > 30 * values.min()
-        ax.set(xlabel=_literal(name), ylabel=_literal(result.metric_name or "risk"))
-        ax.set_xscale("log" if spans_decades else "linear")
-    ax.legend(frameon=False, fontsize="small")
+    ax.legend(**_LEGEND)
     return ax
 
 
 def forest(report: Evaluation, *, metrics: Sequence[Any] | None = None, ax: Any = None) -> Any:
     """An evaluation's table as a forest plot, with the baselines. Name `metrics` that share a scale."""
-    shown = [report[name] for name in report.names] if metrics is None else [report[each] for each in metrics]
-    places = range(len(report)) if metrics is None else [known(report._position(each)) for each in metrics]
+    metrics = report.names if metrics is None else metrics
+    shown = [report[each] for each in metrics]
+    places = [known(report._position(each)) for each in metrics]
     ax, cells = _axes(ax, height=1.3 + 0.4 * len(shown)), report._cells()[1:]
     for row, interval in enumerate(shown):
         if interval.ok and np.isfinite([interval.lower, interval.upper]).all():
             ax.plot([interval.lower, interval.upper], [row, row], "|-", color="C0", linewidth=2, markersize=8)
             ax.plot(interval.estimate, row, "s", color="C0", markersize=6)
-    if np.isfinite(baselines := report.baselines[list(places)]).any():
+    if np.isfinite(baselines := report.baselines[places]).any():
         ax.plot(baselines, range(len(shown)), "x", color="grey", label="baseline")
-        ax.legend(frameon=False, fontsize="small", loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+        ax.legend(**_LEGEND, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
     _label_rows(ax, [cells[k][0] for k in places])
     figures = ax.secondary_yaxis("right")
     figures.set_ticks(range(len(shown)), [f"{cells[k][1]}  {cells[k][2]}" for k in places])
@@ -333,10 +300,8 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
     if report._contests is None:
         raise ValueError('The ROC curve needs an evaluation with "roc_auc" among its metrics, and no groups.')
     place = [interval.name for interval in report.intervals].index("roc_auc")
-    ax, (_, estimate, limits, *_) = (
-        _axes(ax, report[report.names[place]], height=4.8),
-        report._cells()[1 + place],
-    )
+    ax = _axes(ax, report[report.names[place]], height=4.8)
+    _, estimate, limits, *_ = report._cells()[1 + place]
     wins, partners = np.split(report._contests, 2, axis=1)
     for view, name in enumerate(report._viewed):
         rows = known(report._outcomes)[:, view] & (partners[:, view] > 0)
@@ -346,7 +311,7 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
         label = f"{name} against the rest, AUC {1 - rates @ weights / weights.sum():.3f}"
         ax.step(np.r_[0, rates[order], 1], np.r_[0, heights, 1], where="post", label=_literal(label))
     ax.set_title(f"{_literal(report.labels[place])} {estimate} {limits}", fontsize="medium")
-    ax.legend(frameon=False, fontsize="small", loc="lower right")
+    ax.legend(**_LEGEND, loc="lower right")
     return _unit_square(ax, "1 − specificity", "sensitivity")
 
 

@@ -113,6 +113,15 @@ def _score_limits(estimate: Array, k: Array, extra: Numeric) -> tuple[Array, Arr
     return (estimate + k / 2 - half) / (1 + k), (estimate + k / 2 + half) / (1 + k)
 
 
+def wilson_limits(estimate: Array, trials: Numeric, added: Array, t: Array) -> tuple[Array, Array]:
+    """The wider of two: with the dependence `added` as it is, and as if it too grew with the share."""
+    xp = namespace(estimate, added)
+    rate = (trials * estimate + t**2 / 2) / (trials + t**2)
+    first = _score_limits(estimate, t**2 / trials, t**2 * added)
+    second = _score_limits(estimate, t**2 * (1 / trials + added / (rate * (1 - rate))), 0)
+    return xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])
+
+
 def _trials(s: Stability) -> Numeric:
     """For the 0-1 loss: how many unweighted trials would give the estimate's variance. Equal weights give n.
 
@@ -174,13 +183,10 @@ def _is_null(s: Stability) -> Array | np.bool_:
 def _limits(s: Stability, t: Array) -> tuple[Array, Array]:
     xp = namespace(s.cross)
     added = dependence(s)
-    lower, upper = _basic_limits(s, t, added)
     if s.zero_one and not s.difference:
-        # Wilson's interval at the effective sample size, in which the dependence too grows with the risk.
-        n = _trials(s)
-        rate = (n * s.estimate + t**2 / 2) / (n + t**2)
-        below, above = _score_limits(s.estimate, t**2 * (1 / n + added / (rate * (1 - rate))), 0)
-        return xp.minimum(lower, below), xp.maximum(upper, above)
+        lower, upper = wilson_limits(s.estimate, _trials(s), added, t)
+        return xp.where(s.estimate == 0, 0, lower), upper
+    lower, upper = _basic_limits(s, t, added)
     down, up = (_reach(t, standard_error(s), extreme) for extreme in _extremes(s))
     if s.difference and math.isfinite(s.range[1]):
         # Rows on which two classifiers disagree can be missed altogether.

@@ -13,7 +13,7 @@ from jaxstab._refits.points import AtPoints, ready_for_pairs
 from jaxstab._refits.stack import Family
 from jaxstab._refits.units import Shares
 from jaxstab._runtime.compilation import staged
-from jaxstab._runtime.precision import HostData, on_host
+from jaxstab._runtime.precision import HostData
 
 # Where the band leaves pairs out, the reference rows are a sample too.
 _SAMPLED_ROWS = 64
@@ -43,12 +43,8 @@ def _at_rows(candidate: Candidate, rows: Array) -> AtPoints:
 
 
 @staged
-def _of_each(family: Family, rows: Array) -> AtPoints:
+def references_of(family: Family, rows: Array) -> AtPoints:
+    """The reference `rows` as points of the family's refits. Like its members, they are stacked or alone."""
     if family.alone:
         return _at_rows(family.members, rows)
     return family.each(lambda member: _at_rows(member, rows))
-
-
-def references_of(family: Family, rows: Array) -> AtPoints:
-    """The reference `rows` as points of the family's refits. Like its members, they are stacked or alone."""
-    return _at_rows(family.members, rows) if on_host(family) else _of_each(family, rows)

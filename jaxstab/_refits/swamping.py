@@ -54,16 +54,14 @@ def _culprits(blur: _Blur, y: Array, rounding: Array) -> Array:
     return blur.outliers & _by_row(is_large | (sizes == xp.max(sizes, axis=0)[None]))
 
 
-def _in_predictions(held_out: Array, y: Array, rounding: Array, own: bool, pairs: bool) -> Array:
+@summary
+def in_predictions(held_out: Array, y: Array, rounding: Array, own: bool, pairs: bool) -> Array:
     held_out, y = held((held_out, y.reshape(held_out.shape)))
     blur, allowed = _blur(held_out, y, rounding), tolerance(y.dtype)
     # Where all other targets are equal, they alone give a scale.
     spread = namespace(y).where(blur.spread > 0, blur.spread, np.inf)
     alone = _by_row(blur.own > allowed * (blur.deviations + spread)) & own
     return alone | (_culprits(blur, y, rounding) & (blur.shared > allowed * spread).any() & pairs)
-
-
-in_predictions = summary(_in_predictions)
 
 
 @staged

@@ -9,7 +9,7 @@ from jaxstab._core.pytree import Array, Module, Numeric, field
 from jaxstab._core.tracing import is_concrete
 from jaxstab._core.weights import linearised, sample_size
 from jaxstab._results.basis import Claim
-from jaxstab._results.record import Record
+from jaxstab._results.text import Report
 
 DEFAULT_ORDERS = (1.0, 2.0, 4.0, 8.0, 16.0, math.inf)
 
@@ -87,12 +87,12 @@ class Pairs(Module):
         )
 
 
-class Refitted(Record):
+class Refitted(Report):
     """A result that says what was left out, and at what cost."""
 
     @property
     def _plan(self) -> Pairs:
-        raise NotImplementedError
+        return self.pairs  # type: ignore[attr-defined]
 
     @property
     def _learners(self) -> int:
@@ -195,12 +195,15 @@ class Stability(Claim):
     def __repr__(self) -> str:
         if not is_concrete(self) or np.ndim(self.estimate):
             return f"Stability(n={self.n}, {self.pairs}, batch={np.shape(self.estimate)})"
+        lines = [f"Stability on {self._units}, {self.pairs}"]
         if self.pairs.folds is not None:
-            lines = [f"Stability on {self._units}, {self.pairs}", f"held-out estimate {self.estimate:.5g}"]
-            return "\n  ".join([*lines, f"cross = {self.cross:.4g}, shift = {self.shift:.4g}"])
+            lines += [
+                f"held-out estimate {self.estimate:.5g}",
+                f"cross = {self.cross:.4g}, shift = {self.shift:.4g}",
+            ]
+            return "\n  ".join(lines)
         betas = ", ".join(f"β{q:g} = {b:.4g}" for q, b in zip(self.orders, self.betas, strict=True))
-        lines = [
-            f"Stability on {self._units}, {self.pairs}",
+        lines += [
             f"leave-one-out estimate {self.estimate:.5g}",
             betas.replace("βinf", "β∞"),
             f"cross = {self.cross:.4g}, v_del = {self.v_del:.4g}",

@@ -8,13 +8,12 @@ import numpy as np
 from jaxstab._core.keys import is_too_wide_to_trace
 from jaxstab._core.pytree import Array, field
 from jaxstab._results import text
-from jaxstab._results.record import Record
 from jaxstab._results.table import Table
 
 _ROWS_PRINTED = 8
 
 
-class Prediction(Record):
+class Prediction(text.Report):
     """`1 − delta` is the share of new rows covered, on average over samples and rows.
 
     The `guarantee` for that is "proved" or "approximate", and `proved_coverage` is proved in either case.
@@ -39,7 +38,7 @@ class Prediction(Record):
         """How many fits it took, whether by refitting or by a fast path."""
         return 1 + (self.folds or self.n)
 
-    def _described(self, what: str, table: Table) -> str:
+    def _described(self, what: str, table: Table) -> list[str]:
         covered = "a new row" if self.unit == "row" else "a random row of a new group"
         covered = "all rows of a new group at once" if self.whole_groups else covered
         label = "assumed" if self.premises else "proved"
@@ -52,7 +51,7 @@ class Prediction(Record):
         if self.ok:
             sentence = f"The chance of covering {covered} is {claim}, on average over samples and new rows."
             lines += [text.wrapped(sentence), *table.lines(_ROWS_PRINTED), *text.premise_lines(self.premises)]
-        return "\n".join(lines + text.key_lines(self.key) + text.verdict_lines(self.findings))
+        return lines + text.key_lines(self.key)
 
 
 class PredictionInterval(Prediction):
@@ -65,6 +64,8 @@ class PredictionInterval(Prediction):
     upper: Array
     prediction: Array
 
+    _brief = ("lower", "upper")
+
     @property
     def table(self) -> Table:
         """A line for each new row, by position."""
@@ -74,9 +75,7 @@ class PredictionInterval(Prediction):
             columns |= {name if len(values) == 1 else f"{name} {k}": each for k, each in enumerate(values)}
         return Table.of("row", range(len(self.lower)), columns)
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.ok):
-            return f"PredictionInterval(lower={self.lower}, upper={self.upper}, ok={self.ok})"
+    def _lines(self) -> list[str]:
         return self._described("intervals", self.table)
 
 
@@ -85,6 +84,8 @@ class PredictionSet(Prediction):
 
     contains: Array
     classes: tuple[Any, ...] = field(static=True)
+
+    _brief = ("contains",)
 
     @property
     def sets(self) -> list[tuple[Any, ...]]:
@@ -97,7 +98,5 @@ class PredictionSet(Prediction):
         sets = self.sets
         return Table.of("row", range(len(sets)), {"set": sets})
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.ok):
-            return f"PredictionSet(contains={self.contains}, ok={self.ok})"
+    def _lines(self) -> list[str]:
         return self._described("sets", self.table)

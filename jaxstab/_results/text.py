@@ -5,7 +5,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jaxstab._core.flags import Finding
 from jaxstab._core.pytree import PyTree
 from jaxstab._core.tracing import is_concrete
 from jaxstab._results.interval import Interval
+from jaxstab._results.record import Record
 
 _WIDTH = 100
 _CLAIMS = {
@@ -28,6 +29,24 @@ _CLAIMS = {
 def is_printable(result: PyTree, scalar: Any) -> bool:
     """False while traced, and for a batch from vmap."""
     return is_concrete(result) and np.ndim(scalar) == 0
+
+
+class Report(Record):
+    """A result that prints as its lines and its findings; or, traced or batched, as its `_brief` fields."""
+
+    _brief: ClassVar[tuple[str, ...]] = ("estimate", "lower", "upper")
+
+    def _lines(self) -> list[str]:
+        raise NotImplementedError
+
+    def _notes(self) -> list[str]:
+        return verdict_lines(self.findings)
+
+    def __repr__(self) -> str:
+        if is_printable(self, self.ok):
+            return "\n".join(self._lines() + self._notes())
+        fields = (f"{name}={getattr(self, name)}" for name in (*self._brief, "ok"))
+        return f"{type(self).__name__}({', '.join(fields)})"
 
 
 def number(value: Any, width: Any = None) -> str:

@@ -71,7 +71,7 @@ def _over_batch(function: Callable[..., Any], stability: Stability, *args: Array
     return evaluate(function, stability, *args, like=stability.losses)
 
 
-class Estimate(Headline, Refitted):
+class Estimate(Refitted, Headline):
     """A result whose `interval` is the default one, around the held-out estimate of its `stability`."""
 
     stability: Stability
@@ -141,11 +141,7 @@ class Assessment(Estimate):
             recipes["proved"] = lambda: proved
         return _LazyIntervals(recipes, self._wording, "")
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.estimate):
-            return (
-                f"Assessment(estimate={self.estimate}, lower={self.lower}, upper={self.upper}, ok={self.ok})"
-            )
+    def _lines(self) -> list[str]:
         lines = [f"True risk of {self.learner_name}, {self.loss_name} loss ({self._sample_line()})"]
         if self.ok:
             width = self.upper - self.lower
@@ -163,7 +159,7 @@ class Assessment(Estimate):
             lines += text.table([(self._estimate_name, text.number(self.estimate, width), note), *rows])
             if self.proved is not None:
                 lines += [f"  Premise of the proved bound: {each}." for each in self.proved.premises]
-        return "\n".join(lines + self._surviving_estimate() + text.verdict_lines(self.findings))
+        return lines + self._surviving_estimate()
 
 
 def assessment_of(

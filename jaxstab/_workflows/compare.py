@@ -61,11 +61,7 @@ class Comparison(Estimate):
         place = "first" if (self.upper < 0) != bool(self.higher_is_better) else "second"
         return f"The {place} has {self._better}."
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.estimate):
-            return (
-                f"Comparison(estimate={self.estimate}, lower={self.lower}, upper={self.upper}, ok={self.ok})"
-            )
+    def _lines(self) -> list[str]:
         loss = "" if self.metric_name else f", {self.loss_name} loss"
         lines = [
             f"{self.metric_name or 'Risk'} of {self.names[0]} (first) minus {self.names[1]} (second){loss} "
@@ -91,9 +87,7 @@ class Comparison(Estimate):
         for place, name, estimate in zip(("first", "second"), self.names, self.estimates, strict=True):
             if np.isnan(estimate) and not self.ok:
                 lines.append(f"  A refit of {name} ({place}) failed.")
-        return "\n".join(
-            [*lines, *self._surviving_estimate(), f"  {self.verdict}", *text.verdict_lines(self.findings)]
-        )
+        return [*lines, *self._surviving_estimate(), f"  {self.verdict}"]
 
 
 @summary

@@ -135,10 +135,9 @@ def diagnose(
     row_columns = {"position": rows, "influence": s.influence[rows], "loss": s.losses[rows]}
     pair_columns = {"scored": [labels[j] for j in scored], "change": changes, "loss": s.losses[scored]}
     s = evolve(s, _basis=Basis.of(problem.learner, problem.loss, problem.draw))
-    result = Diagnosis(
+    return Diagnosis(
         Table.of(s.unit, [labels[i] for i in rows], row_columns),
         Table.of("removed", [labels[i] for i in removed], pair_columns),
         s,
         _flags=s._flags,
     )
-    return result

@@ -71,9 +71,7 @@ class Selection(Refitted):
     # Under the one-standard-error rule: which candidate counted as simplest, in words.
     simplest: str = ""
 
-    @property
-    def _plan(self) -> Pairs:
-        return self.pairs
+    _brief = ("index", "lower", "upper")
 
     @property
     def _learners(self) -> int:
@@ -120,9 +118,7 @@ class Selection(Refitted):
         }
         return Table.of("index", order.tolist(), columns)
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.index):
-            return f"Selection(index={self.index}, lower={self.lower}, upper={self.upper}, ok={self.ok})"
+    def _lines(self) -> list[str]:
         per_group = "; risk is per group" if self.unit == "group" else ""
         count = len(self.candidates)
         lines = [
@@ -139,7 +135,7 @@ class Selection(Refitted):
                 f"{self.contenders.sum()} of {count} cannot be told from the best.",
                 *self.table.lines(_ROWS_PRINTED),
             ]
-        return "\n".join(lines + text.verdict_lines(self.findings))
+        return lines
 
 
 def _structure(learner: Learner) -> Any:

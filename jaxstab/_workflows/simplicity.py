@@ -38,19 +38,29 @@ def _direction(name: str, setting: dict[str, Any]) -> int:
     return (last in _LARGER) - (last in _SMALLER)
 
 
-def complexities(candidates: Sequence[Learner]) -> tuple[np.ndarray, str]:
-    """Each one's rank, 0 for the simplest, and that order in words. It is the list's, unless a name tells."""
-    settings, listed = [_settings(each) for each in candidates], np.arange(len(candidates), dtype=np.int32)
+def varied_setting(candidates: Sequence[Learner]) -> tuple[str, np.ndarray] | None:
+    """The name and values of the one number in which the candidates differ, if there is one. None is inf."""
+    settings = [_settings(each) for each in candidates]
     if any(setting.keys() != settings[0].keys() for setting in settings):
-        return listed, "first listed"
+        return None
     if not is_concrete(candidates):
         raise ValueError(
             'rule="one-se" orders the candidates by their hyperparameters, so none may be traced.'
         )
     varied = [k for k, first in settings[0].items() if any(not np.array_equal(s[k], first) for s in settings)]
-    if len(varied) == 1 and (sign := _direction(name := varied[0], settings[0])):
-        values = [np.inf if setting[name] is None else setting[name] for setting in settings]
-        if all(np.ndim(value) == 0 and not isinstance(value, str) for value in values):
-            ranks = np.argsort(np.argsort(-sign * np.array(values, float), kind="stable")).astype(np.int32)
+    if len(varied) != 1:
+        return None
+    values = [np.asarray(np.inf if each[varied[0]] is None else each[varied[0]]) for each in settings]
+    if any(value.ndim or value.dtype.kind not in "iuf" for value in values):
+        return None
+    return varied[0], np.array(values, float)
+
+
+def complexities(candidates: Sequence[Learner]) -> tuple[np.ndarray, str]:
+    """Each one's rank, 0 for the simplest, and that order in words. It is the list's, unless a name tells."""
+    if varied := varied_setting(candidates):
+        name, values = varied
+        if sign := _direction(name, _settings(candidates[0])):
+            ranks = np.argsort(np.argsort(-sign * values, kind="stable")).astype(np.int32)
             return ranks, f"{'largest' if sign > 0 else 'smallest'} {name.rpartition('.')[2]}"
-    return listed, "first listed"
+    return np.arange(len(candidates), dtype=np.int32), "first listed"

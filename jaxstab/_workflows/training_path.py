@@ -44,6 +44,8 @@ class TrainingPath(Estimate):
     learner_name: str = ""
     loss_name: str = ""
 
+    _brief = ("steps", "lower", "upper")
+
     def beta(self, q: float) -> Array:
         """At each step, the L_q norm of the change in held-out loss when one more row is removed."""
         return self.stability.beta(q)
@@ -66,15 +68,12 @@ class TrainingPath(Estimate):
             columns["beta_2"] = self.beta(2)
         return Table.of("step", list(self.steps), columns)
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.ok):
-            return f"TrainingPath(steps={self.steps}, lower={self.lower}, upper={self.upper}, ok={self.ok})"
-        lines = [
+    def _lines(self) -> list[str]:
+        return [
             f"True risk of {self.learner_name} in training, {self.loss_name} loss ({self._sample_line()})",
             f"  Each interval holds on its own at {text.level(self.delta[-1])} ({self.guarantee}).",
             *self.table.lines(len(self.steps)),
         ]
-        return "\n".join(lines + text.verdict_lines(self.findings))
 
 
 def _checked_steps(learner: Learner, steps: Any) -> tuple[int, ...]:

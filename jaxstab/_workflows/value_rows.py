@@ -33,7 +33,6 @@ from jaxstab._refits.singles import prepare_refits
 from jaxstab._refits.statistics import change_in_loss
 from jaxstab._refits.table import table_of_pairs
 from jaxstab._results import text
-from jaxstab._results.record import Record
 from jaxstab._results.table import Table, plain_label
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.device import Device
@@ -50,7 +49,7 @@ _ROWS_PRINTED = 8
 _NOISE = 100
 
 
-class RowValues(Record):
+class RowValues(text.Report):
     """`values[i]` is the validation loss without row i, minus `loss`, that of the fit to all rows.
 
     So a harmful row's value is negative. `interactions[i, j]`, if asked for, is the effect of removing both
@@ -65,6 +64,8 @@ class RowValues(Record):
     learner_name: str = ""
     loss_name: str = ""
 
+    _brief = ("values", "loss")
+
     def _ranked(self, most: int | None) -> Table:
         order = np.argsort(np.nan_to_num(self.values, nan=-np.inf), kind="stable")[:most].tolist()
         index = order if self.labels is None else [self.labels[k] for k in order]
@@ -75,16 +76,13 @@ class RowValues(Record):
         """The rows, the most harmful first, labelled by the DataFrame's index or the groups' labels."""
         return self._ranked(None)
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.loss):
-            return f"RowValues(values={self.values}, loss={self.loss}, ok={self.ok})"
-        lines = [
+    def _lines(self) -> list[str]:
+        return [
             f"Values of {len(self.values):,} {self.unit}s to {self.learner_name}, whose {self.loss_name} "
             f"loss in validation is {text.number(self.loss)}",
             f"  Removing a {self.unit} adds its value to that. The lowest:",
             *self._ranked(_ROWS_PRINTED).lines(),
         ]
-        return "\n".join(lines + text.verdict_lines(self.findings))
 
 
 class _Effect(PointStatistic):

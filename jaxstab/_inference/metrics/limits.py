@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxstab._core.numerics import namespace, student_quantile
 from jaxstab._core.pytree import Array, Numeric
-from jaxstab._inference.approximate import _score_limits
+from jaxstab._inference.approximate import _score_limits, wilson_limits
 
 Limits = tuple[Array, Array]
 
@@ -29,9 +29,6 @@ def _gamma_quantile(shape: Array, level: Array) -> Array:
 def proportion_limits(estimate: Array, trials: Numeric, added: Array, t: Array, delta: Array) -> Limits:
     """Wilson's, with the dependence `added` in two ways, and Poisson's for a count of 1, 2 or 3."""
     xp = namespace(estimate, added)
-    rate = (estimate * trials + t**2 / 2) / (trials + t**2)
-    first = _score_limits(estimate, t**2 / trials, t**2 * added)
-    second = _score_limits(estimate, t**2 * (1 / trials + added / (rate * (1 - rate))), 0)
 
     def towards_zero(share: Array, limit: Array) -> Array:
         count = xp.round(share * trials)
@@ -40,7 +37,7 @@ def proportion_limits(estimate: Array, trials: Numeric, added: Array, t: Array, 
         rare = xp.minimum(limit, _gamma_quantile(xp.clip(count, 1, 3), delta / 2) / trials)
         return xp.where(count == 0, 0, xp.where(count > 3, limit, rare))
 
-    lower, upper = xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])
+    lower, upper = wilson_limits(estimate, trials, added, t)
     return towards_zero(estimate, lower), 1 - towards_zero(1 - estimate, 1 - upper)
 
 

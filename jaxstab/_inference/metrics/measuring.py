@@ -106,7 +106,7 @@ def _of_scores(
         start += each.family.size
     terms, sums, trials = to_host(_joined(kind, scored[0].scorer, band, parts))
     # What follows from a failed refit is not worth telling.
-    sound = shared.flags.ok[:, None] & ~shared.failures.any(axis=1, keepdims=True)
+    sound = (shared.flags.ok & ~shared.failures.any(axis=1))[:, None]
     flags = shared.flags | terms.flags.where(sound)
     if band is not None:
         shared = evolve(shared, plan=Pairs(band.n) if band.is_whole else band.plan())

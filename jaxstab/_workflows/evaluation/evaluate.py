@@ -153,7 +153,8 @@ def evaluate(
     listed = cast(list(asked.values()), problem.dtype)
     needs = task.needs_of(problem, listed, decoder)
     (problem,), pairs = leaving_out([problem], folds, pairs, key)
-    moments, passes = {}, []
+    moments: dict[int, JointMoments] = {}
+    passes = []
     for served in _passes(problem, listed, decoder):
         family = family_of(task.with_carrier(problem, [listed[k] for k in served], decoder), None, options)
         passes.append(

@@ -45,9 +45,7 @@ class Evaluation(Refitted):
     _shares: Array | None = field(default=None, repr=False)
     _contests: Array | None = field(default=None, repr=False)
 
-    @property
-    def _plan(self) -> Pairs:
-        return self.pairs
+    _brief = ("names",)
 
     def _position(self, metric: Any) -> int | None:
         if isinstance(metric, str) and metric in self.names:
@@ -140,10 +138,8 @@ class Evaluation(Refitted):
         rule = [":--", *["--:"] * (len(head) - 1)]
         return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.delta):
-            return f"Evaluation({', '.join(self.names)}; ok={self.ok})"
-        return "\n".join([self._heading(), *text.table(self._cells(), right=(1, 2, 3)), *self._notes()])
+    def _lines(self) -> list[str]:
+        return [self._heading(), *text.table(self._cells(), right=(1, 2, 3))]
 
     def _repr_html_(self) -> str:
         if not text.is_printable(self, self.delta):
