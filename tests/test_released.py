@@ -57,10 +57,11 @@ def test_a_stored_file_opens_whole(file):
     for copy in (value, jax.tree.map(lambda leaf: leaf, value), pickle.loads(pickle.dumps(value))):
         found = describe.contents(copy)
         assert {path: found.get(path) for path in expected["contents"]} == expected["contents"]
+    text, vacuous_bounds = re.subn(r"  Efron–Stein bound .*; vacuous\n", "", expected["text"])
+    # Such a bound is kept, but not printed.
+    assert not vacuous_bounds or value.intervals["efron_stein"].vacuous
     printed = iter(words(str(value)))
-    assert all(word in printed for word in words(for_console(expected["text"]))), (
-        f"{expected['text']}\nbecame\n{value}"
-    )
+    assert all(word in printed for word in words(for_console(text))), f"{text}\nbecame\n{value}"
     for name, recorded in expected.get("readings", {}).items():
         assert_agree(getattr(value, name), recorded, name)
 

@@ -116,7 +116,9 @@ def test_nearly_dependent_columns_are_right_or_flagged(dtype, accuracy):
         X = np.c_[X, np.eye(3)[np.arange(40) % 3]]
         near = X[:, :2] @ rng.normal(size=2) + gap * y
         wide = (np.c_[near, X][:, rng.permutation(8)] + rng.normal(size=8) * 3).astype(dtype)
-        s = js.stability(js.Ridge(0.0), wide, (y + np.arange(40) % 2).astype(dtype), loss=SQUARED)
+        s = js.stability(
+            js.Ridge(0.0), wide, (y + np.arange(40) % 2).astype(dtype), loss=SQUARED, dtype=dtype
+        )
         # What rounding has erased from the column is not expected back.
         basis = np.c_[X, y] if gap > 10 * np.finfo(dtype).eps else X
         expected = js.stability(js.Ridge(0.0), basis, y + np.arange(40) % 2, loss=SQUARED).estimate
