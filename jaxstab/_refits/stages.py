@@ -43,7 +43,7 @@ class _Stages(Family):
 
 
 @functools.partial(staged, static_argnames=("steps", "options"))
-def _members(problem: Problem, steps: tuple[int, ...], options: Options) -> Candidate:
+def _at_each_step(problem: Problem, steps: tuple[int, ...], options: Options) -> Candidate:
     def stage(index: Array) -> Candidate:
         return _with_refits(candidate_of(_stopped(problem, steps, index), options), None)
 
@@ -53,6 +53,6 @@ def _members(problem: Problem, steps: tuple[int, ...], options: Options) -> Cand
 def stages_of(problem: Problem, steps: tuple[int, ...], options: Options) -> Stack:
     """A stack with a candidate for each of `steps`, whose pairs cost those of one."""
     require_same_on_all_hosts(options.mesh, problem)
-    members = _members(problem, steps=steps, options=options)
+    members = _at_each_step(problem, steps=steps, options=options)
     stages = _Stages(members, alone=False, in_turn=False, problem=problem, steps=steps)
     return evolve(Stack.of((stages,)), work=members.work)

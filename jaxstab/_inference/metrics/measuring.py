@@ -106,7 +106,7 @@ def _of_scores(
         start += each.family.size
     terms, sums, trials = to_host(_joined(kind, scored[0].scorer, band, parts))
     # What follows from a failed refit is not worth telling.
-    sound = (shared.flags.ok & ~shared.failures.any(axis=1))[:, None]
+    sound = (shared.flags.ok & ~shared.failures.any(axis=1)).reshape(learners, 1)
     flags = shared.flags | terms.flags.where(sound)
     if band is not None:
         shared = evolve(shared, plan=Pairs(band.n) if band.is_whole else band.plan())
