@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstab import losses
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import safe_divide, safe_sqrt
+from jaxstab._core.numerics import mean_norm, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, is_built_in
 from jaxstab._core.tracing import is_concrete, is_tracing
 from jaxstab._data.problem import Problem, bind_loss, check_learner_type, open_problem
@@ -46,7 +46,7 @@ def _refuse(reason: str) -> ValueError:
     return ValueError(f"No constants are proved here: {reason}.")
 
 
-def _family(learner: Any) -> str:
+def _family(learner: Any, premises: Any, groups: Any) -> str:
     """The name of the built-in whose proof covers this learner."""
     cls = type(learner)
     base: Any = next(base for base in cls.__mro__ if is_built_in(base))
@@ -68,16 +68,11 @@ def _family(learner: Any) -> str:
             raise _refuse(
                 f"{cls.__name__} overrides {name}, so the proof for {base.__name__} does not cover it"
             )
-    return base.__name__
-
-
-def _checked_family(learner: Any, premises: Any, groups: Any) -> str:
-    family = _family(learner)
     if not isinstance(premises, Premises):
         raise TypeError(f"premises must be a js.bounds.Premises; got {premises!r}.")
     if groups is not None:
         raise _refuse("the proofs remove one row at a time, not a group")
-    return family
+    return base.__name__
 
 
 def _check_kernel(kernel: Any) -> None:
@@ -114,17 +109,13 @@ def _check_setting(family: str, learner: Any, loss: losses.Loss, premises: Premi
             raise _refuse(f"{family} needs y_bound, or y_norms of order 4 or higher, among its premises")
     elif learner.classes is None:
         raise _refuse("the constants depend on the number of classes. Without data, pass classes=")
-    elif family == "SVM" and _class_count(learner) > 2:
+    elif family == "SVM" and learner.class_count(None) > 2:
         raise _refuse("the proof for SVM covers two classes")
-
-
-def _class_count(learner: Any) -> int:
-    return learner.classes if isinstance(learner.classes, int) else len(learner.classes)
 
 
 def _lipschitz(family: str, learner: Any, premises: Any, n: Array) -> dict[str, Any]:
     """Bousquet and Elisseeff's uniform stability, and the largest loss that the penalty allows."""
-    count = _class_count(learner)
+    count = learner.class_count(None)
     slope = premises.x_norm * (1.0 if count == 2 else math.sqrt(2))
     loss_at_zero = 1.0 if family == "SVM" else math.log(count)
     weight_norm = jnp.minimum(n * slope / learner.alpha, jnp.sqrt(n * loss_at_zero / learner.alpha))
@@ -159,8 +150,7 @@ def _sample_flags(family: str, learner: Any, premises: Premises, X: Array, y: Ar
 
     def row_norms(table: Array) -> Array:
         rows = table.reshape(len(table), -1)
-        scale = jnp.max(jnp.abs(rows), axis=1)
-        return scale * jnp.linalg.norm(safe_divide(rows, scale[:, None]), axis=1)
+        return math.sqrt(rows.shape[1]) * mean_norm(rows, 2)
 
     flags, kernel = Flags(), getattr(learner, "kernel", None)
     if premises.x_norm is not None:
@@ -178,14 +168,16 @@ def _constants(
 ) -> Constants:
     flags = Flags() if data is None else _sample_flags(family, learner, premises, *data)
     if family == "KNNClassifier":
-        known = _neighbours(learner, n)
+        proved = _neighbours(learner, n)
     else:
         flags = flags.add(NO_PENALTY, ~(learner.alpha > 0))
         is_ridge = _LOSSES[family] is losses.Squared
-        known = _least_squares(learner, premises, n) if is_ridge else _lipschitz(family, learner, premises, n)
+        proved = (
+            _least_squares(learner, premises, n) if is_ridge else _lipschitz(family, learner, premises, n)
+        )
     # A stated range may be open below, but these losses are never negative.
     limits = (max(limits[0], 0.0), limits[1])
-    return Constants(n, range=limits, guarantee="proved", spent=jnp.zeros_like(n), **known, _flags=flags)
+    return Constants(n, range=limits, guarantee="proved", spent=jnp.zeros_like(n), **proved, _flags=flags)
 
 
 @entry_point
@@ -220,30 +212,34 @@ def proved_constants(
     """
     check_learner_type(learner)
     premises = Premises() if premises is None else premises
-    family = _checked_family(learner, premises, groups)
+    family = _family(learner, premises, groups)
     if (X is None) == (n is None):
         raise ValueError("Pass either the sample X, y or its size n.")
 
-    if X is None:
-        if is_concrete(n) and not (isinstance(n, numbers.Real) and float(n) >= 2):
-            raise ValueError(f"n must be a number of at least 2; got {n!r}.")
-        learner = learner if classes is None else learner.replace(classes=classes)
-        loss = bind_loss(loss, learner)
-        _check_setting(family, learner, loss, premises)
-        compute = functools.partial(_constants, family, loss.limits)
-        size: Any = n
-        like = None if dtype is None else np.zeros((), dtype)
-        constants = evaluate(compute, learner, premises, size * 1.0, None, like=like)
-        return _tied(constants, family, learner, loss, premises, classes_stated=True)
-
-    problem = open_problem(learner, X, y, loss, classes=classes, dtype=dtype)
-    return constants_of(problem, premises, classes_stated=not (classes is learner.classes is None))
+    if X is not None:
+        problem = open_problem(learner, X, y, loss, classes=classes, dtype=dtype)
+        return constants_of(problem, premises, classes_stated=not (classes is learner.classes is None))
+    if is_concrete(n) and not (isinstance(n, numbers.Real) and float(n) >= 2):
+        raise ValueError(f"n must be a number of at least 2; got {n!r}.")
+    learner = learner if classes is None else learner.replace(classes=classes)
+    return _prove(family, learner, bind_loss(loss, learner), premises, n, dtype)
 
 
-def _tied(
-    constants: Constants, family: str, learner: Any, loss: Any, premises: Premises, *, classes_stated: bool
+def _prove(
+    family: str,
+    learner: Any,
+    loss: Any,
+    premises: Premises,
+    n: Any,
+    dtype: Any,
+    data: Any = None,
+    classes_stated: bool = True,
 ) -> Constants:
     """The constants, with what they were proved for and what the proof rests on."""
+    _check_setting(family, learner, loss, premises)
+    like = None if dtype is None else np.zeros((), dtype)
+    compute = functools.partial(_constants, family, loss.limits)
+    constants = evaluate(compute, learner, premises, n * 1.0, data, like=like)
     rests_on = stated_range(loss)
     if family != "KNNClassifier":
         norm = "‖x‖" if getattr(learner, "kernel", None) is None else "√k(x, x)"
@@ -262,12 +258,11 @@ def _tied(
 def constants_of(problem: Problem, premises: Premises, *, classes_stated: bool) -> Constants:
     if problem.draw != problem.unit:
         raise _refuse("the proofs are for rows without sampling weights or an offset. Leave premises= out")
-    family = _checked_family(problem.learner, premises, problem.grouping)
-    assert problem.loss is not None
-    _check_setting(family, problem.learner, problem.loss, premises)
-    compute = functools.partial(_constants, family, problem.loss.limits, problem.learner)
-    like = np.zeros((), problem.dtype)
-    constants = evaluate(compute, premises, float(len(problem.y)), (problem.X, problem.y), like=like)
+    family = _family(problem.learner, premises, problem.grouping)
+    data = (problem.X, problem.y)
+    constants = _prove(
+        family, problem.learner, problem.loss, premises, problem.units, problem.dtype, data, classes_stated
+    )
     constants = evolve(constants, _flags=problem.flags.failures() | constants._flags)
     if not is_tracing() and not constants.ok:
         findings = problem.named(constants).findings
@@ -275,7 +270,7 @@ def constants_of(problem: Problem, premises: Premises, *, classes_stated: bool) 
         if problem.dtype == np.float32 and any(finding.name == "precision" for finding in findings):
             raise NeedsFloat64(*error.args)
         raise error
-    return _tied(constants, family, problem.learner, problem.loss, premises, classes_stated=classes_stated)
+    return constants
 
 
 def narrowest_interval(constants: Constants, estimate: Any, *, delta: float, side: str = "both") -> Interval:

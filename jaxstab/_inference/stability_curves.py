@@ -12,29 +12,30 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import NOT_FINITE, Learner, Refits, Singles, fit_and_predict, overrides
+from jaxstab._contracts.learner import NOT_FINITE, Learner, Refits, Singles
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import namespace, same_rank
-from jaxstab._core.pytree import Array, field
+from jaxstab._core.numerics import namespace, same_rank, unless_failed
+from jaxstab._core.pytree import Array, field, known
 from jaxstab._data.problem import open_problem
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._inference.entry import entry_point
 from jaxstab._refits.driver import run
 from jaxstab._refits.faults import fit_flags, loss_status, single_flags
+from jaxstab._refits.full_fit import _predictions
 from jaxstab._refits.job import Options
 from jaxstab._refits.singles import leave_each_out
 from jaxstab._refits.strips import (
     ALL_PAIRS_ROWS,
+    Changes,
     Partners,
     StripJob,
-    Table,
     draw_partners,
     row_losses,
     strip_size,
 )
 from jaxstab._results.basis import Basis
-from jaxstab._results.confidence import chernoff_upper, guarded
+from jaxstab._results.confidence import chernoff_upper
 from jaxstab._results.curves import (
     ORDER_MATTERS,
     Curve,
@@ -107,12 +108,7 @@ class StabilityCurves(Notions):
 @functools.partial(staged, static_argnames=("probes",))
 def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tuple[Any, ...]:
     """The fit to all rows, and each row's held-out loss against it."""
-    if not overrides(refits, Refits.fitted):
-        predictions, status = fit_and_predict(
-            refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata
-        )
-    else:
-        predictions, status = refits.fitted(), jnp.int32(0)
+    predictions, status, _ = _predictions(refits, None)
     predictions = jnp.asarray(predictions, singles.prediction.dtype)
     fitted = predictions, row_losses(loss, predictions, refits.y)
     held_out = row_losses(loss, singles.prediction, refits.y)
@@ -127,7 +123,7 @@ def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tup
 
 
 @staged
-def _pair_changes(table: Table, own: Array, probes: Array, partners: Partners | None) -> dict[str, Array]:
+def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners | None) -> dict[str, Array]:
     """Each notion's change for the pairs (i, j) counted, and the largest changes over all pairs."""
     n, rows = len(own), jnp.arange(len(own), dtype=jnp.int32)
     if partners is None:
@@ -164,7 +160,7 @@ def _pair_changes(table: Table, own: Array, probes: Array, partners: Partners | 
 
 
 @staged
-def _faults(table: Table, singles: Singles, loss: Loss, fitted: Array, held_out: Array) -> Flags:
+def _faults(table: Changes, singles: Singles, loss: Loss, fitted: Array, held_out: Array) -> Flags:
     status = singles.status | loss_status(held_out, loss)
     # A row on which the full fit failed spoils every model's total, and is the thing to report.
     spoilt = ~jnp.isfinite(table.totals) & jnp.all(jnp.isfinite(fitted))
@@ -199,14 +195,6 @@ def _thinned(changes: Array, ceiling: Array | None, total: int, lower_limit: boo
         return betas, rates.astype(betas.dtype)
     rates = xp.append(chernoff_upper(rates, count, chance), 0).astype(betas.dtype)
     return xp.append(betas, xp.maximum(ceiling, betas[-1])), rates
-
-
-def _curve(notion: str, changes: dict[str, Array], n: int, **labels: Any) -> Curve:
-    labels |= {"m": n - 1, "notion": notion, "lower_limit": notion == "weak_hypothesis"}
-    if n <= _ALL_CORNERS_ROWS:
-        return curve_of(changes[notion], independent=False, **labels)
-    corners = _thinned(changes[notion], changes.get(f"largest {notion}"), n * (n - 1), labels["lower_limit"])
-    return Curve(*corners, exact=False, _flags=labels.pop("flags"), **labels)
 
 
 @entry_point
@@ -251,10 +239,9 @@ def stability_curves(
         weights, "These curves count how often a loss changes among rows of equal weight. Use js.stability"
     )
     problem = open_problem(learner, X, y, loss, weights=weights, offset=offset, classes=classes, dtype=dtype)
-    assert problem.loss is not None
     first_pass = leave_each_out(problem, options)
     refits, singles = first_pass.refits, first_pass.singles
-    loss = first_pass.scored_by(problem.loss)
+    loss = first_pass.scored_by(known(problem.loss))
     n = refits.n
     probes = n if n <= _ALL_PROBES_ROWS else _PROBES
     fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
@@ -267,17 +254,21 @@ def stability_curves(
     )
     flags = flags.add(ORDER_MATTERS, not problem.learner.symmetric)
     shared = flags.without(tuple(kind for kind in flags.kinds if not kind.fails and kind != ORDER_MATTERS))
-    curves = (
-        _curve(notion, changes, n, range=loss.limits, flags=shared)
-        for notion in ("cv", "overlap", "weak_hypothesis")
-    )
-    result = StabilityCurves(
-        cv=next(curves),
-        overlap=next(curves),
-        weak_hypothesis=next(curves),
+
+    def curve(notion: str, lower_limit: bool = False) -> Curve:
+        labels: Any = {"m": n - 1, "notion": notion, "range": loss.limits, "lower_limit": lower_limit}
+        if n <= _ALL_CORNERS_ROWS:
+            return curve_of(changes[notion], independent=False, flags=shared, **labels)
+        corners = _thinned(changes[notion], changes.get(f"largest {notion}"), n * (n - 1), lower_limit)
+        return Curve(*corners, exact=False, _flags=shared, **labels)
+
+    return StabilityCurves(
+        cv=curve("cv"),
+        overlap=curve("overlap"),
+        weak_hypothesis=curve("weak_hypothesis", lower_limit=True),
         uniform_hypothesis=uniform_curve(changes["largest"], n - 1, loss.limits, shared),
-        training_error=guarded(flags.ok, losses.mean(), math.nan),
-        estimate=guarded(flags.ok, held_out.mean(), math.nan),
+        training_error=unless_failed(flags.ok, losses.mean(), math.nan),
+        estimate=unless_failed(flags.ok, held_out.mean(), math.nan),
         n=n,
         pairs=len(changes["cv"]),
         probes=probes,
@@ -285,4 +276,3 @@ def stability_curves(
         _flags=flags,
         _basis=Basis.of(problem.learner, loss, problem.draw),
     )
-    return result

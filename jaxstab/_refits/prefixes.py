@@ -2,31 +2,20 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.host import HostLearner
 from jaxstab._contracts.learner import NOT_CONVERGED, NOT_FINITE, Learner, fit_rows, float_dtype, predict_rows
 from jaxstab._contracts.metadata import Metadata
 from jaxstab._core.numerics import expand_to, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, field, row_count, take
-from jaxstab._refits.driver import run
+from jaxstab._core.pytree import Array, PyTree, Span, field, row_count, take
 from jaxstab._refits.job import Job, Options
 from jaxstab._runtime.compilation import CompilerOptions, staged
 from jaxstab._runtime.cost import batch_size, cost_of
 from jaxstab._runtime.precision import HostData, to_host
-
-
-class Reader(Module):
-    """What to keep of each model."""
-
-    def __call__(self, predict: Callable[[PyTree], Array]) -> PyTree:
-        """Arrays of the same shapes for every model. `predict` takes many rows."""
-        raise NotImplementedError
 
 
 class PrefixFits(NamedTuple):
@@ -54,27 +43,22 @@ def pick(data: PyTree, rows: Array | slice) -> PyTree:
     return jax.tree.map(lambda leaf: namespace(leaf, rows).take(leaf, rows, axis=0), data)
 
 
-def _predict_in_batches(learner: Learner, model: PyTree, X: PyTree) -> Array:
+def predict_in_batches(learner: Learner, model: PyTree, X: PyTree, size: int | None = None) -> Array:
     """A model that keeps its rows would otherwise hold a number for every pair of rows."""
-    n, one = row_count(X), take(X, slice(1))
-    size = batch_size(cost_of(predict_rows, learner, model, one))
+    n = row_count(X)
+    size = size or batch_size(cost_of(predict_rows, learner, model, take(X, slice(1))))
     if size >= n:
         return predict_rows(learner, model, X)
     # The last batch is moved back to end at the last row, so that all have one shape.
     starts = np.minimum(np.arange(0, n, size), n - size)
-
-    def predict_from(start: Array) -> Array:
-        rows = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), X)
-        return predict_rows(learner, model, rows)
-
-    batches = jax.lax.map(predict_from, starts)
+    batches = jax.lax.map(lambda start: predict_rows(learner, model, take(X, Span(start, size))), starts)
     whole = batches[:-1].reshape(-1, *batches.shape[2:])
     return jnp.concatenate([whole, batches[-1, len(whole) - starts[-1] :]])
 
 
 @staged
 def _fit_and_read(
-    learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, end: Array | None, reader: Reader
+    learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, end: Array | None, reader: Any
 ) -> PyTree:
     """The model, its reading and its status: on all these rows, or by weights on those before `end`."""
     if end is None:
@@ -84,18 +68,22 @@ def _fit_and_read(
         seen = jnp.arange(row_count(X), dtype=end.dtype) < end
         X, y = jax.tree.map(lambda leaf: jnp.where(expand_to(seen, leaf), leaf, leaf[:1]), (X, y))
         model = learner.fit_weighted(X, y, seen.astype(float_dtype(X, learner)))
-    reading = reader(functools.partial(_predict_in_batches, learner, model))
+    reading = reader(functools.partial(predict_in_batches, learner, model))
     return model, reading, jnp.asarray(learner.fit_status(model), jnp.int32)
 
 
-class _Prefixes(Job):
-    """A tile for each end. The carry is a `PrefixFits`, with the models of the last `kept` ends."""
+class PrefixJob(Job):
+    """A fit on the rows before each of the rising `ends`. The result keeps the last `kept` models.
 
-    learner: Learner
+    X and y come from `pick`, and `metadata` has an entry for each fit. `reader` takes a model's function of
+    many rows, and returns arrays of the same shapes for every model.
+    """
+
+    learner: Any
     X: PyTree
     y: PyTree
     metadata: tuple[Metadata, ...]
-    reader: Reader
+    reader: Any
     ends: tuple[int, ...] = field(static=True)
     kept: int
 
@@ -111,63 +99,39 @@ class _Prefixes(Job):
     def _kept_tiles(self) -> range:
         return range(self.tiles - self.kept, self.tiles)
 
+    @property
+    def _by_weights(self) -> bool:
+        """Whether one program serves every end. If not, each has a branch, since `fit` gets no other rows."""
+        return self.learner.has_fit_weighted and self.tiles > 1 and not any(self.metadata)
+
     def _fit(self, tile: Any) -> PyTree:
-        raise NotImplementedError
+        last = -1 if self._by_weights else tile
+        end = jnp.asarray(self.ends, jnp.int32)[tile] if self._by_weights else None
+        X, y = take((self.X, self.y), slice(self.ends[last]))
+        return _fit_and_read(self.learner, X, y, self.metadata[last], end, self.reader)
 
     def empty(self) -> PrefixFits:
         shapes = [jax.eval_shape(lambda tile=tile: self._fit(tile)) for tile in self._kept_tiles]
         stacks = jax.tree.map(lambda leaf: jnp.zeros((self.tiles, *leaf.shape), leaf.dtype), shapes[0][1:])
-        models = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), [each[0] for each in shapes])
-        return PrefixFits(*stacks, tuple(models))  # type: ignore[call-arg]
-
-    @staticmethod
-    def _entered(carry: PrefixFits, tile: Array, found: PyTree, models: tuple[PyTree, ...]) -> PrefixFits:
-        readings, status = jax.tree.map(lambda stack, new: stack.at[tile].set(new), carry[:2], found)
-        return PrefixFits(readings, status, models)
-
-
-class _Weighted(_Prefixes):
-    """One program serves every end."""
-
-    def _fit(self, tile: Any) -> PyTree:
-        X, y = take((self.X, self.y), slice(self.ends[-1]))
-        return _fit_and_read(self.learner, X, y, {}, jnp.asarray(self.ends, jnp.int32)[tile], self.reader)
+        return PrefixFits(*stacks, jax.tree.map(jnp.zeros_like, tuple(each[0] for each in shapes)))  # type: ignore[call-arg]
 
     def step(self, carry: PrefixFits, tile: Array) -> PrefixFits:
-        model, reading, status = self._fit(tile)
-        models = tuple(
-            jax.tree.map(functools.partial(jnp.where, tile == own), model, old)
-            for own, old in zip(self._kept_tiles, carry.models, strict=True)
-        )
-        return self._entered(carry, tile, (reading, status), models)
-
-
-class _Sliced(_Prefixes):
-    """A branch for each end, since `fit` gets no other rows."""
-
-    def _fit(self, tile: int) -> PyTree:
-        X, y = take((self.X, self.y), slice(self.ends[tile]))
-        return _fit_and_read(self.learner, X, y, self.metadata[tile], None, self.reader)
-
-    def step(self, carry: PrefixFits, tile: Array) -> PrefixFits:
-        def branch(tile: int, models: tuple[PyTree, ...]) -> PyTree:
+        def fit(tile: Any) -> PrefixFits:
             model, reading, status = self._fit(tile)
-            pairs = zip(self._kept_tiles, models, strict=True)
-            return (reading, status), tuple(model if own == tile else old for own, old in pairs)
 
-        branches = [functools.partial(branch, own) for own in range(self.tiles)]
-        return self._entered(carry, tile, *jax.lax.switch(tile, branches, carry.models))
+            def keep(own: int, old: PyTree) -> PyTree:
+                if self._by_weights:
+                    return jax.tree.map(functools.partial(jnp.where, tile == own), model, old)
+                return model if tile == own else old
 
+            return PrefixFits(reading, status, tuple(map(keep, self._kept_tiles, carry.models)))
 
-class _OnHost(_Prefixes):
-    """In rising order and on copies, so that a learner with state, or one that writes, leaks nothing."""
+        branches = [functools.partial(fit, own) for own in range(self.tiles)]
+        found = fit(tile) if self._by_weights else jax.lax.switch(tile, branches)
+        readings, status = jax.tree.map(lambda stack, new: stack.at[tile].set(new), carry[:2], found[:2])
+        return PrefixFits(readings, status, found.models)
 
-    learner: HostLearner
-
-    def empty(self) -> PrefixFits:
-        return PrefixFits((), (), ())
-
-    def _predict(self, model: PyTree, end: int, X: HostData) -> Array:
+    def _predict_on_host(self, model: PyTree, end: int, X: HostData) -> Array:
         if isinstance(X, _Picked):
             table = self.learner.split_table(X.table, self.X.rows[:end], X.rows)[1]
         else:
@@ -182,46 +146,29 @@ class _OnHost(_Prefixes):
             )
             raise
 
-    def step(self, carry: PrefixFits, tile: Array) -> PrefixFits:
-        learner, end, is_kept = self.learner, self.ends[tile], tile in self._kept_tiles
-        table = learner.split_table(self.X.table, self.X.rows[:end], self.X.rows[:1])[0]
+    def _fit_on_host(self, tile: int) -> PyTree:
+        end = self.ends[tile]
+        table = self.learner.split_table(self.X.table, self.X.rows[:end], self.X.rows[:1])[0]
         try:
-            model = fit_rows(learner, HostData(table), pick(self.y, np.arange(end)), self.metadata[tile])
+            model = fit_rows(self.learner, HostData(table), pick(self.y, np.arange(end)), self.metadata[tile])
         except Exception as error:
-            if is_kept:
+            if tile in self._kept_tiles:
                 raise
             message = f"The fit to the first {end:,} rows raised {type(error).__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return PrefixFits(
-                (*carry.readings, None), (*carry.status, NOT_CONVERGED | NOT_FINITE), carry.models
-            )
-        reading = to_host(self.reader(functools.partial(self._predict, model, end)))
-        models = (*carry.models, model) if is_kept else carry.models
-        return PrefixFits((*carry.readings, reading), (*carry.status, learner.fit_status(model)), models)
+            return None, None, NOT_CONVERGED | NOT_FINITE
+        reading = to_host(self.reader(functools.partial(self._predict_on_host, model, end)))
+        return model if tile in self._kept_tiles else None, reading, self.learner.fit_status(model)
 
     def eagerly(self, options: Options) -> PrefixFits:
-        """A fit that raised reads as zeros."""
-        readings, status, models = super().eagerly(options)
-        readings = [jax.tree.map(np.zeros_like, readings[-1]) if each is None else each for each in readings]
-        return PrefixFits(
-            jax.tree.map(lambda *each: np.stack(each), *readings), np.array(status, np.int32), models
-        )
-
-
-def fit_prefixes(
-    learner: Learner,
-    X: PyTree,
-    y: PyTree,
-    metadata: tuple[Metadata, ...],
-    ends: tuple[int, ...],
-    kept: int,
-    reader: Reader,
-    options: Options,
-) -> PrefixFits:
-    """Fit on the rows before each of the rising `ends`, read each model, and keep the last `kept`.
-
-    X and y come from `pick`. `metadata` has an entry for each fit.
-    """
-    by_weights = learner.has_fit_weighted and len(ends) > 1 and not any(metadata)
-    job: Any = _OnHost if isinstance(learner, HostLearner) else _Weighted if by_weights else _Sliced
-    return run(job(learner, X, y, metadata, reader, ends, kept), options)
+        """In rising order and on copies, so that a learner with state, or one that writes, leaks nothing."""
+        fits = []
+        with self.reporting(options, self.tiles) as advance:
+            for tile in range(self.tiles):
+                fits.append(self._fit_on_host(tile))
+                advance(1)
+        models, found, status = zip(*fits, strict=True)
+        # A fit that raised reads as zeros.
+        zeros = jax.tree.map(np.zeros_like, found[-1])
+        readings = jax.tree.map(lambda *each: np.stack(each), *(each or zeros for each in found))
+        return PrefixFits(readings, np.array(status, np.int32), models[-self.kept :])

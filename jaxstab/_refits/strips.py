@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Refits, Singles, fit_and_predict, overrides
+from jaxstab._contracts.learner import Refits, Singles, overrides
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.numerics import all_finite, ceil_div
 from jaxstab._core.pytree import Array, Module, PyTree
 from jaxstab._refits.job import Job
 from jaxstab._refits.once import computed_once
 from jaxstab._results.curves import loss_change
-from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.cost import batch_size, cost_of
 from jaxstab._runtime.device import Device
 
@@ -51,7 +50,7 @@ def draw_partners(n: int, seed: int) -> Partners:
     return Partners(columns, (chosen * columns.shape[1] + slot).astype(np.int32).reshape(n, count))
 
 
-class Table(NamedTuple):
+class Changes(NamedTuple):
     """Of `E_ik`, the loss on row k of the model without i, less that of the model fitted to all rows."""
 
     totals: jax.Array  # (n,): Σ_k E_ik over k ≠ i; NaN if a prediction or a loss is not finite
@@ -86,20 +85,20 @@ class StripJob(Job):
     def flops(self) -> float:
         return 200.0 * self.refits.n**2
 
-    def empty(self) -> Table:
+    def empty(self) -> Changes:
         n, full = self.refits.n, functools.partial(jnp.full, dtype=self.fitted[1].dtype)
         kept = (n, n) if self.columns is None else self.columns.shape
-        return Table(
+        return Changes(
             full(n, 0), full(n, -jnp.inf), full(n, jnp.inf), full(kept, 0), full((n, len(self.probes)), 0)
         )
 
-    def merge(self, first: Table, second: Table) -> Table:
-        return Table(*super().merge(first, second))._replace(
+    def merge(self, first: Changes, second: Changes) -> Changes:
+        return Changes(*super().merge(first, second))._replace(
             highest=jnp.maximum(first.highest, second.highest),
             lowest=jnp.minimum(first.lowest, second.lowest),
         )
 
-    def step(self, carry: Table, tile: Array) -> Table:
+    def step(self, carry: Changes, tile: Array) -> Changes:
         n, width = self.refits.n, ceil_div(self.refits.n, self.tiles)
         position = tile * width + jnp.arange(width, dtype=jnp.int32)
         i, rows = jnp.minimum(position, n - 1), jnp.arange(n, dtype=jnp.int32)
@@ -112,7 +111,7 @@ class StripJob(Job):
 
         strip = computed_once(tile, changes, predictions)
         kept = strip if self.columns is None else jnp.take_along_axis(strip, self.columns[i], axis=1)
-        return Table(
+        return Changes(
             carry.totals.at[position].add(strip @ jnp.ones(n, strip.dtype), mode="drop"),
             jnp.maximum(carry.highest, jnp.max(jnp.where(own, -jnp.inf, strip), axis=0)),
             jnp.minimum(carry.lowest, jnp.min(jnp.where(own, jnp.inf, strip), axis=0)),
@@ -128,14 +127,9 @@ def strip_size(refits: Refits, singles: Singles) -> int:
     if Device.current().is_cpu:
         size = min(size, max(_FEWEST_MODELS, _CPU_STRIP_ENTRIES // n))
     if not overrides(refits, Refits.predict_without):
-        cost = cost_of(_one_model, refits)
+        cost = cost_of(Refits.fitted, refits)
         Device.current().require_room(
             "Scoring one model on all rows", cost.bytes / 8, "Use a subset of the rows."
         )
         size = min(size, batch_size(cost))
     return min(size, n)
-
-
-@staged
-def _one_model(refits: Refits) -> Array:
-    return fit_and_predict(refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata)[0]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import namespace, normal_quantile, safe_power, unless_failed
+from jaxstab._core.numerics import namespace, normal_quantile, safe_power
 from jaxstab._core.pytree import Array, Numeric
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import working_dtype
@@ -19,12 +19,6 @@ _BISECTIONS = 48
 def as_dtype(xp: Any, value: Numeric, dtype: Any) -> Array:
     """`asarray`, narrowed where a float64 result is read inside a trace with 64-bit mode off."""
     return xp.asarray(value, dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype))
-
-
-def guarded(ok: Array | np.bool_, value: Array, fill: float) -> Array:
-    """`unless_failed`, with `ok` broadcast from the right."""
-    xp = namespace(ok, value)
-    return unless_failed(ok, value if xp is np else value + jnp.zeros_like(ok, jnp.result_type(value)), fill)
 
 
 def weighted_norm(values: Array, weights: Numeric, q: Numeric) -> Array:
@@ -56,32 +50,25 @@ def _traced_beta_quantile(a: Array, b: Array, level: Array) -> Array:
     return logit + (level - fixed) / jnp.exp(log_slope - jax.scipy.special.betaln(a, b))
 
 
-def binomial_lower(count: Array, trials: int, delta: Array) -> Array:
-    """Clopper and Pearson's exact lower limit on a probability."""
+def binomial_limit(count: Array, trials: int, delta: Array, side: str = "upper") -> Array:
+    """Clopper and Pearson's exact limit on a probability."""
     xp = namespace(count, delta)
-    a, b = xp.maximum(count, 1), trials - xp.maximum(count, 1) + 1
+    # An upper limit is one minus the lower limit for the other outcome.
+    seen = count if side == "lower" else trials - count
+    a = xp.maximum(seen, 1)
+    b = trials - a + 1
     if xp is np:
-        from scipy.special import betaincinv
+        from scipy.special import betainccinv, betaincinv
 
-        return np.where(count > 0, betaincinv(np.float64(a), np.float64(b), delta), 0)
-    dtype = working_dtype((count, delta))
-    logit = _traced_beta_quantile(*(jnp.asarray(x, dtype) for x in (a, b, delta)))
-    return jnp.where(count > 0, jax.nn.sigmoid(logit), 0)
-
-
-def binomial_upper(count: Array, trials: int, delta: Array) -> Array:
-    """Clopper and Pearson's exact upper limit on a probability."""
-    xp = namespace(count, delta)
-    b = xp.maximum(trials - count, 1)
-    a = trials - b + 1
-    if xp is np:
-        from scipy.special import betainccinv
-
-        return np.where(count < trials, betainccinv(np.float64(a), np.float64(b), delta), 1)
-    dtype = working_dtype((count, delta))
-    logit = _traced_beta_quantile(*(jnp.asarray(x, dtype) for x in (b, a, delta)))
-    # The search resolved one minus this limit, so only to eps.
-    return jnp.where(count < trials, jnp.minimum(jax.nn.sigmoid(-logit) + 4 * jnp.finfo(dtype).eps, 1), 1)
+        a, b = np.float64(a), np.float64(b)
+        limit = betaincinv(a, b, delta) if side == "lower" else betainccinv(b, a, delta)
+    else:
+        dtype = working_dtype((count, delta))
+        logit = _traced_beta_quantile(*(jnp.asarray(x, dtype) for x in (a, b, delta)))
+        # The search resolves one minus an upper limit, so only to eps.
+        upper = jnp.minimum(jax.nn.sigmoid(-logit) + 4 * jnp.finfo(dtype).eps, 1)
+        limit = jax.nn.sigmoid(logit) if side == "lower" else upper
+    return xp.where(seen > 0, limit, 0 if side == "lower" else 1)
 
 
 def chernoff_upper(mean: Array, trials: int, delta: Numeric) -> Array:
@@ -103,7 +90,7 @@ def chernoff_upper(mean: Array, trials: int, delta: Numeric) -> Array:
     return -xp.expm1(-t)
 
 
-def norm_limit(values: Array, q: Numeric, delta: float | Array, width: float, side: str = "upper") -> Array:
+def norm_limit(values: Array, q: Numeric, width: float, delta: float | Array, side: str) -> Array:
     """A limit on `(E values^q)^(1/q)` from independent values in [0, width] along the last axis.
 
     It is rigorous for a finite width. Otherwise it is a normal approximation on the log scale.

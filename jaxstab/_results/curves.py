@@ -1,5 +1,6 @@
 """How often a notion of stability fails, as a function of the change that it allows."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,18 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import for_each_row, namespace
-from jaxstab._core.pytree import Array, evolve, field
+from jaxstab._core.numerics import for_each_row, namespace, unless_failed
+from jaxstab._core.pytree import Array, evolve, field, known
 from jaxstab._core.tracing import is_concrete
 from jaxstab._results.basis import Claim
-from jaxstab._results.confidence import (
-    as_dtype,
-    binomial_lower,
-    binomial_upper,
-    guarded,
-    norm_limit,
-    weighted_norm,
-)
+from jaxstab._results.confidence import as_dtype, binomial_limit, norm_limit, weighted_norm
 from jaxstab._results.interval import check_delta, check_side
 
 ORDER_MATTERS = Kind(
@@ -35,11 +29,13 @@ _SHOWN_RATES = (0.1, 0.01, 0.0)
 ROUNDING_UNITS = 16
 
 
-def with_side(limit: Callable[[Array, str], Array], delta: Any, side: str) -> Any:
-    """`limit(delta, side)` for one side, or `(lower, upper)` at half of `delta` each."""
+def with_side(limit: Callable[..., Array], ok: Any, delta: Any, side: str, most: float = math.inf) -> Any:
+    """`limit(delta, side)`, or `(lower, upper)` at half of `delta` each. Unless `ok`: 0 and `most`."""
     check_side(side)
     delta = check_delta(delta)
-    return (limit(delta / 2, "lower"), limit(delta / 2, "upper")) if side == "both" else limit(delta, side)
+    if side == "both":
+        return tuple(with_side(limit, ok, delta / 2, each, most) for each in ("lower", "upper"))
+    return unless_failed(ok, limit(delta, side), most if side == "upper" else 0.0)
 
 
 def _argument(name: str, value: Any, low: float, high: float) -> Array:
@@ -87,17 +83,14 @@ class Curve(Claim):
         reached = self.betas <= as_dtype(xp, beta, self.betas.dtype)[..., None] * self._slack
         rate = xp.min(xp.where(reached, self.etas, 1), axis=-1)
         if delta is None:
-            return guarded(self.ok, rate, math.nan)
-        trials = self._independent_trials()
-        count = xp.round(rate * trials)
+            return unless_failed(self.ok, rate, math.nan)
+        count = xp.round(rate * self._independent_trials())
 
         def limit(delta: Array, side: str) -> Array:
-            if side == "lower":
-                return guarded(self.ok, binomial_lower(count, trials, delta / self._maximum_of), 0.0)
-            upper = binomial_upper(count, trials, delta)
-            return guarded(self.ok, upper * (beta < self._width), 1.0)
+            rate = self._rate_limit(count, delta, side)
+            return rate if side == "lower" else namespace(rate, beta).where(beta < self._width, rate, 0)
 
-        return with_side(limit, delta, side)
+        return with_side(limit, self.ok, delta, side, 1.0)
 
     def beta(self, failure: Any, *, delta: Any = None, side: str = "upper") -> Any:
         """The least β that fails at most this often; with `delta`, its exact limit, an order statistic.
@@ -111,17 +104,11 @@ class Curve(Claim):
             return xp.min(xp.where(allowed, self.betas, self._width), axis=-1)
 
         if delta is None:
-            return guarded(self.ok, least(self.etas <= failure * self._slack), math.nan)
-        trials = self._independent_trials()
-        above = np.arange(trials, -1, -1)
-
-        def limit(delta: Array, side: str) -> Array:
-            if side == "upper":
-                return guarded(self.ok, least(binomial_upper(above, trials, delta) <= failure), math.inf)
-            rates = binomial_lower(above, trials, delta / self._maximum_of)
-            return guarded(self.ok, least(rates <= failure), 0.0)
-
-        return with_side(limit, delta, side)
+            return unless_failed(self.ok, least(self.etas <= failure * self._slack), math.nan)
+        above = np.arange(self._independent_trials(), -1, -1)
+        return with_side(
+            lambda *level: least(self._rate_limit(above, *level) <= failure), self.ok, delta, side
+        )
 
     def points(self, delta: Any = None) -> tuple[Array, Array]:
         """`(betas, etas)`: a few points, of which a bound may choose the best.
@@ -144,14 +131,14 @@ class Curve(Claim):
         etas = xp.concatenate([at_zero, xp.take_along_axis(self.etas, chosen, -1)], -1)
         if self.trials is not None and delta is not None:
             share = check_delta(delta) / etas.shape[-1]
-            rest = binomial_upper(above, self.trials, share) + xp.zeros_like(at_zero)
-            first = binomial_upper(xp.round(at_zero * self.trials), self.trials, share)
+            rest = binomial_limit(above, self.trials, share) + xp.zeros_like(at_zero)
+            first = binomial_limit(xp.round(at_zero * self.trials), self.trials, share)
             etas = as_dtype(xp, xp.concatenate([first, rest], -1), betas.dtype)
         if math.isfinite(self._width):
             betas = xp.concatenate([betas, xp.full_like(at_zero, self._width)], -1)
             etas = xp.concatenate([etas, xp.zeros_like(at_zero)], -1)
         ok = xp.asarray(self.ok)[..., None]
-        return guarded(ok, betas, math.inf), guarded(ok, etas, 1.0)
+        return unless_failed(ok, betas, math.inf), unless_failed(ok, etas, 1.0)
 
     def norm(self, q: Any, *, delta: Any = None, side: str = "upper") -> Any:
         """The L_q norm of the change; with `delta`, a limit for one `q` chosen in advance.
@@ -164,14 +151,9 @@ class Curve(Claim):
         changes = self.betas[..., 1:]
         if delta is None:
             weights = self.etas[..., :-1] - self.etas[..., 1:] if self.trials is None else 1 / self.trials
-            return guarded(self.ok, weighted_norm(changes, weights, q), math.nan)
+            return unless_failed(self.ok, weighted_norm(changes, weights, q), math.nan)
         self._independent_trials()
-
-        def limit(delta: Array, side: str) -> Array:
-            value = norm_limit(changes, q, delta, self._width, side)
-            return guarded(self.ok, value, math.inf if side == "upper" else 0.0)
-
-        return with_side(limit, delta, side)
+        return with_side(functools.partial(norm_limit, changes, q, self._width), self.ok, delta, side)
 
     @property
     def _width(self) -> float:
@@ -181,10 +163,10 @@ class Curve(Claim):
     def _slack(self) -> float:
         return 1 + 4 * float(np.finfo(self.betas.dtype).eps)
 
-    @property
-    def _maximum_of(self) -> int:
+    def _rate_limit(self, count: Array, delta: Array, side: str) -> Array:
         # Only a lower limit on a maximum pays for both rates: an upper one need only cover the larger.
-        return 2 if self.notion == "training" else 1
+        rates = 2 if self.notion == "training" and side == "lower" else 1
+        return binomial_limit(count, known(self.trials), delta / rates, side)
 
     def _independent_trials(self) -> int:
         if self.notion == "uniform_hypothesis":
@@ -269,18 +251,14 @@ class Notions(Claim):
     """A result with the curves `cv`, `overlap`, `weak_hypothesis` and `uniform_hypothesis`."""
 
     @property
-    def training(self) -> Curve:
+    def training(self: Any) -> Curve:
         """The larger of the CV and the overlap failure rate."""
-        return training_curve(self._named("cv"), self._named("overlap"))
+        return training_curve(self.cv, self.overlap)
 
-    def _named(self, notion: str) -> Curve:
-        curve: Curve = getattr(self, notion)
-        return curve
-
-    def _curve_lines(self, *more: str) -> list[str]:
+    def _curve_lines(self: Any, *more: str) -> list[str]:
         notions = ("cv", "overlap", "training", "weak_hypothesis", *more)
         return [
-            *(f"{notion + ':':17}{self._named(notion)._summary()}" for notion in notions),
-            f"uniform_hypothesis: β ≥ {self._named('uniform_hypothesis').beta(0):.3g} (a lower limit)",
+            *(f"{notion + ':':17}{getattr(self, notion)._summary()}" for notion in notions),
+            f"uniform_hypothesis: β ≥ {self.uniform_hypothesis.beta(0):.3g} (a lower limit)",
             *map(str, self.findings),
         ]

@@ -11,6 +11,7 @@ from jaxstab._core.keys import is_too_wide_to_trace, key_or_fresh
 from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array, evolve, field
 from jaxstab._core.tracing import is_concrete, is_tracing
+from jaxstab._inference.certificates.methods import width_of
 from jaxstab._results import text
 from jaxstab._results.interval import Headline
 from jaxstab._results.table import Table
@@ -59,24 +60,17 @@ class _Proved(Headline):
         changed = super().replace(**changes)
         return evolve(changed, interval=changed.interval._untied()) if changes else changed
 
-    def _last_lines(self, key: Any) -> list[str]:
-        return [*text.premise_lines(self.premises), *text.key_lines(key), *text.verdict_lines(self.findings)]
-
-    @property
-    def _width(self) -> Array:
-        side = self.interval.side
-        return (self.estimate if side == "lower" else self.upper) - (
-            self.estimate if side == "upper" else self.lower
-        )
-
-    def _brief(self) -> str:
-        return f"{type(self).__name__}(lower={self.lower}, upper={self.upper}, ok={self.ok})"
+    def __repr__(self: Any) -> str:
+        if not text.is_printable(self, self.lower):
+            return f"{type(self).__name__}(lower={self.lower}, upper={self.upper}, ok={self.ok})"
+        lines = [self._title(), *(self._body() if self.ok else []), *text.premise_lines(self.premises)]
+        return "\n".join([*lines, *text.key_lines(self.key), *text.verdict_lines(self.findings)])
 
     def _limits_row(self) -> tuple[str, str, str]:
         level, side = text.level(self.delta), self.interval.side
         if side == "both":
             return f"{level} interval", text.limits(self.lower, self.upper), text.claim(self.interval)
-        limit = text.number(self.upper if side == "upper" else self.lower, self._width)
+        limit = text.number(self.upper if side == "upper" else self.lower, width_of(self, side))
         return f"{level} {side} limit", limit, text.claim(self.interval)
 
 
@@ -118,22 +112,19 @@ class Certificate(_Proved):
             )
         return f"{subject} fitted on a random {self.sizes[0]:,} of the {units}; {_NOT_ALL}"
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.lower):
-            return self._brief()
+    def _title(self) -> str:
         per_group = "; risk is per group" if self.unit == "group" else ""
-        lines = [
-            f"Certified risk of {' minus '.join(self.learner_names)}, {self.loss_name} loss "
-            f"(method: {self.method}{per_group})"
-        ]
-        if self.ok:
-            name, width = ("width" if self.interval.side == "both" else "margin"), self._width
-            rows = [("estimate", text.number(self.estimate, width), ""), self._limits_row()]
-            if self.method != "holdout":
-                against = f"a plain 20% hold-out's is {text.number(self.holdout_width, width)}"
-                rows.append((name, text.number(width, width), against))
-            lines += [*text.table(rows), text.wrapped(f"It covers .model: {self.covers}.")]
-        return "\n".join(lines + self._last_lines(self.key))
+        learners = " minus ".join(self.learner_names)
+        return f"Certified risk of {learners}, {self.loss_name} loss (method: {self.method}{per_group})"
+
+    def _body(self) -> list[str]:
+        width = width_of(self, self.interval.side)
+        rows = [("estimate", text.number(self.estimate, width), ""), self._limits_row()]
+        if self.method != "holdout":
+            name = "width" if self.interval.side == "both" else "margin"
+            against = f"a plain 20% hold-out's is {text.number(self.holdout_width, width)}"
+            rows.append((name, text.number(width, width), against))
+        return [*text.table(rows), text.wrapped(f"It covers .model: {self.covers}.")]
 
 
 class CertifiedChoice(_Proved):
@@ -187,15 +178,10 @@ class CertifiedChoice(_Proved):
             columns[name] = [getattr(self.certificates[k], name) for k in order]
         return Table.of("index", order, columns)
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.lower):
-            return self._brief()
+    def _title(self) -> str:
         first, count = self.certificates[0], len(self.candidates)
-        lines = [f"Certified best of {count} learners, {first.loss_name} loss (method: {first.method})"]
-        if self.ok:
-            lines += [
-                *text.table([self._limits_row()]),
-                text.wrapped(f"It covers .model: {self.covers}. All these intervals hold at once:"),
-                *self.table.lines(_ROWS_PRINTED),
-            ]
-        return "\n".join(lines + self._last_lines(self.key))
+        return f"Certified best of {count} learners, {first.loss_name} loss (method: {first.method})"
+
+    def _body(self) -> list[str]:
+        covers = text.wrapped(f"It covers .model: {self.covers}. All these intervals hold at once:")
+        return [*text.table([self._limits_row()]), covers, *self.table.lines(_ROWS_PRINTED)]

@@ -1,7 +1,7 @@
 """`certify`: a proved interval on the true risk, for any learner."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -41,14 +41,6 @@ CANDIDATE_FAILED = Kind(
 )
 
 
-class _Choices(NamedTuple):
-    method: str
-    side: str
-    premises: Premises | None
-    key: Any
-    progress: bool | None
-
-
 class _Sample:
     """Several learners on one sample in one order, to be certified singly or as a difference."""
 
@@ -59,10 +51,13 @@ class _Sample:
         y: Any,
         loss: Any,
         columns: Sequence[Any],
-        choices: _Choices,
-        reading: dict[str, Any],
+        method: str,
+        side: str,
+        premises: Premises | None,
+        key: Any,
+        progress: bool | None,
+        **reading: Any,
     ) -> None:
-        method, side, premises, key, progress = choices
         check_method(method)
         check_side(side)
         require_premises(method, premises)
@@ -209,9 +204,8 @@ def certify(
     >>> cert.model.predict(X[:2]).shape
     (2,)
     """
-    choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    sample = _Sample([learner], X, y, loss, [None], choices, data)
+    sample = _Sample([learner], X, y, loss, [None], method, side, premises, key, progress, **data)
     return sample.certificate([0], delta)
 
 
@@ -245,9 +239,8 @@ def certify_difference(
     >>> print(js.certify_difference(js.Ridge(), js.Ridge(1e9), X, y, loss=loss, key=0).upper < 0)
     True
     """
-    choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    sample = _Sample([first, second], X, y, loss, columns, choices, data)
+    sample = _Sample([first, second], X, y, loss, columns, method, side, premises, key, progress, **data)
     return sample.certificate([0, 1], delta)
 
 
@@ -284,9 +277,8 @@ def certify_best(
     """
     candidates = _candidates(learners, grid)
     columns = [None] * len(candidates) if columns is None else columns
-    choices = _Choices(method, side, premises, key, progress)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    sample = _Sample(candidates, X, y, loss, columns, choices, data)
+    sample = _Sample(candidates, X, y, loss, columns, method, side, premises, key, progress, **data)
     # A traced delta of 1 or more must still be flagged.
     share = namespace(delta).where(delta < 1, delta / len(candidates), delta)[()]
     each = tuple(sample.certificate([k], share) for k in range(len(candidates)))

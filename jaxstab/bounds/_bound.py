@@ -53,14 +53,20 @@ class Bound(Module):
     guarantee: ClassVar[str] = "proved"
     # Parameters that are not scalars, with their number of axes. Any axes before those are a batch.
     _axes: ClassVar[dict[str, int]] = {}
+    # An answer of `lacks` that gives an infinite radius with a flag, and does not raise.
+    _flagged_lack: ClassVar[str | None] = None
 
     def __call__(self, constants: Any, *, delta: Numeric, side: str = "both") -> Interval:
         return worded(_run(_interval, self, constants, delta, side), getattr(constants, "_wording", None))
 
     def read(self, source: Any, delta: Array) -> Any:
         """The user's argument as an `Inputs`. Override it for another kind of constants."""
-        constants = self._choose_sup(read_constants(source, delta))
-        if (reason := self.lacks(constants)) is not None:
+        constants = read_constants(source, delta)
+        if constants.sampled_sup and self.lacks(certain := constants._without_sampled_sup()) is None:
+            constants = certain
+        elif constants.sampled_sup:
+            constants = evolve(constants, guarantee=weakest(constants.guarantee, "plug-in"))
+        if (reason := self.lacks(constants)) not in (None, self._flagged_lack):
             raise ValueError(f"{type(self).__name__} {reason}.")
         return constants
 
@@ -93,19 +99,9 @@ class Bound(Module):
         """
         raise NotImplementedError(f"{type(self).__name__} must define place(self, z, given, delta, side).")
 
-    def _choose_sup(self, constants: Constants) -> Constants:
-        if not constants.sampled_sup:
-            return constants
-        if self.lacks(certain := constants._without_sampled_sup()) is None:
-            return certain
-        return evolve(constants, guarantee=weakest(constants.guarantee, "plug-in"))
-
-    def _needs_no_descent(self) -> bool:
-        """Whether `_solve` gives the best coordinates for `place`."""
-        return False
-
-    def _solve(self, given: Any) -> Array:
-        raise NotImplementedError
+    def _solve(self, given: Any) -> Array | None:
+        """The best coordinates for `place`, if they need no descent."""
+        return None
 
     def _runs_in_numpy(self, constants: Any) -> bool:
         """Whether every hook that these constants reach is written against `namespace`."""
@@ -187,9 +183,9 @@ def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path:
     def place(z: Array) -> _B:
         return bound.place(z, given, delta, side)
 
-    if solved := bound._needs_no_descent() and not path:
-        found = bound._solve(fixed)
-    else:
+    found = None if path else bound._solve(fixed)
+    solved = found is not None
+    if found is None:
         found = descend(radius, jnp.asarray(origin.starts(fixed, level, side), delta.dtype), path=path)
     operands = (bound, given, delta)
     if path:  # the optimiser's steps have no derivative

@@ -1,14 +1,14 @@
 """Bounds from the moments of the error, and Bousquet and Elisseeff's from uniform stability."""
 
 import math
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import safe_sqrt, unit_scale
+from jaxstab._core.numerics import mean_norm
 from jaxstab._core.pytree import Array, evolve, known
 from jaxstab.bounds._bound import Bound, tail_count
 from jaxstab.bounds._constants import Constants
@@ -28,9 +28,34 @@ _HIGHEST_ORDER = 1024.0
 def lacks_moments(constants: Constants) -> str | None:
     if not constants._knows_beta(2):
         return "needs beta of order 2 or higher, or uniform"
-    if not constants._has_width() and top_order(constants.spread or {}) < 2:
+    if constants._width() is None and top_order(constants.spread or {}) < 2:
         return "needs a loss with a range, or spread of order 2 or higher"
     return None
+
+
+def root_sum_of_squares(first: Array, second: Array) -> Array:
+    """Unlike `jnp.hypot`, it has derivatives where the two are equal, or are both 0."""
+    return math.sqrt(2) * mean_norm(jnp.stack([first, second]), 2)
+
+
+class WithSplit(Bound):
+    """A bound that spends the share `split` of delta on an exponential tail, and the rest on Markov's."""
+
+    split: float | Array | None = None
+
+    free = ("split",)
+
+    def _shares(self, delta: Array, side: str) -> tuple[Array, Array]:
+        """`log(2/δ₁)`, or `log(1/δ₁)` for one side, and δ₂."""
+        split = known(self.split)
+        return jnp.log(tail_count(side) / (split * delta)), (1 - split) * delta
+
+    def faults(self, given: Any, delta: Array, side: str) -> Flags:
+        split = known(self.split)
+        return Flags().add(BAD_SPLIT, ~((split > 0) & (split < 1)))
+
+    def place(self, z: Array, given: Any, delta: Array, side: str) -> Self:
+        return evolve(self, split=jax.nn.sigmoid(z[0]) * (1 - 2 * jnp.finfo(z.dtype).eps))
 
 
 class SecondMoment(Bound):
@@ -45,13 +70,11 @@ class SecondMoment(Bound):
         return lacks_moments(constants)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
-        parts = jnp.stack([given._spread(2.0) / jnp.sqrt(given.n), given._beta(2.0, before=True)])
-        scale = unit_scale(parts)
-        deviation = scale * safe_sqrt(jnp.sum((parts / scale) ** 2))
+        deviation = root_sum_of_squares(given._spread(2.0) / jnp.sqrt(given.n), given._beta(2.0, before=True))
         return {"deviation": deviation / jnp.sqrt(delta), "shift": given._beta(2.0) / jnp.sqrt(delta)}
 
 
-class Bernstein(Bound):
+class Bernstein(WithSplit):
     """Bernstein's inequality on the error's independent part, and Chebyshev's on the rest:
 
         radius = √(2·s₂²·L/n) + M·L/(3n) + (√2·β₂(n−1) + β₂(n)) / √(δ − δ₁)
@@ -59,30 +82,19 @@ class Bernstein(Bound):
     `split` is `δ₁/δ`, and `L = log(2/δ₁)`, or `log(1/δ₁)` for one side.
     """
 
-    split: float | None = None
-
     name = "Bernstein"
-    free = ("split",)
 
     def lacks(self, constants: Constants) -> str | None:
-        return lacks_moments(constants) if constants._has_width() else _NEEDS_RANGE
+        return _NEEDS_RANGE if constants._width() is None else lacks_moments(constants)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
-        split = known(self.split)
-        log_term = jnp.log(tail_count(side) / (split * delta))
+        log_term, rest = self._shares(delta, side)
         remainder = math.sqrt(2) * given._beta(2.0, before=True) + given._beta(2.0)
         return {
             "sampling": given._spread(2.0) * jnp.sqrt(2 * log_term / given.n),
             "range": known(given._width()) * log_term / (3 * given.n),
-            "stability": remainder / jnp.sqrt((1 - split) * delta),
+            "stability": remainder / jnp.sqrt(rest),
         }
-
-    def faults(self, given: Constants, delta: Array, side: str) -> Flags:
-        split = known(self.split)
-        return Flags().add(BAD_SPLIT, ~((split > 0) & (split < 1)))
-
-    def place(self, z: Array, given: Constants, delta: Array, side: str) -> Self:
-        return evolve(self, split=jax.nn.sigmoid(z[0]) * (1 - 2 * jnp.finfo(z.dtype).eps))
 
 
 class Moment(Bound):
@@ -133,7 +145,7 @@ class BousquetElisseeff(Bound):
     name = "Bousquet–Elisseeff"
 
     def lacks(self, constants: Constants) -> str | None:
-        if not constants._has_width():
+        if constants._width() is None:
             return _NEEDS_RANGE
         if constants.uniform is None and math.inf not in (constants.beta or {}):
             return "needs uniform stability: uniform=, or math.inf among the orders"

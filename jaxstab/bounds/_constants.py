@@ -87,10 +87,6 @@ class Inputs(Claim):
         sample = getattr(on, "stability", on)
         if not isinstance(sample, Stability):
             return self.replace(estimate=on)
-        if is_concrete(self.n) and np.any(
-            np.asarray(self.n) != np.asarray(sample.n, np.asarray(self.n).dtype)
-        ):
-            raise ValueError(f"These constants are for n = {_brief(self.n)}, but the sample has {sample.n}.")
         if self._basis is not None and (sample.difference or sample.unit != "row"):
             raise ValueError(
                 "These constants are for one learner's rows, not for a difference or for groups."
@@ -99,13 +95,21 @@ class Inputs(Claim):
         return evolve(centred, _flags=centred._flags.add(OUT_OF_RANGE, self._outside(sample.losses)))
 
     def _around(self, estimate: Array, sample: Any) -> Self:
-        flags, basis = self._flags | sample._flags.failures(), self._basis
+        if is_concrete(self.n) and np.any(self.n != np.asarray(sample.n, np.asarray(self.n).dtype)):
+            raise ValueError(f"These constants are for n = {_brief(self.n)}, but the sample has {sample.n}.")
+        flags = self._flags | sample._flags.failures()
+        basis = self._basis
         if basis is not None and sample._basis is not None:
             flags |= basis.mismatch(sample._basis)
         elif basis is not None:
             basis = basis.resting_on(_OWN_ESTIMATE)
         guarantee = "none" if sample.guarantee == "none" else self.guarantee
         return evolve(self, estimate=estimate, guarantee=guarantee, _flags=flags, _basis=basis)
+
+    def _converted(self, kind: Any, **stated: Any) -> Any:
+        """Constants of another kind that follow from these, with the same size, range and guarantee."""
+        shared = {name: getattr(self, name) for name in ("n", "range", "guarantee", "spent", "_flags")}
+        return evolve(kind(**shared, **stated), _basis=self._basis)
 
     def _outside(self, loss: Numeric) -> Array:
         """Whether `loss` leaves the range by more than rounding."""
@@ -115,6 +119,8 @@ class Inputs(Claim):
     def _width(self) -> Array | None:
         """M, the length of an interval that holds every loss, or None if none is known."""
         low, high = self.range
+        if (largest := getattr(self, "largest_loss", None)) is not None:
+            return namespace(largest).minimum(largest, high) - low
         return high - low if math.isfinite(high - low) else None
 
     def _faults(self) -> Flags:
@@ -224,13 +230,6 @@ class Constants(Inputs):
         if self.largest_loss is not None and not math.isfinite(self.range[0]):
             raise ValueError("largest_loss needs a range with a finite low end, such as (0, math.inf).")
 
-    def _width(self) -> Array | None:
-        low, high = self.range
-        return super()._width() if self.largest_loss is None else jnp.minimum(self.largest_loss, high) - low
-
-    def _has_width(self) -> bool:
-        return self.largest_loss is not None or super()._width() is not None
-
     def _stated_betas(self, before: bool) -> Norms:
         return (self.beta_before if before and self.beta_before else self.beta) or {}
 
@@ -250,7 +249,7 @@ class Constants(Inputs):
 
     def _top_order(self) -> float:
         """The highest order at which `β_q` at both sizes and `s_q` all have a limit."""
-        if self._has_width():
+        if self._width() is not None:
             return math.inf
         betas = [] if self.uniform is not None else [self._stated_betas(False), self._stated_betas(True)]
         return min(map(top_order, [self.spread or {}, *betas]))

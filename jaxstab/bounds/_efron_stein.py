@@ -13,7 +13,7 @@ from jaxstab._core.pytree import Array, Numeric, evolve, field, known
 from jaxstab._core.tracing import is_concrete
 from jaxstab.bounds._bound import Bound, _run, tail_count
 from jaxstab.bounds._classical import lacks_moments
-from jaxstab.bounds._constants import Constants, read_constants
+from jaxstab.bounds._constants import Constants
 from jaxstab.bounds._descent import REACH
 from jaxstab.bounds._growth import Growth, fit_growth
 from jaxstab.bounds._proxy import Proxy, in_unit, normalised
@@ -80,6 +80,7 @@ class _FromProxies(Bound):
     source: str = field(default="auto", kw_only=True)
 
     _axes: ClassVar[dict[str, int]] = {"a": 1, "theta": 1}
+    _flagged_lack = _NEEDS_ALL_ORDERS
     # How many statistics share delta: the estimate and the true risk.
     _statistics: ClassVar[int] = 2
 
@@ -109,13 +110,6 @@ class _FromProxies(Bound):
         if self.source == "stability":
             return None
         return constants._measured if self.source == "measured" else constants.proxy or constants._measured
-
-    def read(self, source: Any, delta: Array) -> Constants:
-        constants = self._choose_sup(read_constants(source, delta))
-        # Moments that may be infinite give an infinite radius, with a flag.
-        if (reason := self.lacks(constants)) not in (None, _NEEDS_ALL_ORDERS):
-            raise ValueError(f"{type(self).__name__} {reason}.")
-        return constants
 
     def lacks(self, constants: Constants) -> str | None:
         if constants.averaged:
@@ -187,8 +181,8 @@ class EfronStein(_FromProxies):
             self._needs_no_descent() and self._stated(constants) is not None and 1 in (constants.beta or {})
         )
 
-    def _solve(self, given: Given) -> Array:
-        return _least_coordinates(given.proxy, given.log_term)
+    def _solve(self, given: Given) -> Array | None:
+        return _least_coordinates(given.proxy, given.log_term) if self._needs_no_descent() else None
 
     def starts(self, given: Given, delta: Array, side: str) -> Array:
         if self.a is None or self.theta is None:

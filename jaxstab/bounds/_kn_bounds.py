@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import mean_norm, safe_power, safe_sqrt, unit_scale
+from jaxstab._core.numerics import mean_norm, safe_power
 from jaxstab._core.pytree import Array, Numeric, evolve, field, known
 from jaxstab.bounds._bound import Bound, tail_count
-from jaxstab.bounds._classical import BAD_SPLIT
+from jaxstab.bounds._classical import WithSplit, root_sum_of_squares
 from jaxstab.bounds._kn_constants import IMPLIES, DifferenceBounded, Stable
 from jaxstab.bounds._kn_sources import read_stable
 from jaxstab.bounds._norms import centring_norm, chaining_factor
@@ -47,14 +47,11 @@ class Points(NamedTuple):
 
 class _OnGap(Bound):
     # A notion, or "erm" for exact ERM with CV stability.
-    _needs: ClassVar[str]
-
-    def _premise(self) -> str:
-        return self._needs
+    _needs: ClassVar[Any]
 
     def read(self, source: Any, delta: Array) -> Stable:
-        premise, name = self._premise(), type(self).__name__
-        notion = "cv" if premise == "erm" else premise
+        name = type(self).__name__
+        notion = "cv" if self._needs == "erm" else self._needs
         stable = read_stable(source, notion, delta)
         if notion not in IMPLIES[stable.notion]:
             has_cv = "cv" in IMPLIES[stable.notion]
@@ -62,7 +59,7 @@ class _OnGap(Bound):
                 f"{name} needs {notion} stability, which {stable.notion} stability does not imply. "
                 + ("The bound CV applies." if has_cv else "On its own that bounds no generalisation error.")
             )
-        if premise == "erm" and not stable.erm:
+        if self._needs == "erm" and not stable.erm:
             raise ValueError(
                 f"{name} needs a learner that minimises the training error in this loss exactly, with no "
                 'penalty. If it does, pass Stable(..., erm=True) or constants(source, "cv", ..., erm=True).'
@@ -109,14 +106,15 @@ class _Exponential(_OnGap):
     # Γ = factor·(a·λ + b·M)², as (factor, a, b).
     _gamma: ClassVar[tuple[int, int, int]]
 
-    def _radius(self, given: Points, delta: Array) -> dict[str, Array]:
+    def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
         factor, of_beta, of_width = self._gamma
         root = jnp.sqrt(factor * jnp.log(4 / delta) / given.m)
         return {"stability": of_beta * given.m * given.beta * root, "range": of_width * given.width * root}
 
     def _broken(self, given: Points, delta: Array) -> dict[Kind, Array]:
         """The premises in terms of `η = e^(−Km)`, which may be 0."""
-        tau, root = sum(self._radius(given, delta).values()), jnp.sqrt(given.eta)
+        tau = sum(self.terms(given, delta, "both").values())
+        root = jnp.sqrt(given.eta)
         return {
             BELOW_T_MIN: 2 * (given.beta + given.width * given.eta) > tau,
             ABOVE_T_MAX: root > delta / 4,
@@ -132,9 +130,6 @@ class _Exponential(_OnGap):
         nearest = jnp.where(trivial, 2, given.eta)
         k = jnp.argmin(jnp.where(usable.any(), jnp.where(usable, given.beta, jnp.inf), nearest))
         return given._replace(beta=given.beta[k], eta=given.eta[k])
-
-    def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
-        return self._radius(given, delta)
 
     def faults(self, given: Points, delta: Array, side: str) -> Flags:
         flags = Flags()
@@ -171,27 +166,7 @@ class Theorem46(_Exponential):
     _gamma = (160, 2, 3)
 
 
-class _WithSplit(Bound):
-    """Azuma's inequality gets the share `split` of delta, and Markov's the rest."""
-
-    split: float | Array | None = None
-
-    free = ("split",)
-
-    def _shares(self, delta: Array, side: str) -> tuple[Array, Array]:
-        """`log(2/δ₁)`, or `log(1/δ₁)` for one side, and δ₂."""
-        split = known(self.split)
-        return jnp.log(tail_count(side) / (split * delta)), (1 - split) * delta
-
-    def faults(self, given: Any, delta: Array, side: str) -> Flags:
-        split = known(self.split)
-        return Flags().add(BAD_SPLIT, ~((split > 0) & (split < 1)))
-
-    def place(self, z: Array, given: Any, delta: Array, side: str) -> Self:
-        return evolve(self, split=jax.nn.sigmoid(z[0]) * (1 - 2 * jnp.finfo(z.dtype).eps))
-
-
-class Explicit(_OnGap, _WithSplit):
+class Explicit(_OnGap, WithSplit):
     """The argument of Theorems 4.4 to 4.6 for every m and η, with a free `split = δ₁/δ` of `δ₁ + δ₂ = δ`:
 
         radius = β + ηM + (M + k·m·β)·√(log(2/δ₁)/(2m)) + j·m·M·η/δ₂
@@ -208,22 +183,20 @@ class Explicit(_OnGap, _WithSplit):
         if self.premise not in _EXPLICIT:
             raise ValueError(f"premise must be one of {tuple(_EXPLICIT)}; got {self.premise!r}.")
 
-    def _premise(self) -> str:
+    @property
+    def _needs(self) -> str:
         return self.premise
 
-    def _at_each_point(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
+    def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
         (m, width, beta, eta), (k, j) = given, _EXPLICIT[self.premise]
         log_term, rest = self._shares(delta, side)
         root = jnp.sqrt(log_term / (2 * m))
-        return {
+        terms = {
             "mean": beta + eta * width,
             "range": jnp.broadcast_to(width * root, beta.shape),
             "stability": k * m * beta * root,
             "failures": j * m * width * eta / rest,
         }
-
-    def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
-        terms = self._at_each_point(given, delta, side)
         best = jnp.argmin(sum(terms.values()))
         return {name: term[best] for name, term in terms.items()}
 
@@ -266,9 +239,7 @@ class CV(_OnGap):
         centring, markov = centring_norm(q), delta ** (-1 / q)
         sampling = centring * width / 2 * jnp.sqrt((q - 1) / m)
         dependence = centring**2 * chaining_factor(q, m) * nu
-        scale = unit_scale(jnp.stack([sampling, nu]))
-        orthogonal = scale * safe_sqrt((sampling / scale) ** 2 + (nu / scale) ** 2)
-        deviation = jnp.where(q == 2, orthogonal, sampling + dependence)
+        deviation = jnp.where(q == 2, root_sum_of_squares(sampling, nu), sampling + dependence)
         return {"deviation": markov * deviation, "shift": markov * (1 + centring) * nu}
 
     def faults(self, given: Points, delta: Array, side: str) -> Flags:
@@ -308,7 +279,7 @@ class Theorem29(_OnVariable):
         return flags.add(X_TOO_FEW_ROWS, given.n * given.b * root > 1.5 * tau)
 
 
-class Deviation(_OnVariable, _WithSplit):
+class Deviation(_OnVariable, WithSplit):
     """Theorem 2.9 for every m and η: `|X − EX| ≤ c·√(2m·log(2/δ₁)) + m(b − c)·η/δ₂`, as in `Explicit`."""
 
     name = "weak bounded differences"

@@ -1,15 +1,14 @@
 """Kutin and Niyogi's statements of stability, and the conversions between them."""
 
 import math
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Numeric, evolve, field
+from jaxstab._core.numerics import namespace, unless_failed
+from jaxstab._core.pytree import Array, Numeric, evolve, field, known
 from jaxstab._core.tracing import is_concrete
-from jaxstab._results.confidence import guarded
 from jaxstab._results.interval import weakest
 from jaxstab._results.moments import Stability
 from jaxstab._results.record import Record
@@ -30,9 +29,6 @@ IMPLIES = {
 def check_notion(notion: str) -> None:
     if notion not in NOTIONS:
         raise ValueError(f"notion must be one of {NOTIONS}; got {notion!r}.")
-
-
-_Value = TypeVar("_Value", bound=Numeric | np.bool_)
 
 
 def _check_failure(failure: Numeric) -> None:
@@ -141,8 +137,6 @@ class Stable(Inputs):
             if isinstance(on, Record):
                 raise TypeError(f"A {type(on).__name__} holds no one training error. Pass your sample's.")
             return self.replace(estimate=on)
-        if is_concrete(self.n) and np.any(np.asarray(self.n) != on.n):
-            raise ValueError(f"These constants are for n = {self.n}, but the sample has {on.n}.")
         return self._around(on.training_error, on)
 
     def implied(self, notion: str, *, alpha: float | None = None) -> Self:
@@ -162,7 +156,7 @@ class Stable(Inputs):
         if notion != "weak_error" or (is_concrete(alpha) and not np.all(np.asarray(alpha) > 0)):
             raise ValueError(f'alpha must be positive, and is only for "weak_error"; got {alpha!r}.')
         cv, xp = self.implied("cv"), namespace(self, alpha)
-        beta = 2 * cv.beta + 2 * self._each_point(self._width() * alpha)
+        beta = 2 * cv.beta + 2 * self._each_point(known(self._width()) * alpha)
         failure = xp.minimum(2 * cv.failure / self._each_point(alpha), 1)
         return evolve(cv, notion=notion, beta=beta, failure=failure)
 
@@ -170,7 +164,7 @@ class Stable(Inputs):
         """Lemmas 4.1 and 4.2: the mean of true risk minus training error is at most `β + ηM` in size."""
         cv = self.implied("cv")
         gap = cv.beta + cv.failure * self._each_point(self._width())
-        return guarded(self._each_point(self.ok), gap, math.inf)
+        return unless_failed(self._each_point(self.ok), gap, math.inf)
 
     def mean_excess_risk(self) -> Array:
         """Corollary 5.1: for exact ERM, the mean risk exceeds the best in its class by at most `β + ηM`."""
@@ -186,31 +180,18 @@ class Stable(Inputs):
     def training_error_differences(self) -> DifferenceBounded:
         """Lemma 4.3: the training error is weakly difference-bounded by `(M, β + M/n, η)`."""
         overlap = self.implied("overlap")
-        return overlap._differences(overlap.beta + self._each_point(self._width() / self.n), self.estimate)
-
-    def _differences(self, c: float | Array, estimate: float | Array | None) -> DifferenceBounded:
-        differences = DifferenceBounded(
-            self.n,
-            b=self._width(),
-            c=c,
-            failure=self.failure,
-            range=self.range,
-            estimate=estimate,
-            guarantee=self.guarantee,
-            spent=self.spent,
-            _flags=self._flags,
+        return overlap._differences(
+            overlap.beta + self._each_point(known(self._width()) / self.n), self.estimate
         )
-        return evolve(differences, _basis=self._basis)
 
-    def _each_point(self, value: _Value) -> _Value:
+    def _differences(self, c: Numeric, estimate: Numeric | None) -> DifferenceBounded:
+        return self._converted(
+            DifferenceBounded, b=self._width(), c=c, failure=self.failure, estimate=estimate
+        )
+
+    def _each_point(self, value: Any) -> Array:
         """A value for each member of the batch, shaped to combine with `beta`."""
-        return value
-
-    def _width(self) -> Array:
-        low, high = self.range
-        if self.largest_loss is None:
-            return high - low
-        return namespace(self.largest_loss).minimum(self.largest_loss, high) - low
+        return value[..., None] if np.ndim(value) and "beta" in self._axes else value
 
 
 class StableCurve(Stable):
@@ -239,8 +220,5 @@ class StableCurve(Stable):
     def mean_gap(self) -> Array:
         return super().mean_gap().min(axis=-1)
 
-    def _differences(self, c: float | Array, estimate: float | Array | None) -> DifferenceBounded:
+    def _differences(self, c: Numeric, estimate: Numeric | None) -> DifferenceBounded:
         raise ValueError("A variable's differences need one point of the curve. Choose it with .at(beta).")
-
-    def _each_point(self, value: _Value) -> _Value:
-        return value[..., None] if np.ndim(value) else value  # type: ignore[index, return-value]

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from jaxstab._core.numerics import unless_failed
 from jaxstab._core.pytree import Array, evolve
-from jaxstab._results.confidence import guarded
 from jaxstab._results.curves import Curve, Notions
 from jaxstab._results.interval import check_delta, weakest
 from jaxstab._results.moments import Stability
@@ -27,31 +27,25 @@ def _from_removal(source: Constants) -> Stable:
     if uniform is None:
         raise ValueError(_NOT_FROM_MOMENTS)
     # The estimate is left behind: it is the leave-one-out error.
-    stable = Stable(
-        source.n,
-        "uniform_hypothesis",
-        beta=2 * uniform,
-        range=source.range,
-        largest_loss=source.largest_loss,
-        guarantee=source.guarantee,
-        spent=source.spent,
-        _flags=source._flags,
+    return source._converted(
+        Stable, notion="uniform_hypothesis", beta=2 * uniform, largest_loss=source.largest_loss
     )
-    return evolve(stable, _basis=source._basis)
 
 
 def _from_curve(curve: Curve, delta: Array) -> Stable:
-    known: dict[str, Any] = {
+    labels: dict[str, Any] = {
         "range": curve.range,
         "guarantee": weakest(curve.guarantee, "plug-in") if curve.lower_limit else curve.guarantee,
         "_flags": curve._flags.failures(),
     }
     if curve.notion == "uniform_hypothesis":
-        return Stable(curve.m, curve.notion, beta=guarded(curve.ok, curve.beta(0.0), math.inf), **known)
+        return Stable(
+            curve.m, curve.notion, beta=unless_failed(curve.ok, curve.beta(0.0), math.inf), **labels
+        )
     spent = None if curve.trials is None else _LIMITS_SHARE * delta
     betas, etas = curve.points(spent)
     return StableCurve(
-        curve.m, curve.notion, beta=betas, failure=etas, spent=0.0 if spent is None else spent, **known
+        curve.m, curve.notion, beta=betas, failure=etas, spent=0.0 if spent is None else spent, **labels
     )
 
 
@@ -61,21 +55,17 @@ def read_stable(source: Any, notion: str, delta: Array) -> Stable:
         return source
     if isinstance(source, Constants):
         return _from_removal(source)
-    if isinstance(source, Curve):
-        return evolve(_from_curve(source, delta), _basis=source._basis)
     if isinstance(getattr(source, "stability", source), Stability):
         raise ValueError(_NOT_FROM_MOMENTS)
-    if not isinstance(source, Notions):
+    if not isinstance(source, Curve | Notions):
         raise TypeError(
             "This bound takes a Stable, the result of js.simulate or js.stability_curves or one of their "
             f"curves, or js.Constants with uniform=; got {type(source).__name__}."
         )
+    curve = source if isinstance(source, Curve) else getattr(source, notion)
     # A simulation has many samples, and so no one training error.
-    return evolve(
-        _from_curve(getattr(source, notion), delta),
-        estimate=getattr(source, "training_error", None),
-        _basis=source._basis,
-    )
+    estimate = getattr(source, "training_error", None)
+    return evolve(_from_curve(curve, delta), estimate=estimate, _basis=source._basis)
 
 
 def constants(source: Any, notion: str, *, delta: float, erm: bool = False) -> Stable:

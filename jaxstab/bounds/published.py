@@ -18,9 +18,8 @@ import numpy as np
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field, known
-from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import evaluate
-from jaxstab.bounds._bound import Bound
+from jaxstab.bounds._bound import Bound, _over_batch
 from jaxstab.bounds._constants import Constants, read_constants
 from jaxstab.bounds._efron_stein import A_NOT_POSITIVE
 from jaxstab.bounds._growth import ORDERS, envelopes
@@ -88,14 +87,12 @@ def lemma_2(constants: Any, q: float = 0.5) -> Array:
     given = read_constants(constants, np.asarray(0.05))
     if not (q >= 0.5 and given._knows_beta(4 * q)):
         raise ValueError(f"lemma_2 needs q of at least 1/2, and beta of order 4q or higher; got q = {q!r}.")
-    return evaluate(functools.partial(_lemma_2, 4.0 * q), given)
+    return evaluate(functools.partial(_over_batch, _lemma_2, "both"), Lemma3(q=q), given, 0.05, like=given)
 
 
-@functools.partial(staged, static_argnames=("order",))
-def _lemma_2(order: float, constants: Constants) -> Array:
-    leaves, structure = jax.tree.flatten(evolve(constants, _flags=Flags()))
-    norm = jnp.vectorize(lambda *leaves: jax.tree.unflatten(structure, leaves)._beta(order, before=True))
-    return unless_failed(constants.ok, constants.n * norm(*leaves) ** 2, math.inf)
+def _lemma_2(bound: "Lemma3", constants: Constants, delta: Array, side: str) -> Array:
+    beta = constants._beta(bound._order(), before=True)
+    return unless_failed(constants.ok, constants.n * beta**2, math.inf)
 
 
 class _FromStability(_Published):
@@ -108,7 +105,7 @@ class _FromStability(_Published):
     def lacks(self, constants: Constants) -> str | None:
         if not constants._knows_beta(self._order()):
             return f"needs beta of order {self._order():g} or higher"
-        if constants.growth is None and not (constants._has_width() or constants._knows_beta(math.inf)):
+        if constants.growth is None and constants._width() is None and not constants._knows_beta(math.inf):
             return "needs growth=(u, w), or a range or uniform stability to fit them from"
         return None
 

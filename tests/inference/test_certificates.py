@@ -14,7 +14,7 @@ from jaxstab._inference.certificates import ladder
 from jaxstab._inference.certificates.bridge import distances_of
 from jaxstab._inference.certificates.holdout import holdout, peak_capital
 from jaxstab._inference.certificates.methods import conclude, plan_for
-from jaxstab._inference.certificates.order import Units
+from jaxstab._inference.certificates.order import Segments
 from jaxstab._inference.certificates.premises import Box, lipschitz_constant
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -132,7 +132,7 @@ def test_distances_bound_the_populations_even_along_a_column_that_the_sample_lac
     box, weights = Box(np.array([10.0, 0]), np.array([30.0, 1])), rng.normal(size=(6, 3)) / 20
     weights[1] = weights[0] + [0.2, 0, 0.2]
     sample = np.repeat(population[population[:, 1] == 0][:300], size, axis=0)
-    units = Units(np.arange(300 * size) // size, np.full(300, size)) if size > 1 else None
+    units = Segments(np.arange(300 * size) // size, np.full(300, size)) if size > 1 else None
     found = distances_of(weights, box, sample, units, 1.0, 0.005)
     outputs = weights[:, :1] + weights[:, 1:] @ (2 * (population - box.low) / (box.high - box.low) - 1).T
     gaps = abs(outputs[:, None] - outputs)

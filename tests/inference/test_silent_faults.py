@@ -8,7 +8,7 @@ import pytest
 from reference import Smoother, classification, names, regression
 
 import jaxstab as js
-from jaxstab._results.confidence import binomial_upper
+from jaxstab._results.confidence import binomial_limit
 
 SQUARED = js.losses.Squared()
 X, Y = regression(20, 3)
@@ -97,6 +97,6 @@ def test_an_interval_first_read_inside_jit_is_concrete_afterwards():
 @pytest.mark.parametrize("trials", [20_000, 200_000])
 def test_a_traced_binomial_limit_errs_on_the_wide_side_in_float32(trials):
     counts = np.float32([0, 3, 40, 500, 9000])
-    traced = jax.jit(binomial_upper, static_argnums=1)(counts, trials, np.float32(1e-3))
-    ratio = np.asarray(traced) / binomial_upper(counts, trials, 1e-3)
+    traced = jax.jit(binomial_limit, static_argnums=1)(counts, trials, np.float32(1e-3))
+    ratio = np.asarray(traced) / binomial_limit(counts, trials, 1e-3)
     assert np.all((ratio > 1 - 1e-5) & (ratio < 1.1)), ratio

@@ -12,7 +12,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, PyTree
 from jaxstab._inference.certificates.ladder import MOST_AT_RISK, Limits, Rungs, ladder, largest_stake
-from jaxstab._inference.certificates.order import Units
+from jaxstab._inference.certificates.order import Segments
 from jaxstab._inference.certificates.premises import Box
 from jaxstab._inference.certificates.scores import Scored, Scorer, score
 from jaxstab._runtime.compilation import staged
@@ -82,7 +82,7 @@ class LinearScorer(Scorer):
         return _with_weights(scores, self.box, table, outputs.ravel(), probed.ravel())
 
 
-def _second_moments(features: Array, units: Units | None, failure: Array) -> Array:
+def _second_moments(features: Array, units: Segments | None, failure: Array) -> Array:
     """A matrix above the population's `E φφᵀ`, but with probability `failure`. φ is 1 and the features."""
     count = len(features) if units is None else len(units.sizes)
     shares = jnp.ones(len(features), features.dtype)
@@ -99,7 +99,7 @@ def _second_moments(features: Array, units: Units | None, failure: Array) -> Arr
 
 @staged
 def distances_of(
-    weights: Array, box: Box, table: Array, units: Units | None, slope: Array, failure: Array
+    weights: Array, box: Box, table: Array, units: Segments | None, slope: Array, failure: Array
 ) -> Distances:
     """Bounds for the whole population. They fail, all together, with probability `failure`."""
     gaps = weights[:, None] - weights[None]
@@ -109,7 +109,9 @@ def distances_of(
 
 
 @staged
-def steepness_flags(found: LinearScored, box: Box, table: Array, units: Units | None, slope: Array) -> Flags:
+def steepness_flags(
+    found: LinearScored, box: Box, table: Array, units: Segments | None, slope: Array
+) -> Flags:
     """Checks a stated Lipschitz constant on every row, between each model and the next."""
     moved: Array = jnp.abs(jax.vmap(box.outputs, (None, 0), 1)(table, jnp.diff(found.weights, axis=0)))
     moved = (moved if units is None else units.means(moved)) + 2 * jnp.max(_rounding(box, found.weights))

@@ -33,9 +33,10 @@ from jaxstab._inference.certificates.premises import (
     numeric_table,
 )
 from jaxstab._inference.certificates.scores import Scorer
+from jaxstab._refits.driver import run
 from jaxstab._refits.faults import certified_flags
 from jaxstab._refits.job import Options
-from jaxstab._refits.prefixes import PrefixFits, fit_prefixes, pick
+from jaxstab._refits.prefixes import PrefixFits, PrefixJob, pick
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab.bounds._premises import Premises
@@ -120,12 +121,14 @@ def _fit_by_layout(
         inputs = pick(with_offset(table, offset), later)
         scorer = Scorer(learner, loss, inputs, pick(y, later), units, problem.dtype.name)
         kept = min(plan.covered, len(places))
-        runs.append(fit_prefixes(learner, table, y, metadata[own], ends[own], kept, scorer, request.options))
+        runs.append(
+            run(PrefixJob(learner, table, y, metadata[own], scorer, ends[own], kept), request.options)
+        )
     if len(runs) == 1:
         return runs[0]
-    parts = to_host([(run.readings, run.status) for run in runs])
+    parts = to_host([fits[:2] for fits in runs])
     readings, status = jax.tree.map(lambda *each: namespace(each).concatenate(each), *parts)
-    models = tuple(model for run in runs for model in run.models)
+    models = tuple(model for fits in runs for model in fits.models)
     return PrefixFits(readings, status, models[-plan.covered :])
 
 
@@ -158,7 +161,7 @@ def gather(problem: Problem, classes_stated: bool, request: Request) -> Evidence
         numbers = None
     probes = as_given(box.probes(), X)
     scorer = LinearScorer(learner, loss, X, y, units, dtype.name, box, probes, numbers)
-    fits = fit_prefixes(learner, X, y, metadata, ends, plan.covered, scorer, options)
+    fits = run(PrefixJob(learner, X, y, metadata, scorer, ends, plan.covered), options)
     found = fits.readings
     curved, scoring = to_host((found.curved, found.status))
     flags = flags.add(NOT_LINEAR, (curved & (scoring & NOT_FINITE == 0)).any())

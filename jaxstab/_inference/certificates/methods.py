@@ -1,7 +1,7 @@
 """The four methods: which models each fits, and how it spends δ."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +67,13 @@ class Conclusion(NamedTuple):
     pad: Array | None = None
 
 
+def width_of(limits: Any, side: str) -> Array:
+    """The distance between the limits, or from the estimate to the one that was asked for."""
+    upper = limits.estimate if side == "lower" else limits.upper
+    lower = limits.estimate if side == "upper" else limits.lower
+    return upper - lower
+
+
 def _settled(limits: Limits, side: str) -> Limits:
     """With the estimate between the limits, and the end of the range for a limit that was not asked for."""
     lower = jnp.zeros_like(limits.lower) if side == "upper" else limits.lower
@@ -106,7 +113,4 @@ def conclude(
     else:
         apart = jax.tree.map(lambda *each: sum(each) / len(each), *distances)
         limits, pad = bridge(table, rungs, (1 - MOMENTS_SHARE) * tail, apart)
-    width = (plain.estimate if side == "lower" else plain.upper) - (
-        plain.estimate if side == "upper" else plain.lower
-    )
-    return Conclusion(_settled(limits, side), width, weights, pad)
+    return Conclusion(_settled(limits, side), width_of(plain, side), weights, pad)

@@ -25,7 +25,7 @@ LATE_CLASS = Kind(
 )
 
 
-class Units(Module):
+class Segments(Module):
     """For rows that lie group after group: each one's group, counting from 0, and the groups' sizes."""
 
     codes: Array
@@ -46,11 +46,11 @@ class Order(NamedTuple):
         """How many rows the first `units` rows or groups hold."""
         return units if self.sizes is None else int(self.sizes[:units].sum())
 
-    def units_from(self, first: int) -> Units | None:
+    def units_from(self, first: int) -> Segments | None:
         if self.sizes is None:
             return None
         sizes = self.sizes[first:]
-        return Units(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), sizes)
+        return Segments(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), sizes)
 
 
 def shuffle(problem: Problem, key: Any) -> Order:

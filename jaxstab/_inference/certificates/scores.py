@@ -9,10 +9,9 @@ import jax.numpy as jnp
 
 from jaxstab._contracts.learner import NOT_FINITE, OUT_OF_RANGE, Learner, require_class_scores
 from jaxstab._core.numerics import all_finite
-from jaxstab._core.pytree import Array, PyTree
-from jaxstab._inference.certificates.order import Units
+from jaxstab._core.pytree import Array, Module, PyTree
+from jaxstab._inference.certificates.order import Segments
 from jaxstab._refits.faults import loss_status
-from jaxstab._refits.prefixes import Reader
 from jaxstab._results import text
 from jaxstab._runtime.compilation import staged
 from jaxstab.losses import Loss
@@ -38,7 +37,7 @@ def require_bounded(loss: Loss) -> None:
 
 
 @staged
-def score(loss: Loss, outputs: Array, y: PyTree, units: Units | None) -> Scored:
+def score(loss: Loss, outputs: Array, y: PyTree, units: Segments | None) -> Scored:
     """A row without a finite loss counts as the worst, so that a poor early model only costs width."""
     losses, (low, high) = jax.vmap(loss)(outputs, y).astype(outputs.dtype), loss.limits
     finite = all_finite(outputs, 1) & jnp.isfinite(losses)
@@ -50,14 +49,14 @@ def score(loss: Loss, outputs: Array, y: PyTree, units: Units | None) -> Scored:
     return Scored(scaled if units is None else units.means(scaled), status.astype(jnp.int32))
 
 
-class Scorer(Reader):
+class Scorer(Module):
     """Reads a model's `Scored` on these rows."""
 
     learner: Learner
     loss: Loss
     X: PyTree
     y: PyTree
-    units: Units | None
+    units: Segments | None
     dtype: str
 
     def outputs(self, predict: Callable[[PyTree], Array], X: PyTree) -> Array:

@@ -83,27 +83,17 @@ class Population(Module):
 
 @functools.partial(staged, static_argnames=("size",))
 def shared_rows(population: Population, size: int) -> PyTree:
-    return population.raw(population.key(_SHARED_STREAM), size)
-
-
-@functools.partial(staged, static_argnames=("size",))
-def _trial_draw(population: Population, size: int) -> PyTree:
     key = population.key(_SHARED_STREAM)
-    traced = jax.make_jaxpr(lambda key: population.raw(key, size))(key).jaxpr
-    if not any(used is traced.invars[0] for equation in traced.eqns for used in equation.invars):
-        raise ValueError("draw never uses its key, so every repeat would be the same. Draw with jax.random.")
-    return population.raw(key, size)
-
-
-def _drawn_by(draw: Any, seed: Array, size: int) -> tuple[Population, PyTree]:
-    population = Population(seed, draw)
     try:
-        return population, _trial_draw(population, size)
+        traced = jax.make_jaxpr(lambda key: population.raw(key, size))(key).jaxpr
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise TypeError(
             "draw must be traceable by JAX. To simulate from NumPy code, generate one large table with it "
             "and pass that as (X, y)."
         ) from error
+    if not any(used is traced.invars[0] for equation in traced.eqns for used in equation.invars):
+        raise ValueError("draw never uses its key, so every repeat would be the same. Draw with jax.random.")
+    return population.raw(key, size)
 
 
 def read_population(
@@ -122,8 +112,9 @@ def read_population(
             raise TypeError("draw must be a function draw(key, n) -> (X, y), or a table (X, y).")
         problem = open_problem(learner, *draw, loss, classes=classes, dtype=dtype, fewest=1)
         return Population(seed, table=(problem.X, problem.y)), problem
+    population = to_host(Population(seed, draw))
     with computing_in(np.float32 if dtype is None else working_dtype((), dtype)):
-        population, pilot = to_host(_drawn_by(draw, seed, max(rows, PILOT_ROWS)))
+        pilot = to_host(shared_rows(population, max(rows, PILOT_ROWS)))
     if is_tracing() and learner.output != "value" and classes is None and learner.classes is None:
         # Labels fix shapes, so they are read now, from a draw that no tracer enters unless draw holds one.
         with jax.ensure_compile_time_eval():

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import sys
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,14 @@ import numpy as np
 from jaxstab._contracts.learner import Learner, Refits, Singles, overrides, predict_rows
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, field, row_count, take
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, field, take
 from jaxstab._data.problem import Problem
 from jaxstab._inference.stability import measure_problem
-from jaxstab._refits.faults import _kinds, first_cause, loss_status, prediction_status
+from jaxstab._refits.faults import _kinds, first_cause, loss_status
 from jaxstab._refits.job import Options
 from jaxstab._refits.once import computed_once
+from jaxstab._refits.prefixes import predict_in_batches
+from jaxstab._refits.strips import row_losses
 from jaxstab._results.confidence import weighted_norm
 from jaxstab._results.curves import beyond_rounding, loss_change
 from jaxstab._runtime.compilation import staged
@@ -67,15 +70,9 @@ class Scores(NamedTuple):
     losses: Array
 
 
-def _scores(loss: Loss, predictions: Array, y: PyTree) -> Scores:
-    losses = jax.vmap(loss)(predictions, y).astype(predictions.dtype)
-    # A 0-1 loss would score NaN as a class.
-    finite = prediction_status(jnp.zeros(len(losses), jnp.int32), predictions) == 0
-    return Scores(predictions, jnp.where(finite, losses, jnp.nan))
-
-
-def score(learner: Learner, loss: Loss, model: PyTree, rows: PyTree) -> Scores:
-    return _scores(loss, predict_rows(learner, model, rows[0]), rows[1])
+def score(learner: Learner, loss: Loss, model: PyTree, rows: PyTree, batch: int = sys.maxsize) -> Scores:
+    predictions = predict_in_batches(learner, model, rows[0], batch)
+    return Scores(predictions, row_losses(loss, predictions, rows[1]))
 
 
 def _status(loss: Loss, *losses: Array) -> Array:
@@ -129,14 +126,10 @@ def _by_closed_form(experiment: Experiment, rows: PyTree) -> tuple[list[Scores],
     """f_S and its replacement are the fits without the last and the first of n + 1 rows."""
     refits, everyone = experiment.learner.refits(*rows), jnp.arange(experiment.n + 1, dtype=jnp.int32)
     singles, removed = Singles(*refits.without_one(everyone)), jnp.array([experiment.n, 0], jnp.int32)
-    scores = [
-        _scores(experiment.loss, p, rows[1]) for p in refits.predict_without(singles, removed, everyone)
-    ]
-    return (
-        scores,
-        jnp.max(jnp.broadcast_to(singles.status, everyone.shape)[removed]),
-        refits.preparation_flags(),
-    )
+    predictions = refits.predict_without(singles, removed, everyone)
+    scores = [Scores(each, row_losses(experiment.loss, each, rows[1])) for each in predictions]
+    status = jnp.max(jnp.broadcast_to(singles.status, everyone.shape)[removed])
+    return scores, status, refits.preparation_flags()
 
 
 def closed_form_is_cheaper(experiment: Experiment, rows: PyTree) -> bool:
@@ -152,14 +145,8 @@ def closed_form_is_cheaper(experiment: Experiment, rows: PyTree) -> bool:
 
 
 def _on_pool(experiment: Experiment, model: PyTree, rows: int | None = None) -> Scores:
-    learner, loss, pool = experiment.learner, experiment.loss, take(experiment.pool, slice(rows))
-    if row_count(pool) <= experiment.pool_chunk:
-        return score(learner, loss, model, pool)
-    return jax.lax.map(
-        lambda row: take(score(learner, loss, model, take(row, None)), 0),
-        pool,
-        batch_size=experiment.pool_chunk,
-    )
+    pool = take(experiment.pool, slice(rows))
+    return score(experiment.learner, experiment.loss, model, pool, experiment.pool_chunk)
 
 
 def _risks(experiment: Experiment, models: list[PyTree], typical: Scores) -> tuple[dict[str, Array], Array]:
@@ -222,11 +209,11 @@ def _in_repeat(flags: Flags) -> Flags:
 def _one_repeat(experiment: Experiment, rows: PyTree, key: Array) -> tuple[dict[str, Array], Flags]:
     learner, loss, n = experiment.learner, experiment.loss, experiment.n
     rows, flags = experiment.population.cleaned(learner, rows, experiment.dtype)
-    flags |= anywhere(learner.input_flags(*take(rows, slice(n + 1))), "some rows")
-    i: Numeric
+    flags |= learner.input_flags(*take(rows, slice(n + 1)))
+    i: Numeric = 0
     if experiment.closed_form:
         scores, status, prepared = _by_closed_form(experiment, rows)
-        i, flags = 0, flags | anywhere(prepared, "some rows")
+        flags |= prepared
     else:
         models, status, i = _fits(experiment, rows, key, 2 if experiment.pool is None else 4)
         scores = [score(learner, loss, model, rows) for model in models[:2]]

@@ -7,11 +7,11 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.keys import is_too_wide_to_trace
-from jaxstab._core.numerics import namespace
+from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field
 from jaxstab._core.tracing import is_concrete
 from jaxstab._results import text
-from jaxstab._results.confidence import as_dtype, guarded, norm_limit, weighted_norm
+from jaxstab._results.confidence import as_dtype, norm_limit, weighted_norm
 from jaxstab._results.curves import Curve, Notions, curve_of, uniform_curve, with_side
 from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import order_position
@@ -214,24 +214,21 @@ class Simulation(Notions):
         raise ValueError("This needs fresh points, and the simulation ran with fresh=0.")
 
     def _mean(self, name: str) -> Array:
-        return guarded(self.ok, self._of(name).mean(axis=-1), math.nan)
+        return unless_failed(self.ok, self._of(name).mean(axis=-1), math.nan)
 
     def _norms(self, name: str, q: float) -> Array:
         return self._of(name)[..., order_position(self.orders, q), :]
 
     def _estimate(self, norms: Array, q: float) -> Array:
-        return guarded(self.ok, weighted_norm(norms, 1 / self.repeats, q), math.nan)
+        return unless_failed(self.ok, weighted_norm(norms, 1 / self.repeats, q), math.nan)
 
     def _limits(
         self, norms: Array, q: float, delta: Any, side: str, width: float, inflation: float = 1
     ) -> Any:
         def limit(delta: Array, side: str) -> Array:
-            value = norm_limit(norms, q, delta, width, side)
-            if side == "upper":
-                return guarded(self.ok, value, math.inf)
-            return guarded(self.ok, value / inflation, 0.0)
+            return norm_limit(norms, q, width, delta, side) / (inflation if side == "lower" else 1)
 
-        return with_side(limit, delta, side)
+        return with_side(limit, self.ok, delta, side)
 
     def _curve(self, notion: str, **labels: Any) -> Curve:
         labels = {"lower_limit": self.averaged, "flags": self._failures, "guarantee": self._label, **labels}

@@ -1,7 +1,6 @@
 """`simulate` and `simulate_sizes`: stability measured on fresh samples from a known distribution."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,11 +13,11 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
 from jaxstab._core.keys import storable
 from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
-from jaxstab._data.problem import Problem
 from jaxstab._inference.entry import entry_point
 from jaxstab._refits.driver import map_indices
 from jaxstab._refits.job import Options
 from jaxstab._refits.mesh import key_for_all_hosts, require_same_on_all_hosts
+from jaxstab._refits.plans import pair_count
 from jaxstab._results.basis import Basis, stated_range
 from jaxstab._results.curves import ORDER_MATTERS
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
@@ -62,32 +61,19 @@ def _shaped(rows: PyTree, count: int) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), rows)
 
 
+@jax.tree_util.register_static
 class _Plan(NamedTuple):
-    """Sizes that follow from shapes alone."""
+    """What follows from shapes alone: the fresh points, a repeat's cost, and the pairs of its V_DEL."""
 
     fresh: int
     pool_chunk: int
     closed_form: bool
+    cost: Any = None
+    pairs: Any = None
+    deletion_flops: float = 0.0
 
 
-def _static(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Remember a function of shapes, whose traces would otherwise take longer than a small simulation."""
-
-    @functools.partial(jax.jit, static_argnums=2)
-    def traced(experiment: Experiment, rows: PyTree, options: Any) -> Any:
-        return _Answer(function(experiment, rows, *options))
-
-    return lambda experiment, rows, *options: traced.eval_shape(experiment, rows, options).value
-
-
-@jax.tree_util.register_static
-class _Answer:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-@_static
-def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int) -> _Plan:
+def _pool_plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int) -> _Plan:
     if fresh == 0:
         return _Plan(0, 0, closed_form_is_cheaper(experiment, _shaped(rows, experiment.n + 1)))
     learner = experiment.learner
@@ -102,20 +88,18 @@ def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int) 
     return _Plan(fresh, chunk, False)
 
 
-@_static
-def _repeat_cost(experiment: Experiment, rows: PyTree) -> Any:
-    return cost_of(replacements, experiment, np.zeros(1, np.int32))
-
-
-@_static
-def _deletion_plan(experiment: Experiment, rows: PyTree, pairs: Any) -> tuple[Any, float]:
-    """Which pairs a repeat's V_DEL uses, and about how many operations it takes."""
+# Jitted so that its trace is kept, which would otherwise take longer than a small simulation.
+@functools.partial(jax.jit, static_argnames=("fresh", "wanted", "pairs"))
+def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, pairs: Any) -> _Plan:
+    plan = _pool_plan(experiment, rows, fresh, wanted)
+    plan = plan._replace(cost=cost_of(replacements, _planned(experiment, rows, plan), np.zeros(1, np.int32)))
+    if pairs is None:
+        return plan
     n, total = experiment.n, math.comb(experiment.n, 2)
-    sample = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), _shaped(rows, n))
-    each = experiment.learner.refits(*sample).refit_cost(1).pair_flops
+    each = experiment.learner.refits(*jax.tree.map(jnp.zeros_like, _shaped(rows, n))).refit_cost(1).pair_flops
     if pairs == "auto":
         pairs = "all" if total * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
-    return pairs, each * (n + (total if pairs == "all" else min(pairs, total)))
+    return plan._replace(pairs=pairs, deletion_flops=each * (n + pair_count(pairs, n, each, sparse=False)))
 
 
 @functools.partial(staged, static_argnames=("averaged",))
@@ -136,8 +120,10 @@ def _gather(parts: list[tuple[dict[str, Array], Flags]], flags: Flags, averaged:
     return values, flags.add(ORDER_MATTERS, averaged)
 
 
-def _with_pool(experiment: Experiment, problem: Problem, plan: _Plan) -> Experiment:
-    rows, is_table = (problem.X, problem.y), experiment.population.table is not None
+def _planned(experiment: Experiment, rows: PyTree, plan: _Plan) -> Experiment:
+    if not plan.fresh:
+        return evolve(experiment, closed_form=plan.closed_form)
+    is_table = experiment.population.table is not None
     whole = is_table and plan.fresh >= row_count(rows)
     if not whole and plan.fresh < PROBES:
         raise ValueError(f"fresh must be 0 or at least {PROBES}: fewer points cannot show their own noise.")
@@ -225,19 +211,17 @@ def simulate(
         dtype=problem.dtype.name,
         orders=check_orders(orders),
     )
-    plan = _plan(experiment, rows, points, wanted)
-    experiment = evolve(experiment, closed_form=plan.closed_form)
-    if plan.fresh:
-        experiment = _with_pool(experiment, problem, plan)
-    cost = _repeat_cost(experiment, rows)
-    parts = [map_indices(replacements, experiment, repeats, tile or batch_size(cost), options)]
-    if count or (count is None and plan.fresh):
-        pairs, flops = _deletion_plan(experiment, rows, pairs)
-        if count is None:
-            count = int(min(_MOST_DELETED, repeats, max(_DELETED_FLOPS, repeats * cost.flops) / flops))
-            count *= count >= min(_FEWEST_DELETED, repeats)
+    deletes = bool(count) or (count is None and points != 0)
+    plan = _plan.eval_shape(experiment, rows, points, wanted, pairs if deletes else None)
+    experiment = _planned(experiment, rows, plan)
+    parts = [map_indices(replacements, experiment, repeats, tile or batch_size(plan.cost), options)]
+    if deletes and count is None:
+        budget = max(_DELETED_FLOPS, repeats * plan.cost.flops)
+        count = int(min(_MOST_DELETED, repeats, budget / plan.deletion_flops))
+        if count < min(_FEWEST_DELETED, repeats):
+            count = 0
     if count:
-        parts.append(map_indices(deletions, evolve(experiment, pairs=pairs), count, 1, options))
+        parts.append(map_indices(deletions, evolve(experiment, pairs=plan.pairs), count, 1, options))
     values, flags = _gather(parts, anywhere(problem.flags.failures(), "the population"), averaged=averaged)
     return Simulation(
         n=n,
@@ -270,7 +254,7 @@ def simulate_sizes(
     those of `simulate`. Telling an exponential fall from a polynomial one takes three sizes or more.
     """
     chosen = sorted(_count("Each of sizes", n, 3) for n in sizes)
-    if len(chosen) < 2 or any(a == b for a, b in itertools.pairwise(chosen)):
+    if len(chosen) < 2 or len(set(chosen)) < len(chosen):
         raise ValueError(f"sizes must list at least two sizes, each once; got {chosen}.")
     makes_learner = callable(learner) and not isinstance(learner, Learner | type)
     key = key_for_all_hosts(options.get("mesh"), key)

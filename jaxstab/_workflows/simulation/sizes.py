@@ -123,7 +123,7 @@ class Scaling(Record):
         scale = np.array(self.sizes, float) ** power
         lower, upper = (
             scale
-            * [norm_limit(s._norms("beta", q), q, _TREND_TAIL, math.inf, side) for s in self.simulations]
+            * [norm_limit(s._norms("beta", q), q, math.inf, _TREND_TAIL, side) for s in self.simulations]
             for side in ("lower", "upper")
         )
         if not upper.any():
@@ -189,8 +189,7 @@ class Scaling(Record):
         cells = [["n", *(f"{n:,}" for n in self.sizes)]]
         for name, values in self._columns(decays).items():
             cells.append([name, *("-" if math.isnan(value) else f"{value:.3g}" for value in values)])
-        padded = [[cell.rjust(max(map(len, column))) for cell in column] for column in cells]
-        lines = [head, *map("  ".join, zip(*padded, strict=True))]
+        lines = [head, *(line[2:] for line in text.table(list(zip(*cells, strict=True)), range(len(cells))))]
         if fresh:
             lines.append(f"β2 (Assumption 1): {self.trend(2)}; √n·β2: {self.trend(2, power=0.5)}")
         described = "\n  ".join([*lines, *map(repr, decays), *map(str, self.findings)])
