@@ -65,7 +65,8 @@ class Problem(Module):
 
     def named(self, result: _F, *others: "Problem") -> _F:
         """A finished result, whose messages name the user's own rows or groups. `others` had a part in it."""
-        if not is_concrete(result):
+        # A simulation's messages name its repeats, which are no rows of the problem.
+        if not is_concrete(result) or getattr(result, "unit", None) == "repeat":
             return result
         learners = (problem.learner for problem in (self, *others))
         faults = [learner.bad_fit for learner in learners if isinstance(learner, HostLearner)]
