@@ -1,4 +1,4 @@
-"""The losses of generalised linear models, as functions of the linear scores.
+"""The losses of generalised linear models, as functions of the linear scores, and their objective.
 
 Scores and targets have the shape (rows, outputs, ...), where further axes run over refits.
 """
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Module, Numeric
 
 
@@ -37,6 +38,10 @@ class Family(Module):
     def curvature_root(self, scores: Array) -> Array:
         """F of shape (rows, outputs, free outputs), where `FᵀF` is a row's second derivative."""
         raise NotImplementedError
+
+    def bend(self, scores: Array, move: Array) -> Array:
+        """Each row's second derivative along `move`, of shape (rows, 1, ...)."""
+        return (self.curvature_root(scores)[..., 0] * move) ** 2
 
     def gaps(self, scores: Array, values: Array) -> Array:
         """The part of `values`, which are scores or their moves, that the loss depends on."""
@@ -152,6 +157,10 @@ class Softmax(Family):
         p, contrasts = jax.nn.softmax(scores, axis=1), self._contrasts(scores.dtype)
         return jnp.sqrt(p)[..., None] * (contrasts[None] - (p @ contrasts)[:, None])
 
+    def bend(self, scores: Array, move: Array) -> Array:
+        p = jax.nn.softmax(scores, axis=1)
+        return self._total(p * (move - self._total(p * move)) ** 2)
+
     def predict(self, scores: Array) -> Array:
         return scores
 
@@ -160,3 +169,52 @@ class Softmax(Family):
 
     def contract(self, full: Array) -> Array:
         return jnp.einsum("km,pk...->pm...", self._contrasts(full.dtype), full)
+
+
+class Objective(Module):
+    """`Σ weight·loss(design·θ + offset) + θᵀ·penalty·θ/2`, for θ of shape (columns, free outputs, ...).
+
+    Further axes of θ run over refits, and `weights` then has the shape (rows, 1, refits).
+    """
+
+    family: Family
+    design: Array
+    transposed: Array  # a copy, since XLA:CPU multiplies by a transpose three times more slowly
+    penalty: Array
+    targets: Array
+    offset: Array | None = None  # of the shape of `targets`
+
+    def moves(self, step: Array) -> Array:
+        """What a step in θ adds to the scores."""
+        return jnp.tensordot(self.design, self.family.expand(step), 1)
+
+    def offset_by(self, scores: Array, rows: Array | slice = slice(None)) -> Array:
+        """`scores`, whose first axis runs over `rows`, plus those rows' offsets."""
+        return scores if self.offset is None else scores + expand_to(self.offset[rows], scores)
+
+    def scores(self, theta: Array) -> Array:
+        return self.offset_by(self.moves(theta))
+
+    def penalty_gradient(self, theta: Array) -> Array:
+        return jnp.tensordot(self.penalty, theta, 1)
+
+    def loss_gradient(self, residuals: Array) -> Array:
+        return self.family.contract(jnp.tensordot(self.transposed, residuals, 1))
+
+    def residuals(self, scores: Array, weights: Array) -> Array:
+        # Masking first keeps a removed row's overflow out of the sum.
+        return weights * self.family.residual(
+            jnp.where(weights > 0, scores, 0), expand_to(self.targets, scores)
+        )
+
+    def gradient(self, theta: Array, weights: Array) -> Array:
+        return self.loss_gradient(self.residuals(self.scores(theta), weights)) + self.penalty_gradient(theta)
+
+    def hessian(self, scores: Array, weights: Array) -> Array:
+        """In the flattened θ of one fit."""
+        root = self.family.curvature_root(jnp.where(weights > 0, scores, 0))
+        curvature = weights[..., None] * jnp.sum(root[..., None] * root[:, :, None], axis=1)
+        weighted = curvature[:, :, None] * self.design[:, None, :, None]
+        free = root.shape[-1]
+        hessian = jnp.tensordot(self.transposed, weighted, 1).reshape(2 * (len(self.penalty) * free,))
+        return hessian + jnp.kron(self.penalty, jnp.eye(free, dtype=hessian.dtype))

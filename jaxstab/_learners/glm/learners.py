@@ -20,10 +20,11 @@ from jaxstab._learners.class_weights import (
     ClassWeighted,
     class_weight_field,
 )
-from jaxstab._learners.glm.families import Bernoulli, Counts, Family, Softmax
-from jaxstab._learners.glm.newton import Objective, Solution, minimize
+from jaxstab._learners.glm.descent import ClassBlocks
+from jaxstab._learners.glm.families import Bernoulli, Counts, Family, Objective, Softmax
+from jaxstab._learners.glm.newton import Solution, is_large, minimize
 from jaxstab._learners.glm.points import Coordinates, row_space
-from jaxstab._learners.glm.refits import CountRefits, LogitRefits, chunk_width
+from jaxstab._learners.glm.refits import CountRefits, LogitRefits, SetRefits, chunk_width
 from jaxstab._learners.glm.removal import Geometry, Removal, curvature_roots
 from jaxstab._learners.linear.ridge import centre
 from jaxstab._learners.linear_model import LinearLearner, LinearModel
@@ -158,8 +159,12 @@ class _LinearModelLearner(LinearLearner):
     def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
         family, targets = self._read(X, y)
         name, dtype = type(self).__name__, targets.dtype
-        size = (min(X.shape) + 1) * targets.shape[1]
-        needed = (6.0 * size**2 + 3.0 * targets.size * size) * dtype.itemsize
+        columns = min(X.shape) + self.intercept
+        size = columns * targets.shape[1]
+        entries = 6.0 * size**2 + 3.0 * targets.size * size
+        if is_large(len(X), columns, targets.shape[1]):
+            entries = 2.0 * size * columns + 6.0 * (columns**2 + X.size + targets.size)
+        needed = entries * dtype.itemsize
         Device.current().require_room(
             f"{name} with {size:,} coefficients", needed, "Use fewer columns or rows."
         )
@@ -191,21 +196,23 @@ class _LinearModelLearner(LinearLearner):
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         fit = self._fit(X, y, weights, offset)
-        objective, theta = _with_every_row(fit, X), fit.solution.theta
-        geometry, balance = (
-            Geometry.at(objective, fit.solution, fit.weights),
-            self._balance(y, weights, theta.dtype),
-        )
+        objective = _with_every_row(fit, X)
+        theta, inverse, *_ = fit.solution
+        balance = self._balance(y, weights, theta.dtype)
         removal = Removal(
-            objective, theta, geometry, self.max_iter, chunk_width(objective), fit.weights, balance
+            objective, theta, inverse, self.max_iter, chunk_width(objective), fit.weights, balance
         )
-        threshold = self.tol / jnp.maximum(self._steepness(fit), geometry.reach / _SCORE_TOLERANCE)
         # Without the labels' names, the refits compile once for every way of writing them.
         is_anonymous = self.classes is not None and not isinstance(getattr(self, "class_weight", None), tuple)
         learner = evolve(self, classes=self.class_count(y)) if is_anonymous else self
-        kind = LogitRefits if self.output == "logits" else CountRefits
         coordinates = Coordinates(fit.model.x_mean, fit.basis, fit.alpha, fit.typical_offset)
-        return kind(learner, X, y, removal, fit.model.status, jax.lax.stop_gradient(threshold), coordinates)
+        if isinstance(inverse, ClassBlocks):
+            return SetRefits(learner, X, y, removal, fit.model.status, coordinates)
+        geometry = Geometry.at(objective, fit.solution, fit.weights)
+        removal = evolve(removal, geometry=geometry)
+        threshold = self.tol / jnp.maximum(self._steepness(fit), geometry.reach / _SCORE_TOLERANCE)
+        kind = LogitRefits if self.output == "logits" else CountRefits
+        return kind(learner, X, y, removal, fit.model.status, coordinates, jax.lax.stop_gradient(threshold))
 
     def _steepness(self, fit: _Fit) -> Array:
         """The largest entry of a gradient whose norm is 1 in the metric of the inverse Hessian.

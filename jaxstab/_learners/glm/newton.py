@@ -1,72 +1,33 @@
-"""One fit of a generalised linear model: damped Newton steps, and the implicit derivative of their limit."""
+"""One fit of a generalised linear model, by damped Newton steps unless it is large, and its derivative."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxstab._core.numerics import expand_to
-from jaxstab._core.pytree import Array, Module
-from jaxstab._learners.glm.families import Family
+from jaxstab._core.pytree import Array
+from jaxstab._learners.glm.batch import Operator, conjugate_gradients
+from jaxstab._learners.glm.descent import ClassBlocks, fit_by_blocks
+from jaxstab._learners.glm.families import Objective
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 
+# The operations in a Newton step, from which a fit of many classes forms no Hessian.
+_LARGE_STEP = 2e10
 
-class Objective(Module):
-    """`Σ weight·loss(design·θ + offset) + θᵀ·penalty·θ/2`, for θ of shape (columns, free outputs, ...).
 
-    Further axes of θ run over refits, and `weights` then has the shape (rows, 1, refits).
-    """
-
-    family: Family
-    design: Array
-    transposed: Array  # a copy, since XLA:CPU multiplies by a transpose three times more slowly
-    penalty: Array
-    targets: Array
-    offset: Array | None = None  # of the shape of `targets`
-
-    def moves(self, step: Array) -> Array:
-        """What a step in θ adds to the scores."""
-        return jnp.tensordot(self.design, self.family.expand(step), 1)
-
-    def offset_by(self, scores: Array, rows: Array | slice = slice(None)) -> Array:
-        """`scores`, whose first axis runs over `rows`, plus those rows' offsets."""
-        return scores if self.offset is None else scores + expand_to(self.offset[rows], scores)
-
-    def scores(self, theta: Array) -> Array:
-        return self.offset_by(self.moves(theta))
-
-    def penalty_gradient(self, theta: Array) -> Array:
-        return jnp.tensordot(self.penalty, theta, 1)
-
-    def loss_gradient(self, residuals: Array) -> Array:
-        return self.family.contract(jnp.tensordot(self.transposed, residuals, 1))
-
-    def residuals(self, scores: Array, weights: Array) -> Array:
-        # Masking first keeps a removed row's overflow out of the sum.
-        return weights * self.family.residual(
-            jnp.where(weights > 0, scores, 0), expand_to(self.targets, scores)
-        )
-
-    def gradient(self, theta: Array, weights: Array) -> Array:
-        return self.loss_gradient(self.residuals(self.scores(theta), weights)) + self.penalty_gradient(theta)
-
-    def hessian(self, scores: Array, weights: Array) -> Array:
-        """In the flattened θ of one fit."""
-        root = self.family.curvature_root(jnp.where(weights > 0, scores, 0))
-        curvature = weights[..., None] * jnp.sum(root[..., None] * root[:, :, None], axis=1)
-        weighted = curvature[:, :, None] * self.design[:, None, :, None]
-        free = root.shape[-1]
-        hessian = jnp.tensordot(self.transposed, weighted, 1).reshape(2 * (len(self.penalty) * free,))
-        return hessian + jnp.kron(self.penalty, jnp.eye(free, dtype=hessian.dtype))
+def is_large(rows: int, columns: int, outputs: int) -> bool:
+    """Whether to do without the Hessian. For one output it is no larger than a preconditioner."""
+    size = columns * (outputs - 1)
+    return size**2 * (2 * rows + size) > _LARGE_STEP
 
 
 class Solution(NamedTuple):
-    """`inverse` is the inverse Hessian, and `condition` estimates its condition once scaled."""
+    """`inverse` is the inverse Hessian or `ClassBlocks`, and `condition` estimates its scaled condition."""
 
     theta: Array
-    inverse: Array
+    inverse: Any
     condition: Array
     converged: Array
 
@@ -139,17 +100,31 @@ def _differentiable(objective: Objective, weights: Array, solution: Solution) ->
 @jax.default_matmul_precision("highest")
 def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     theta, solution = _differentiable(*primals), primals[2]
-    inverse = jnp.where(solution.converged, solution.inverse, jnp.nan)
+    inverse = solution.inverse
+
+    def solve(product: Operator, b: Array) -> Array:
+        column = jnp.where(solution.converged, b, jnp.nan).reshape(-1, 1)
+        if not isinstance(inverse, ClassBlocks):
+            return (inverse @ column).reshape(b.shape)
+        return conjugate_gradients(
+            lambda x: product(x.reshape(b.shape)).reshape(-1, 1), inverse.__matmul__, column
+        ).reshape(b.shape)
+
     return theta, implicit_tangent(
         lambda theta, objective, weights: objective.gradient(theta, weights),
         theta,
         primals[:2],
         tangents[:2],
-        lambda _, b: (inverse @ b.ravel()).reshape(b.shape),
+        solve,
     )
 
 
 def minimize(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
-    """`newton`, with a θ that is differentiable in the objective and the weights."""
-    solution = newton(*jax.lax.stop_gradient((objective, weights, start)), jnp.int32(max_iter))
+    """The minimum, with a θ that is differentiable in the objective and the weights."""
+    fixed = jax.lax.stop_gradient((objective, weights, start))
+    if is_large(len(weights), len(start), objective.targets.shape[1]):
+        theta, blocks, reached = fit_by_blocks(*fixed, max_iter)
+        solution = Solution(theta, blocks, jnp.ones(()), reached)
+    else:
+        solution = newton(*fixed, jnp.int32(max_iter))
     return solution._replace(theta=_differentiable(objective, weights, solution))

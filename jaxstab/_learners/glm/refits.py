@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxstab._contracts.learner import NOT_CONVERGED, Doubles, Refits, Singles, Work
 from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.numerics import tie_width
-from jaxstab._core.pytree import Array, PyTree, take
-from jaxstab._learners.glm.newton import Objective
+from jaxstab._core.pytree import Array, PyTree, known, take
+from jaxstab._learners.glm.families import Objective
 from jaxstab._learners.glm.points import Coordinates, PointDesign
 from jaxstab._learners.glm.removal import Removal, in_chunks, weighted
 from jaxstab._runtime.compilation import BRISK
@@ -18,10 +18,10 @@ _CPU_TILE_FLOPS = 4e9
 _CHUNKS_IN_TILE = 64
 _FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to compile
 _TYPICAL_ROUNDS = 4
+_TYPICAL_SET_ROUNDS = 30
+_SETS_PER_PASS = 24  # so that the pairs of ten folds make two tiles
 # Every pair starts from two leave-one-out fits and is measured against them, so those are solved further.
 _SINGLES_MARGIN = 1e-2
-# Sets of other sizes take real fits.
-_SOLVED_SIZES = ((1,), (2,))
 
 
 def chunk_width(objective: Objective) -> int:
@@ -33,16 +33,80 @@ def chunk_width(objective: Objective) -> int:
     return max(1, min(Device.current().tile_bytes // (16 * size), 2**14))
 
 
-class LinearModelRefits(Refits):
-    """The state of a leave-one-out fit is its shift from the full fit.
+def _status(solved: Array, earlier: Array) -> Array:
+    return jnp.where(solved | (earlier != 0), earlier, NOT_CONVERGED).astype(jnp.int32)
 
-    `status` is the full fit's, and `threshold` the norm of the gradient at which a refit stops.
-    """
+
+class SetRefits(Refits):
+    """Refits without any sets of rows, which need no Hessian. `status` is the full fit's."""
 
     removal: Removal
     status: Array
-    threshold: Array
     coordinates: Coordinates
+
+    def _residuals(self, theta: Array, removed: Array) -> Array:
+        objective = self.removal.objective
+        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed))
+
+    def _full_fit(self) -> tuple[Array, Array]:
+        """θ and the residuals, with a last axis of one fit."""
+        theta = self.removal.theta[..., None]
+        return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
+
+    def _scores_at(self, points: PointDesign) -> Array:
+        theta, residuals = self._full_fit()
+        return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
+
+    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
+        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)  # type: ignore[attr-defined]
+        fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
+        return Points(X, fitted, self.status, points)
+
+    def point_size(self, width: int) -> int:
+        return 2 * len(self.removal.theta)
+
+    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
+        """The shifts, the predictions on the rows removed, and the status."""
+        objective, theta = self.removal.objective, self.removal.theta
+        shifts, solved = self.removal.any_shifts(removed.rows, self.status == 0, self.coordinates.alpha > 0)
+        scores = objective.scores(theta[..., None] + shifts.T.reshape(*theta.shape, -1))
+        held_out = scores[removed.indices, :, jnp.arange(len(shifts))[:, None]]
+        return shifts, objective.family.predict(held_out), _status(solved, self.status)
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        shifts, held_out, status = self._shifts(removed)
+        if at is None:
+            return Predicted(held_out, status)
+        family = self.removal.objective.family
+        theta, residuals = self._full_fit()
+        shifts = shifts.T.reshape(*theta.shape[:2], -1)
+        before = self._scores_at(at.shared)
+        moves = at.shared.scores(
+            family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
+        )
+        change = family.prediction_change(family.predict(before), moves)
+        return Predicted(held_out, status, family.predict(before + moves), change)
+
+    def fitted(self) -> Array:
+        objective = self.removal.objective
+        return objective.family.predict(objective.scores(self.removal.theta))
+
+    def refit_cost(self, width: int) -> Work:
+        removal = self.removal
+        targets = removal.objective.targets
+        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.theta) + 32)
+        room = Device.current().tile_bytes // (targets.size * targets.dtype.itemsize)
+        tile = max(1, min(max(removal.width, _SETS_PER_PASS), room))
+        return Work(tile, tile, flops, options=BRISK)
+
+
+class LinearModelRefits(SetRefits):
+    """With the Hessian, one row or two take a few rounds. The state of a leave-one-out fit is its shift.
+
+    `threshold` is the norm of the gradient at which such a refit stops.
+    """
+
+    threshold: Array
 
     changes = True
 
@@ -70,7 +134,7 @@ class LinearModelRefits(Refits):
             )
             growth = in_chunks(lambda i: removal.class_growth(i[:, None]).T, removal.width, i)
             pulls -= growth @ by_class.reshape(pulls.shape[1], -1).T
-        steps = removal.geometry.preconditioner(i[:, None])(pulls.T).T
+        steps = known(removal.geometry).preconditioner(i[:, None])(pulls.T).T
         return steps, jnp.sqrt(jnp.abs(jnp.sum(pulls * steps, axis=1)))
 
     def _solve(
@@ -78,7 +142,7 @@ class LinearModelRefits(Refits):
     ) -> tuple[Array, Array]:
         """Shifts and statuses. `sizes` holds the norm of each removed row's own step."""
         removal = self.removal
-        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(removal.geometry.condition))
+        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(known(removal.geometry).condition))
         arguments = (removed, start, jnp.maximum(threshold, rounding * jnp.sum(sizes, axis=1)), status == 0)
         if len(removed) < _FEWEST_CHUNKS_SORTED * removal.width:
             shifts, solved = removal.shifts(*arguments)
@@ -88,7 +152,7 @@ class LinearModelRefits(Refits):
             order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
             back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
             shifts, solved = (result[back] for result in removal.shifts(*(a[order] for a in arguments)))
-        return shifts, jnp.where(solved | (status != 0), status, NOT_CONVERGED).astype(jnp.int32)
+        return shifts, _status(solved, status)
 
     def set_shifts(self, removed: Array) -> tuple[Array, Array, Array]:
         """Without one row or two, solved from the full fit: the shifts, each row's own step, the status."""
@@ -125,50 +189,11 @@ class LinearModelRefits(Refits):
         scores = scores if objective.offset is None else scores + objective.offset[rows][None]
         return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
 
-    def _residuals(self, theta: Array, removed: Array) -> Array:
-        objective = self.removal.objective
-        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed))
-
-    def _full_fit(self) -> tuple[Array, Array]:
-        """θ and the residuals, with a last axis of one fit."""
-        theta = self.removal.theta[..., None]
-        return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
-
-    def _scores_at(self, points: PointDesign) -> Array:
-        theta, residuals = self._full_fit()
-        return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
-
-    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
-        if sizes not in _SOLVED_SIZES:
-            return super().read_points(X, sizes)
-        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)  # type: ignore[attr-defined]
-        fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
-        return Points(X, fitted, self.status, points)
-
-    def point_size(self, width: int) -> int:
-        return 2 * len(self.removal.theta)
-
-    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        is_solved = removed.sizes == (removed.width,) in _SOLVED_SIZES
-        if not is_solved or (at is not None and at.shared is None):
-            return super().without(removed, at)
+    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
+        if removed.width > 2 or removed.sizes != (removed.width,):
+            return super()._shifts(removed)
         shifts, _, status = self.set_shifts(removed.rows)
-        held_out = jnp.stack([self._predictions(shifts, rows) for rows in removed.rows.T], axis=1)
-        if at is None:
-            return Predicted(held_out, status)
-        family = self.removal.objective.family
-        theta, residuals = self._full_fit()
-        shifts = shifts.T.reshape(*theta.shape[:2], -1)
-        before = self._scores_at(at.shared)
-        moves = at.shared.scores(
-            family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
-        )
-        change = family.prediction_change(family.predict(before), moves)
-        return Predicted(held_out, status, family.predict(before + moves), change)
-
-    def fitted(self) -> Array:
-        objective = self.removal.objective
-        return objective.family.predict(objective.scores(self.removal.theta))
+        return shifts, jnp.stack([self._predictions(shifts, rows) for rows in removed.rows.T], axis=1), status
 
     def refit_cost(self, width: int) -> Work:
         if width > 2:
@@ -192,7 +217,8 @@ class LogitRefits(LinearModelRefits):
         removal = jax.lax.stop_gradient(self.removal)
         size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.theta))), 1)
         size = jnp.maximum(size, int(self.learner.intercept))  # type: ignore[attr-defined]
-        return jnp.minimum(self.threshold * removal.geometry.reach, 1e-6) + tie_width(size.dtype) * size
+        reach = known(removal.geometry).reach
+        return jnp.minimum(self.threshold * reach, 1e-6) + tie_width(size.dtype) * size
 
 
 class CountRefits(LinearModelRefits):

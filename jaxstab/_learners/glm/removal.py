@@ -1,8 +1,8 @@
-"""How far a generalised linear model's coefficients shift when one or two rows are removed.
+"""How far a generalised linear model's coefficients shift when rows are removed.
 
-A batch of refits shares the design, so each round is two matrix products. The full fit's inverse Hessian,
-corrected for the removed rows, preconditions L-BFGS, and damped Newton takes over whatever that leaves.
-A shift is a flattened θ; `removed` has the shape (refits, 1 or 2).
+A batch of refits shares the design, so each round is two matrix products. For one row or two, the full fit's
+inverse Hessian, corrected for them, preconditions L-BFGS; other sets go to `descend`. Damped Newton takes
+over whatever those leave. A shift is a flattened θ; `removed` has the shape (refits, rows).
 """
 
 import functools
@@ -12,13 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxstab._contracts.removals import RowSets
 from jaxstab._core.numerics import ceil_div, expand_to
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, known
 from jaxstab._learners.class_weights import Balance
 from jaxstab._learners.glm.batch import Operator, conjugate_gradients, quasi_newton
-from jaxstab._learners.glm.newton import Objective, Solution, implicit_tangent, newton
+from jaxstab._learners.glm.descent import FINE, ClassBlocks, descend
+from jaxstab._learners.glm.families import Objective
+from jaxstab._learners.glm.newton import Solution, implicit_tangent, newton
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.linalg import inverse_cholesky
+from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 
 _QUASI_NEWTON_ROUNDS = 30
 _GPU_NEWTON_BATCH = 64
@@ -103,6 +106,8 @@ def in_chunks(function: Callable[..., PyTree], width: int, *arrays: Array) -> Py
 
 def _is_kept(n: int, removed: Array) -> Array:
     """Of shape (rows, 1, refits)."""
+    if removed.shape[1] > 2:
+        return RowSets.of(removed, n).kept.T[:, None]
     rows = jnp.arange(n, dtype=removed.dtype)[:, None, None]
     return functools.reduce(jnp.logical_and, [rows != column[None, None] for column in removed.T])
 
@@ -115,11 +120,12 @@ class Removal(Module):
 
     objective: Objective
     theta: Array
-    geometry: Geometry
+    inverse: Array | ClassBlocks
     max_iter: int
     width: int
     weights: Array | None = None
     balance: Balance | None = None
+    geometry: Geometry | None = None  # for `shifts`
 
     def residuals(self) -> Array:
         """Each row's weighted residual at the full fit."""
@@ -153,11 +159,30 @@ class Removal(Module):
         shifts, solved = fixed._rescue(removed, shifts, solved & wanted, wanted & ~solved)
         return _differentiable(self, removed, jnp.where(solved[:, None], shifts, 0), solved), solved
 
+    def any_shifts(self, removed: Array, wanted: Array, is_penalised: Array) -> tuple[Array, Array]:
+        """`shifts` for sets of any size, padded with the number of rows."""
+        plain = evolve(self, geometry=None)
+        fixed = jax.lax.stop_gradient(plain)
+        start = jnp.repeat(fixed.theta[..., None], len(removed), axis=-1)
+        problem = (fixed.objective, fixed.weights_without(removed), start, fixed.inverse)
+        has_hessian = self.geometry is not None
+        if has_hessian:
+            # Without a penalty, Newton's method is the surer judge of whether the minimum is unique.
+            found, solved = descend(*problem, FINE, min(self.max_iter, 10), wanted & is_penalised)
+        else:
+            # Many rows move the scores far, so fewer digits will do.
+            limit = tolerance(start.dtype) / 4 if removed.shape[1] > 2 else FINE
+            found, solved = descend(*problem, limit, self.max_iter, wanted)
+        shifts = jnp.where(solved[None, None], found - start, 0).reshape(-1, len(removed)).T
+        if has_hessian:
+            shifts, solved = fixed._rescue(removed, shifts, solved, ~solved & wanted)
+        return _differentiable(plain, removed, jnp.where(solved[:, None], shifts, 0), solved), solved
+
     def _unflatten(self, shifts: Array) -> Array:
         return shifts.reshape(*self.theta.shape, -1)
 
     def _iterate(self, removed: Array, start: Array, threshold: Array) -> tuple[Array, Array]:
-        objective, geometry, family = self.objective, self.geometry, self.objective.family
+        objective, geometry, family = self.objective, known(self.geometry), self.objective.family
         scores = objective.scores(self.theta)[..., None]
         residuals, growth = self.residuals(), None if self.balance is None else self._growth(removed)
         lost = -residuals[removed]
@@ -187,7 +212,7 @@ class Removal(Module):
         a Newton step would move any score. If that is well below 1, a minimum lies about that near (Bach,
         Self-concordant analysis for logistic regression, Electron. J. Stat. 2010).
         """
-        objective, geometry = self.objective, self.geometry
+        objective, geometry = self.objective, known(self.geometry)
         eps, slack = float(jnp.finfo(norm.dtype).eps), geometry.slack(objective.design, removed)
         inflation = 1 + jnp.sum(geometry.inflation[removed], axis=1)
         if self.balance is not None:
@@ -209,7 +234,7 @@ class Removal(Module):
 
     def _rescue(
         self, removed: Array, shifts: jax.Array, solved: jax.Array, pending: jax.Array
-    ) -> tuple[Array, Array]:
+    ) -> tuple[jax.Array, jax.Array]:
         """Damped Newton for the `pending` refits."""
         width = (
             1
@@ -251,7 +276,8 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The checkpoint keeps one chunk's scores alive at a time.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def tangent(removed: Array, shifts: Array, solved: Array) -> Array:
-        precondition = removal.geometry.preconditioner(removed)
+        geometry = removal.geometry
+        precondition = removal.inverse.__matmul__ if geometry is None else geometry.preconditioner(removed)
 
         def gradient(shifts: Array, fields: dict[str, PyTree]) -> Array:
             fit = evolve(removal, **fields)

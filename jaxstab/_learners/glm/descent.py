@@ -1,0 +1,143 @@
+"""Many fits of one generalised linear model at once, by nonlinear conjugate gradients: no Hessian is formed.
+
+θ has the shape (columns, free outputs, fits), and `weights` the shape (rows, 1, fits).
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxstab._core.numerics import safe_divide
+from jaxstab._core.pytree import Array, Module
+from jaxstab._learners.glm.families import Family, Objective
+from jaxstab._runtime.linalg import diagonal, inverse_cholesky, tolerance
+
+_ROUNDS_PER_ITERATION = 5
+_MOST_RUNS = 5
+_STRETCH = 1.125
+# Limits on the move of a score in one round. `descend` raises one that is below rounding.
+_ROUGH = 0.01
+FINE = 1e-9
+
+
+class ClassBlocks(Module):
+    """An approximate inverse Hessian that ignores the coupling of classes: one block for each, or for all."""
+
+    family: Family
+    inverses: Array
+
+    @staticmethod
+    def at(objective: Objective, p: Array, weights: Array) -> "ClassBlocks":
+        """`p` holds the probabilities of each block's class, in a column."""
+        eps = jnp.finfo(p.dtype).eps
+
+        def invert(curvature: Array) -> Array:
+            block = objective.transposed @ (curvature[:, None] * objective.design) + objective.penalty
+            root = inverse_cholesky(block + jnp.diag(eps**0.5 * diagonal(block)))
+            return root.T @ root
+
+        return ClassBlocks(objective.family, jax.lax.map(invert, (weights * (p * (1 - p) + eps)).T))
+
+    def __matmul__(self, vectors: Array) -> Array:
+        by_class = self.family.expand(vectors.reshape(self.inverses.shape[1], -1, vectors.shape[1]))
+        solved = self.inverses @ by_class.swapaxes(0, 1)
+        return self.family.contract(solved.swapaxes(0, 1)).reshape(vectors.shape)
+
+
+def _dot(a: Array, b: Array) -> Array:
+    return jnp.sum(a * b, axis=(0, 1), keepdims=True)
+
+
+def _run(
+    objective: Objective,
+    weights: Array,
+    theta: Array,
+    inverse: Array | ClassBlocks,
+    limit: Array | float,
+    max_iter: int,
+    active: Array,
+    goal: Array | float = jnp.nan,
+) -> tuple[Array, Array, Array]:
+    """Descend until no score moves by more than `limit`, or all are at `goal`.
+
+    Returns θ, its scores, and which of the `active` fits ran out of rounds first.
+    """
+    family, is_kept = objective.family, weights > 0
+
+    def advance(state: tuple) -> tuple:
+        count, theta, scores, active, direction, old_gradient, old_size = state
+        gradient = objective.loss_gradient(objective.residuals(scores, weights))
+        gradient += objective.penalty_gradient(theta)
+        scaled = (inverse @ gradient.reshape(-1, theta.shape[-1])).reshape(theta.shape)
+        # Polak and Ribière's direction.
+        inertia = jnp.maximum(safe_divide(_dot(scaled, gradient - old_gradient), old_size), 0)
+        direction = inertia * direction - scaled
+        move = objective.moves(direction)
+        bend = _dot(weights, jnp.where(is_kept, family.bend(scores, move), 0))
+        bend += _dot(direction, objective.penalty_gradient(direction))
+        length = jnp.where(active, -safe_divide(_dot(direction, gradient), bend), 0)
+        # Newton's step along the line, shortened so that the objective falls however the curvature grows.
+        farthest = jnp.max(jnp.where(is_kept, jnp.abs(move), 0), axis=(0, 1), keepdims=True)
+        reach = jnp.maximum(family.volatility * jnp.abs(length) * farthest, 1)
+        length *= (1 + jnp.log(reach)) / reach
+        theta += length * direction
+        scores += length * move
+        active = ~_is_within(limit, length * move, scores) & ~_is_at(goal, scores) & jnp.isfinite(length)
+        return count + 1, theta, scores, active, direction, gradient, _dot(scaled, gradient)
+
+    zero, rounds = jnp.zeros_like(theta), _ROUNDS_PER_ITERATION * max_iter
+    state = (0, theta, objective.scores(theta), active, zero, zero, zero[:1, :1])
+    state = jax.lax.while_loop(lambda state: (state[0] < rounds) & jnp.any(state[3]), advance, state)
+    return state[1:4]
+
+
+def _is_within(limit: Array | float, move: Array, scores: Array) -> Array:
+    return jnp.all(jnp.abs(move) <= limit * (1 + jnp.abs(scores)), axis=(0, 1), keepdims=True)
+
+
+def _is_at(goal: Array | float, scores: Array) -> Array:
+    return _is_within(tolerance(scores.dtype), scores - goal, scores)
+
+
+def descend(
+    objective: Objective,
+    weights: Array,
+    start: Array,
+    inverse: Array | ClassBlocks,
+    limit: float,
+    max_iter: int,
+    wanted: Array | bool = True,
+) -> tuple[jax.Array, jax.Array]:
+    """The minima, and whether each was reached. Those not `wanted` are not tried.
+
+    Small steps prove little: along a flat direction a fit stays at its start, which may have seen the rows
+    left out. So a result counts only if a run from a stretched copy of it comes back to its scores. Where the
+    objective is flat, or falls for ever, the stretch remains. A run that ends elsewhere is the next result.
+    """
+
+    def again(state: tuple) -> tuple:
+        count, theta, goal, pending, reached, limit = state
+        start = jnp.where(count > 0, _STRETCH, 1) * theta
+        limit = jnp.maximum(limit, 64 * jnp.finfo(theta.dtype).eps)
+        found, scores, unfinished = _run(objective, weights, start, inverse, limit, max_iter, pending, goal)
+        reached |= pending & _is_at(goal, scores)
+        pending &= ~reached & ~unfinished
+        return count + 1, jnp.where(pending, found, theta), scores, pending, reached, limit / 4
+
+    pending = wanted & jnp.any(weights > 0, axis=0, keepdims=True)
+    unknown = jnp.full((*objective.targets.shape, start.shape[-1]), jnp.nan, start.dtype)
+    state = (0, start, unknown, pending, jnp.zeros_like(pending), jnp.asarray(limit, start.dtype))
+    state = jax.lax.while_loop(lambda state: (state[0] < _MOST_RUNS) & jnp.any(state[3]), again, state)
+    return jnp.asarray(state[1]), state[4].ravel()
+
+
+def fit_by_blocks(
+    objective: Objective, weights: Array, start: Array, max_iter: int
+) -> tuple[Array, ClassBlocks, Array]:
+    """One fit of many classes: θ, the blocks there, and whether it is the minimum."""
+    even = jnp.full((1, 1), 1 / objective.targets.shape[1], start.dtype)
+    blocks = ClassBlocks.at(objective, even, weights)
+    each = weights[..., None]
+    rough = _run(objective, each, start[..., None], blocks, _ROUGH, max_iter, jnp.ones((1, 1, 1), bool))
+    blocks = ClassBlocks.at(objective, jax.nn.softmax(rough[1][..., 0]), weights)
+    theta, reached = descend(objective, each, rough[0], blocks, FINE, max_iter)
+    return theta[..., 0], blocks, reached[0]
