@@ -8,8 +8,7 @@ import numpy as np
 
 import jaxstab as js
 from benchmarks.harness import Row, alone, disagreement, timed
-from jaxstab._workflows.simulation.population import Population, seed_of
-from jaxstab._workflows.simulation.repeats import PROBES
+from jaxstab._simulation.repeats import PROBES, Population, seed_of
 
 ROWS, COLUMNS = 200, 10
 WEIGHTS = np.full(COLUMNS, COLUMNS**-0.5, np.float32)

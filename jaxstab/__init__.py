@@ -3,58 +3,58 @@
 import sys as _sys
 
 from jaxstab import _pickling, bounds, datasets, examples, extend, kernels, losses, metrics, plot
+from jaxstab._certify.certify import (
+    Certificate,
+    CertifiedChoice,
+    Mixture,
+    certify,
+    certify_best,
+    certify_difference,
+)
+from jaxstab._check_learner import check_learner
 from jaxstab._contracts.learner import Learner, Refits
 from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.flags import ResultError
 from jaxstab._core.pytree import field
 from jaxstab._data.weights import Weights
-from jaxstab._inference.held_out import leave_one_out, leave_two_out
-from jaxstab._inference.proved import proved_constants
-from jaxstab._inference.stability import stability
-from jaxstab._inference.stability_curves import stability_curves
 from jaxstab._learners.adaboost import AdaBoost
 from jaxstab._learners.baseline import Baseline
-from jaxstab._learners.glm.learners import Logistic, Poisson
-from jaxstab._learners.linear.kernel_ridge import KernelRidge
-from jaxstab._learners.linear.ridge import Ridge, RidgeClassifier
-from jaxstab._learners.neighbours.learners import KNNClassifier, KNNRegressor
-from jaxstab._learners.networks.gradient import GradientLearner
-from jaxstab._learners.networks.mlp import MLP, MLPClassifier
-from jaxstab._learners.pls.learner import PLS
+from jaxstab._learners.descent import GradientLearner
+from jaxstab._learners.glm import Logistic, Poisson
+from jaxstab._learners.kernel_ridge import KernelRidge
+from jaxstab._learners.lasso import ElasticNet, Lasso
+from jaxstab._learners.mlp import MLP, MLPClassifier
+from jaxstab._learners.neighbours import KNNClassifier, KNNRegressor
+from jaxstab._learners.pipeline import Pipeline
+from jaxstab._learners.pls import PLS
+from jaxstab._learners.preprocessing import Impute, OneHot, Standardize
+from jaxstab._learners.reduction import PCA, SelectBest
+from jaxstab._learners.ridge import Ridge, RidgeClassifier
 from jaxstab._learners.sklearn.adapter import from_sklearn
-from jaxstab._learners.sparse.learners import ElasticNet, Lasso
-from jaxstab._learners.svm.learner import SVM
-from jaxstab._learners.transforms.impute import Impute
-from jaxstab._learners.transforms.one_hot import OneHot
-from jaxstab._learners.transforms.pca import PCA
-from jaxstab._learners.transforms.pipeline import Pipeline
-from jaxstab._learners.transforms.select_best import SelectBest
-from jaxstab._learners.transforms.standardize import Standardize
+from jaxstab._learners.svm import SVM
+from jaxstab._new_rows.fit import Fitted, fit
+from jaxstab._new_rows.jackknife import PredictionInterval, PredictionSet
+from jaxstab._new_rows.predict import predict_interval, predict_set
+from jaxstab._new_rows.value_rows import RowValues, value_rows
 from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
-from jaxstab._results.prediction import PredictionInterval, PredictionSet
 from jaxstab._results.record import from_dict
 from jaxstab._results.record import register_for_export as _register_for_export
-from jaxstab._workflows.assess import Assessment, assess
-from jaxstab._workflows.certificate import Certificate, CertifiedChoice, Mixture
-from jaxstab._workflows.certify import certify, certify_best, certify_difference
-from jaxstab._workflows.check_learner import check_learner
-from jaxstab._workflows.compare import Comparison, compare
-from jaxstab._workflows.diagnose import Diagnosis, diagnose
-from jaxstab._workflows.evaluation.evaluate import evaluate
-from jaxstab._workflows.evaluation.result import Evaluation
-from jaxstab._workflows.fit import Fitted, fit
-from jaxstab._workflows.predict import predict_interval, predict_set
-from jaxstab._workflows.select import Selection, select
-from jaxstab._workflows.simulation.result import Simulation
-from jaxstab._workflows.simulation.simulate import simulate, simulate_sizes
-from jaxstab._workflows.training_path import TrainingPath, training_path
-from jaxstab._workflows.tuning.tune import Tuning, tune
-from jaxstab._workflows.tuning.tuned import Tuned
-from jaxstab._workflows.value_rows import RowValues, value_rows
+from jaxstab._risk.assess import Assessment, TrainingPath, assess, training_path
+from jaxstab._risk.diagnose import Diagnosis, diagnose
+from jaxstab._risk.proved import proved_constants
+from jaxstab._risk.stability import leave_one_out, leave_two_out, stability
+from jaxstab._selection.compare import Comparison, compare
+from jaxstab._selection.select import Selection, select
+from jaxstab._simulation.curves import stability_curves
+from jaxstab._simulation.result import Simulation
+from jaxstab._simulation.simulate import simulate, simulate_sizes
+from jaxstab._tuning.tune import Tuning, tune
+from jaxstab._tuning.tuned import Tuned
 from jaxstab.bounds import Constants, optimize
+from jaxstab.metrics._evaluate import Evaluation, evaluate
 
 __version__ = "0.2.0"
 

@@ -14,9 +14,8 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.hyperparameters import POSITIVE
 from jaxstab._core.numerics import safe_divide
-from jaxstab._core.pytree import Array, Module, Numeric
-from jaxstab._core.tracing import is_concrete
-from jaxstab._learners.linear.ridge import Ridge, RidgeModel
+from jaxstab._core.pytree import Array, Module, Numeric, is_concrete
+from jaxstab._learners.ridge import Ridge, RidgeModel
 from jaxstab.bounds.kutin_niyogi import Stable
 
 __all__ = [

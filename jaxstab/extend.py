@@ -1,6 +1,6 @@
 """The optional parts of the learner contract."""
 
-from jaxstab._contracts.host import HostLearner
+from jaxstab._contracts.inputs import Intake, MixedTable, Points, Predicted, RowGroups, RowNumbers, RowSets
 from jaxstab._contracts.learner import (
     IMPRECISE,
     NOT_CONVERGED,
@@ -11,12 +11,9 @@ from jaxstab._contracts.learner import (
     SparseRefits,
     Work,
 )
-from jaxstab._contracts.metadata import RowGroups, RowNumbers
-from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._contracts.smoother import FactoredSmoother, StoredSmoother
-from jaxstab._contracts.table import Intake, MixedTable
 from jaxstab._contracts.transform import TransformRefits
-from jaxstab._contracts.wrapper import Wrapper
+from jaxstab._contracts.wrapper import HostLearner, Wrapper
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.pytree import Span, indices, take
 from jaxstab._runtime.device import Device

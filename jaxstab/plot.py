@@ -12,13 +12,11 @@ from jaxstab._core.pytree import Numeric, known
 from jaxstab._results import text
 from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval
-from jaxstab._workflows.assess import Assessment
-from jaxstab._workflows.diagnose import Diagnosis
-from jaxstab._workflows.evaluation.result import Evaluation
-from jaxstab._workflows.select import Selection
-from jaxstab._workflows.simplicity import varied_setting
-from jaxstab._workflows.training_path import TrainingPath
-from jaxstab._workflows.tuning.tune import Tuning
+from jaxstab._risk.assess import Assessment, TrainingPath
+from jaxstab._risk.diagnose import Diagnosis
+from jaxstab._selection.select import Selection, varied_setting
+from jaxstab._tuning.tune import Tuning
+from jaxstab.metrics._evaluate import Evaluation
 
 __all__ = [
     "calibration",

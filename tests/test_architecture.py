@@ -55,7 +55,7 @@ def test_one_loop_visits_the_pairs():
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
         if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("pairs_in", "PairJob")
     ]
-    assert set(callers) == {"_refits/pairs.py"}
+    assert set(callers) == {"_engine/pairs.py"}
 
 
 def test_the_manuals_three_addresses_exist():

@@ -12,7 +12,7 @@ import pytest
 from released import describe, objects, objects_0_2
 
 import jaxstab as js
-from jaxstab._core.wording import for_console
+from jaxstab._core.flags import for_console
 from jaxstab._data.problem import prepare
 
 HERE = pathlib.Path(__file__).parent / "released"

@@ -10,8 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.metadata import (
+from jaxstab._contracts.inputs import (
+    Intake,
+    Layout,
     Metadata,
+    Points,
+    Predicted,
+    RowSets,
     WithOffset,
     accepted,
     groups_kept,
@@ -19,12 +24,9 @@ from jaxstab._contracts.metadata import (
     serves,
     with_offset,
 )
-from jaxstab._contracts.removals import Points, Predicted, RowSets
-from jaxstab._contracts.table import Intake, Layout
-from jaxstab._core.batching import map_where
 from jaxstab._core.flags import Flags
-from jaxstab._core.numerics import namespace
-from jaxstab._core.parameters import with_values
+from jaxstab._core.hyperparameters import with_values
+from jaxstab._core.numerics import map_where, namespace
 from jaxstab._core.pytree import (
     Array,
     Module,
@@ -40,8 +42,7 @@ from jaxstab._core.pytree import (
     take,
 )
 from jaxstab._runtime.compilation import WIDE, CompilerOptions, staged
-from jaxstab._runtime.cost import batch_size, cost_of
-from jaxstab._runtime.device import Device
+from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import HostData
 
 OUTPUTS = ("value", "logits", "probabilities", "margin")

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import (
     IMPRECISE,
     UNDETERMINED,
@@ -20,7 +21,6 @@ from jaxstab._contracts.learner import (
     Singles,
     Work,
 )
-from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.numerics import expand_to, namespace, tie_width
 from jaxstab._core.pytree import Array, Numeric, PyTree, Span, indices, take
 from jaxstab._runtime.device import Device

@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
+from jaxstab._contracts.inputs import Intake
 from jaxstab._contracts.learner import overrides
-from jaxstab._contracts.table import Intake
 from jaxstab._core.pytree import Array, Module, PyTree, reset_if_stale
 
 

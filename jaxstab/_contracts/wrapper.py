@@ -1,13 +1,33 @@
-"""A learner around a learner."""
+"""Learners that stand for another: one in a field, or one outside JAX."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from jaxstab._contracts.learner import NOT_CONVERGED, Learner, fit_rows
-from jaxstab._contracts.table import Intake
-from jaxstab._core.flags import Flags
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxstab._contracts.inputs import Intake, Metadata, Points, Predicted, RowSets, WithOffset
+from jaxstab._contracts.learner import (
+    NOT_CONVERGED,
+    Learner,
+    Refits,
+    Singles,
+    Work,
+    fit_rows,
+    float_dtype,
+    overrides,
+)
+from jaxstab._contracts.loss import Loss
+from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, evolve
+from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import CompilerOptions
+from jaxstab._runtime.precision import HostData
 
 
 class Wrapper(Learner):
@@ -98,3 +118,184 @@ class Wrapper(Learner):
     def _inner_status(self, model: PyTree) -> Array:
         learner, model = self.inner_fit(model)
         return learner.fit_status(model)
+
+
+# Declared so dear that pairs="auto" takes its smallest sample.
+HOST_FLOPS = 1e12
+_TILE = 256
+
+
+class HostLearner(Learner):
+    """A learner in plain Python, which is never traced: it offers no jit, vmap or gradients.
+
+    `fit(table, y)` and `predict(model, table)` get rows of X in the form that the user passed, so they may
+    hold text or gaps, and `predict` answers for all of them at once. A refit that raises is flagged.
+
+    `fit_metadata` may name "groups", an array of the user's labels, and "targets", the rows of y as passed.
+    "weights" and "offset" are NumPy arrays.
+    """
+
+    # What the user is told if the fit to all rows is bad. Its remedy is added for a bad refit too.
+    bad_fit: ClassVar[Kind] = Kind(
+        "not-converged", "The fit to all rows did not converge, or failed", "Look at it with js.fit."
+    )
+
+    @property
+    def fits_inside(self) -> int:
+        """Optional: how many fits one `fit` makes, as a search does. `folds="auto"` counts them."""
+        return 1
+
+    def read_table(self, X: Any) -> Any:
+        """The user's X in the form that the other methods want."""
+        return X
+
+    def take_rows(self, table: Any, rows: np.ndarray) -> Any:
+        """The rows at these positions, of an array, a list or a frame."""
+        if isinstance(table, list):
+            return [table[row] for row in rows]
+        table = nw.from_native(table, pass_through=True, allow_series=True)
+        return nw.to_native(table[rows], pass_through=True)
+
+    def split_table(self, table: Any, kept: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
+        """What `fit` gets for the rows `kept`, and what `predict` then gets for the rows `at`."""
+        return self.take_rows(table, kept), self.take_rows(table, at)
+
+    def new_table(self, points: Any, kept: np.ndarray, n: int) -> Any:
+        """What `predict` gets for new `points` after a fit to the rows `kept` of n, like `split_table`."""
+        if overrides(self, HostLearner.split_table) and not overrides(self, HostLearner.new_table):
+            raise TypeError(
+                f"{self.printed_name} defines split_table, so to predict at new points it must define "
+                "new_table(points, kept, n) too."
+            )
+        return self.take_rows(points, np.arange(HostData(points).shape[0]))
+
+    def fit_status(self, model: PyTree) -> Array:
+        return np.int32(not np.all(self.converged(model)))  # type: ignore[return-value]
+
+    def predict_codes(self, model: PyTree, table: Any) -> np.ndarray | None:
+        """Optional: each row's class as 0..K−1, where that need not be the class of the top score."""
+        return None
+
+    def for_loss(self, loss: Loss | None) -> "HostLearner":
+        """Optional: the learner whose outputs this loss is to score."""
+        return self
+
+    def for_targets(self, y: Any) -> "HostLearner":
+        """Optional: the learner for a y of this form, as the user passed it."""
+        return self
+
+    def map_refits(self, refit: Callable[[list], list], tasks: list, pass_seconds: float) -> Iterable:
+        """The results of `refit(tasks)` as they come. Their whole pass takes about `pass_seconds`."""
+        return (result for task in tasks for result in refit([task]))
+
+    def refits(self, X: HostData, y: PyTree, **metadata: Any) -> Refits:
+        refits = _HostRefits(self, X, jax.tree.map(np.asarray, y), _metadata=metadata)
+        rows = np.arange(refits.n)
+        started = time.perf_counter()
+        # On copies, as for every refit: a fit that works in place would change the rows for all the others.
+        model, predict = refits.fit(rows, rows)
+        refits = evolve(refits, fit_seconds=time.perf_counter() - started)
+        return evolve(refits, outputs=np.asarray(predict(), float_dtype(y)), status=self.fit_status(model))
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # These refits are real, so unlike a fast path they survive a new `fit`.
+        if cls.refits is Learner.refits:
+            cls.refits = HostLearner.refits  # type: ignore[method-assign]
+
+
+def rows_of(learner: HostLearner, metadata: Metadata, rows: np.ndarray) -> Metadata:
+    return {name: HostData(learner.take_rows(value.table, rows)) for name, value in metadata.items()}
+
+
+class _HostRefits(Refits):
+    """Real refits, at concrete indices. The fields describe the fit to all rows."""
+
+    learner: HostLearner
+    outputs: Any = None
+    status: Any = None
+    fit_seconds: float = 0.0
+
+    def fit(self, kept: np.ndarray, at: np.ndarray) -> tuple[PyTree, Callable[[], Any]]:
+        """The model of the rows `kept`, and a function that gives its outputs on the rows `at`."""
+        learner, metadata = self.learner, self._metadata
+        train, test = learner.split_table(self.X.table, kept, at)
+        model = fit_rows(learner, HostData(train), take(self.y, kept), rows_of(learner, metadata, kept))
+        keywords = {"offset": metadata["offset"].table[at]} if "offset" in metadata else {}
+        return model, functools.partial(learner.predict, model, test, **keywords)
+
+    def _at_points(self, model: PyTree, points: Any, kept: np.ndarray) -> Any:
+        keywords = {}
+        if isinstance(points, WithOffset):
+            keywords["offset"] = points.offset.table
+            points = points.rows
+        return self.learner.predict(model, self.learner.new_table(points.table, kept, self.n), **keywords)
+
+    def _try_refit(self, points: Any, removed: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
+        """The outputs on the rows `at` and then at `points`, or the error; and the status."""
+        kept = np.delete(np.arange(self.n), removed)
+        try:
+            with warnings.catch_warnings(record=True):  # the fit to all rows has shown them once
+                model, predict = self.fit(kept, at)
+            outputs = predict()
+            if points is not None:
+                outputs = [*outputs, *self._at_points(model, points, kept)]
+            return outputs, self.learner.fit_status(model)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}", NOT_CONVERGED
+
+    def _refit_each(self, points: Any, tasks: list) -> list:
+        return [self._try_refit(points, *task) for task in tasks]
+
+    def _run(self, removed: Array, at: Array, points: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """Row t of `removed` (padded with n) is left out to predict on row t of `at`, then at `points`."""
+        removed, at, n = np.asarray(removed), np.asarray(at), self.n
+        # Tiles are padded with repeats.
+        _, first, position = np.unique(
+            np.hstack([removed, at]), axis=0, return_index=True, return_inverse=True
+        )
+        tasks = [(removed[t][removed[t] < n], at[t]) for t in first]
+        refit = functools.partial(self._refit_each, points)
+        pass_seconds = self.fit_seconds * max(len(tasks), n // removed.shape[1])
+        found = []
+        for result in self.learner.map_refits(refit, tasks, pass_seconds):
+            found.append(result)
+            current_call().progress.count_fit(HOST_FLOPS)
+        results, status = zip(*found, strict=True)
+        if errors := [result for result in results if isinstance(result, str)]:
+            message = f"A refit raised {errors[0]} (in {self.learner.printed_name})"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        count = at.shape[1] + (0 if points is None else row_count(points))
+        failed = np.full((count, *self.outputs.shape[1:]), np.nan)
+        outputs = np.array(
+            [failed if isinstance(each, str) else each for each in results], self.outputs.dtype
+        )
+        return outputs[position.ravel()], np.array(status, np.int32)[position.ravel()]
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        rows = np.asarray(removed.rows)
+        own = np.where(rows < self.n, rows, rows.min(axis=1, keepdims=True))
+        outputs, status = self._run(rows, own, None if at is None else at.rows)
+        held_out, after = np.split(outputs, [removed.width], axis=1)
+        return Predicted(held_out, status, None if at is None else after)
+
+    def read_points(self, X: Any, sizes: tuple[int, ...]) -> Points:
+        """Not as a refit, so that a fault in the points is raised."""
+        rows = np.arange(self.n)
+        with warnings.catch_warnings(record=True):  # the preparation has shown them once
+            model, _ = self.fit(rows, rows[:1])
+        outputs = np.asarray(self._at_points(model, X, rows), self.outputs.dtype)
+        # With something shared, no cost is read from a trace.
+        return Points(X, outputs, self.learner.fit_status(model), shared=())
+
+    def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
+        return self._run(np.asarray(i)[:, None], np.tile(np.asarray(rows), (len(i), 1)))[0]
+
+    def fitted(self) -> Array:
+        return self.outputs
+
+    def refit_cost(self, width: int) -> Work:
+        return Work(_TILE, _TILE, HOST_FLOPS)
+
+    def preparation_flags(self) -> Flags:
+        return Flags().add(self.learner.bad_fit, bool(self.status != 0))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.tracing import is_concrete, is_tracing
+from jaxstab._core.pytree import is_concrete, is_tracing
 
 # So many bits fit an int32, as which a key passes through jit.
 _BITS = 31

@@ -1,14 +1,14 @@
-"""Arithmetic whose values and gradients stay right at zero and after a failure, in NumPy and in JAX."""
+"""Arithmetic in NumPy and JAX: safe at zero, robust to outliers, weighted, and for parts of a batch."""
 
 import statistics
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.pytree import Array, Numeric, PyTree
-from jaxstab._core.tracing import is_concrete, is_tracing
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, is_concrete, is_tracing
 
 
 def namespace(*trees: PyTree) -> Any:
@@ -163,3 +163,94 @@ def linear_scores(x: Array, coef: Array, level: Array, intercept: bool) -> Array
     scores = x @ coef + level
     width = tie_width(scores.dtype) * held(namespace(x).abs(x) @ namespace(coef).abs(coef) + int(intercept))
     return settle_ties(scores, width, lone=coef.ndim == 1)
+
+
+# XLA sorts slowly on a CPU, so medians are those of about this many rows.
+_SAMPLED = 256
+
+
+def _sorted_sample(values: Array) -> Array:
+    return namespace(values).sort(held(values)[:: ceil_div(len(values), _SAMPLED)], axis=0)
+
+
+def central_row(values: Array) -> Array:
+    """About the median of each column."""
+    ordered = _sorted_sample(values)
+    return ordered[len(ordered) // 2]
+
+
+def bulk_size(sizes: Array) -> Array:
+    """For each column, about the median of the positive `sizes`, the two largest apart; 0 if none is left."""
+    xp, ordered = namespace(sizes), _sorted_sample(sizes)
+    zeros = xp.sum(ordered <= 0, axis=0, keepdims=True)
+    middle = xp.maximum((zeros + len(ordered) - 3) // 2, 0)
+    return xp.take_along_axis(ordered, middle, axis=0)[0]
+
+
+def read_weights(owner: Module, weights: Any, dtype: Any, *, only_masks: bool = False) -> jax.Array:
+    """The weights as floats. With `only_masks`, the owner can keep a row or drop it, and no more.
+
+    Bad ones are refused when they are at hand, and turned to NaN when they are traced.
+    """
+    xp: Any = np if is_concrete(weights) else jnp
+    weights = xp.asarray(weights, dtype if xp is jnp else None)
+    allowed = (weights == 0) | ((weights == 1) if only_masks else (weights > 0) & (weights < np.inf))
+    usable = xp.all(allowed) & xp.any(weights > 0)
+    if xp is np and not usable:
+        rule = "0 or 1 (repeat a row to count it twice)" if only_masks else "finite and at least 0"
+        raise ValueError(f"The weights of this {type(owner).__name__} must be {rule}, and not all 0.")
+    return jnp.where(usable, jnp.asarray(weights, dtype), np.nan)
+
+
+def unit_weights(rows: int, dtype: Any) -> jax.Array:
+    """Ones that XLA cannot see through: it would spend seconds folding the sums of a long constant."""
+    return jax.lax.optimization_barrier(jnp.ones(rows, dtype))
+
+
+def weighted_mean(values: Array, weights: Array | None) -> Array:
+    """Of a vector. Equal values give that value exactly, as they do without weights."""
+    xp = namespace(values, weights)
+    if weights is None:
+        return xp.mean(values)
+    origin = held(xp.asarray(values)[xp.argmax(weights)])
+    return origin + xp.sum(weights * (values - origin)) / xp.sum(weights)
+
+
+def linearised(values: Array, mean: Array, weights: Array | None) -> Array:
+    """Terms whose plain mean varies between samples as the weighted `mean` does. Weights have mean 1."""
+    return values if weights is None else mean[..., None] + weights * (values - mean[..., None])
+
+
+def sample_size(n: int, weights: Array | None) -> Any:
+    """How many of the n units are in the sample, given weights that add up to that."""
+    return n if weights is None else held(namespace(weights).sum(weights, axis=-1))
+
+
+@jax.custom_batching.custom_vmap
+def batch_max(count: Array) -> Array:
+    """`count`, or under vmap its maximum over the batch. A cond on it still skips the branch not taken."""
+    return count
+
+
+@batch_max.def_vmap
+def _batch_max_rule(size: int, batched: list[bool], count: Array) -> tuple[Array, bool]:
+    return batch_max(jnp.max(count, axis=0) if batched[0] else count), False
+
+
+def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyTree, chunk: int) -> PyTree:
+    """`function(positions)` where `needed`, for `chunk` positions at a time, and `otherwise` elsewhere.
+
+    The last chunk is filled with the position `len(needed)`, whose results are dropped.
+    """
+    count = len(needed)
+    chunk = min(chunk, count)
+    chunks = jnp.nonzero(needed, size=ceil_div(count, chunk) * chunk, fill_value=count)[0].reshape(-1, chunk)
+
+    def skip(positions: Array) -> PyTree:
+        return jax.tree.map(lambda leaf: jnp.zeros((chunk, *leaf.shape[1:]), leaf.dtype), otherwise)
+
+    def apply_if_any(positions: Array) -> PyTree:
+        return jax.lax.cond(batch_max(count - positions[0]) > 0, function, skip, positions)
+
+    found = jax.lax.map(jax.checkpoint(apply_if_any, prevent_cse=False), chunks)
+    return jax.tree.map(lambda old, new: old.at[chunks].set(new, mode="drop"), otherwise, found)

@@ -1,4 +1,4 @@
-"""Frozen dataclasses that are pytrees: floats are leaves, structure is static."""
+"""Frozen dataclasses that are pytrees: floats are leaves, structure is static, and any leaf may be traced."""
 
 import dataclasses
 import functools
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -314,3 +315,14 @@ def is_float(leaf: Any) -> bool:
 
 def row_count(tree: PyTree) -> int:
     return int(jax.tree.leaves(tree)[0].shape[0])
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside jit, vmap or grad, even if only a closure holds the tracer."""
+    current = jax.extend.core.get_opaque_trace_state()
+    with jax.core.eval_context():
+        return bool(current != jax.extend.core.get_opaque_trace_state())
+
+
+def is_concrete(tree: PyTree) -> bool:
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

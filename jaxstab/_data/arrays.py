@@ -1,17 +1,71 @@
-"""Frames, series, arrays and lists as NumPy arrays. narwhals reads pandas, polars and Arrow."""
+"""Frames, series, arrays and lists as NumPy arrays, with their indexes."""
 
+import collections
+import contextlib
 import functools
+import itertools
 import numbers
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals import dependencies
+from narwhals.dependencies import get_pandas, is_pandas_like_dataframe, is_pandas_like_series
 
+from jaxstab._core.flags import RowsError
 from jaxstab._core.pytree import Array, PyTree, is_float
-from jaxstab._core.wording import RowsError
-from jaxstab._data.text import refuse_numbers_as_text
+
+_NUMBER = r"[-+−<>($€£¥ ]*[.,]?\d[\d.,'’ ]*(e[-+]?\d+)?[-)%$€£¥ ]*"
+_DAY = r"\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d?[-. ]+[a-z]{3,9}[-., ]+\d{2,4}|[a-z]{3,9}\.? \d\d?, \d{4}"
+_DATE = rf"({_DAY}|\d{{4}}-\d\d)([ t]\d\d?:.*)?"
+_UNIT = r"([a-z°μ/]{1,5}\d?)?"
+# A few labels such as "1st" or "10 mg" are categories. More are measurements with a unit.
+_MOST_LEVELS = 10
+_REMEDIES = {
+    "dates": "Turn it into numbers, such as days since a start, or drop it.",
+    "numbers": "Convert it, or tell the file's reader its marks for gaps, decimals and thousands.",
+}
+_IF_HEADER = "If that row is a header, skip the title above it: skiprows= in pandas, skip_rows= in polars."
+
+
+def _folded(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+
+
+def refuse_numbers_as_text(values: Array, where: str, opt_in: str = "") -> None:
+    """Raise if most of a column's rows, or of its distinct values, read as numbers or as dates."""
+    counts = collections.Counter(str(value) for value in values.tolist() if value is not None)
+    number = _NUMBER + _UNIT if len(counts) > _MOST_LEVELS else _NUMBER
+    for what, pattern in (("dates", _DATE), ("numbers", number)):
+        odd = [text for text in counts if not re.fullmatch(pattern, _folded(text))]
+        if 2 * len(odd) >= len(counts) and 2 * sum(counts[text] for text in odd) >= counts.total():
+            continue
+        remedy = _REMEDIES[what]
+        if odd and odd[0] == next(iter(counts)):
+            remedy = f"{_IF_HEADER} Otherwise: {remedy}"
+        example = (odd or [text for text in counts if re.search(r"[^-\d.]", text)] or list(counts))[0]
+        found = f"{where} holds text, such as {example!r} in {{rows}}, though most of it reads as {what}."
+        raise RowsError(f"{found} {remedy} {opt_in}".strip(), np.flatnonzero(values.astype(str) == example))
+
+
+def refuse_respelled(values: Array, where: str, opt_in: str, known: Iterable[Any] = ()) -> None:
+    """Raise for a label that differs from a commoner or a `known` one only in case, spaces or a last dot."""
+    known = dict.fromkeys(label for label in known if isinstance(label, str))
+    spellings = {_folded(label): label for label in known}
+    for label, _ in collections.Counter(values.tolist()).most_common():
+        if not isinstance(label, str) or label in known:
+            continue
+        if (other := spellings.setdefault(_folded(label), label)) != label:
+            raise RowsError(
+                f"{where} holds {label!r} in {{rows}}, which looks like {other!r} spelled another way. "
+                f"Give them one spelling. If they do differ, {opt_in}.",
+                np.flatnonzero(values == label),
+            )
+
 
 TO_CONVERT = "Convert it, or drop it."
 
@@ -261,3 +315,59 @@ def as_targets(y: Any) -> PyTree:
     if isinstance(y, np.ndarray) and y.dtype.names:
         y = {name: y[name] for name in y.dtype.names}
     return _as_pytree(y, "y") if is_pytree(y) else squeeze_column(Table(y, "y").numbers())
+
+
+def _indexes(named: dict[str, Any]) -> dict[str, Any]:
+    """The index of each table that has one, also within a pytree."""
+    return {
+        name + jax.tree_util.keystr(path): table.index
+        for name, data in named.items()
+        for path, table in (jax.tree.leaves_with_path(data, is_list) if is_pytree(data) else [((), data)])
+        if is_pandas_like_dataframe(table) or is_pandas_like_series(table)
+    }
+
+
+def _counts_rows(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def row_labels(**named: Any) -> Any:
+    """The first index that says more than the positions do, or None."""
+    return next((index for index in _indexes(named).values() if not _counts_rows(index)), None)
+
+
+def time_order(labels: Any) -> np.ndarray | None:
+    """The first row at each time, from early to late, if the rows' labels are times."""
+    pandas = get_pandas()
+    if not pandas or not isinstance(labels, pandas.DatetimeIndex | pandas.PeriodIndex):
+        return None
+    return np.unique(labels.asi8, return_index=True)[1].astype(np.int32)
+
+
+@contextlib.contextmanager
+def naming_rows(labels: Any) -> Iterator[None]:
+    """Errors about rows name them by these labels."""
+    try:
+        yield
+    except RowsError as error:
+        if labels is None or max(error.rows) >= len(labels):
+            raise
+        raise RowsError(error.template, error.rows, labels).with_traceback(error.__traceback__) from None
+
+
+def require_aligned(**named: Any) -> None:
+    """Rows are paired by position, so tables of one length must have one index."""
+    found = _indexes(named)
+    # A fresh 0, 1, 2, … beside names or dates is no sign of a shift.
+    if any(index.dtype.kind not in "iuf" for index in found.values()):
+        found = {name: index for name, index in found.items() if not _counts_rows(index)}
+    for (first, expected), (name, index) in itertools.pairwise(found.items()):
+        if len(index) != len(expected) or index.equals(expected):
+            continue
+        # `equals` tells nullable integers from plain ones.
+        if not index.astype(object).equals(expected.astype(object)):
+            raise ValueError(
+                f"{first} and {name} have different indexes, or the same index in a different order, but "
+                f"rows are paired by position. Pass {first}.loc[rows] and {name}.loc[rows], with rows = "
+                f"{first}.index.intersection({name}.index). If positions are meant, pass {name}.to_numpy()."
+            )

@@ -7,12 +7,10 @@ import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxstab._contracts.table import Intake, Layout, MixedTable
-from jaxstab._core.flags import Flags, Kind
+from jaxstab._contracts.inputs import Intake, Layout, MixedTable
+from jaxstab._core.flags import Flags, Kind, RowsError, label_text
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, is_float, plain_values
-from jaxstab._core.tracing import is_concrete
-from jaxstab._core.wording import RowsError, label_text
+from jaxstab._core.pytree import Array, PyTree, is_concrete, is_float, plain_values
 from jaxstab._data.arrays import (
     TO_CONVERT,
     Column,
@@ -23,10 +21,11 @@ from jaxstab._data.arrays import (
     column_position,
     is_list,
     is_pytree,
+    refuse_numbers_as_text,
+    refuse_respelled,
     side_by_side,
 )
-from jaxstab._data.labels import codes_of
-from jaxstab._data.text import refuse_numbers_as_text, refuse_respelled
+from jaxstab._data.groups import codes_of
 
 _TO_ENCODE = (
     "To encode categories, put js.OneHot() in a js.Pipeline, after no steps but js.Impute() and "

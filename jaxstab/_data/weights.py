@@ -6,17 +6,22 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxstab._contracts.host import HostLearner
+from jaxstab._contracts.inputs import WithOffset, accepted
 from jaxstab._contracts.learner import Learner
-from jaxstab._contracts.metadata import WithOffset, accepted
-from jaxstab._contracts.wrapper import Wrapper
-from jaxstab._core.flags import Flags, Kind
+from jaxstab._contracts.wrapper import HostLearner, Wrapper
+from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, PyTree, field, row_count
-from jaxstab._core.tracing import is_concrete
-from jaxstab._core.wording import RowsError
-from jaxstab._data.arrays import Table, as_narwhals, is_list, is_pytree, squeeze_column
-from jaxstab._data.index import naming_rows, require_aligned, row_labels
+from jaxstab._core.pytree import Array, Module, PyTree, field, is_concrete, row_count
+from jaxstab._data.arrays import (
+    Table,
+    as_narwhals,
+    is_list,
+    is_pytree,
+    naming_rows,
+    require_aligned,
+    row_labels,
+    squeeze_column,
+)
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, cast
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Refits, Singles, Work, predict_rows
-from jaxstab._contracts.removals import Points, Predicted, RowSets
 from jaxstab._core.hyperparameters import COUNT, POSITIVE
-from jaxstab._core.numerics import settle_ties, tie_width
+from jaxstab._core.numerics import read_weights, settle_ties, tie_width
 from jaxstab._core.pytree import Array, Module
-from jaxstab._core.weights import read_weights
 from jaxstab._learners.base import BuiltInLearner
 from jaxstab._runtime.compilation import BRISK
 from jaxstab._runtime.device import Device

@@ -8,10 +8,8 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, unless_failed
-from jaxstab._core.pytree import Array, field
-from jaxstab._core.tracing import is_concrete
-from jaxstab._results.basis import Claim
-from jaxstab._results.record import Record
+from jaxstab._core.pytree import Array, field, is_concrete
+from jaxstab._results.record import Claim, Record
 
 # Strongest first.
 GUARANTEES = {

@@ -4,11 +4,9 @@ import math
 
 import numpy as np
 
-from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, Numeric, field
-from jaxstab._core.tracing import is_concrete
-from jaxstab._core.weights import linearised, sample_size
-from jaxstab._results.basis import Claim
+from jaxstab._core.numerics import linearised, namespace, sample_size
+from jaxstab._core.pytree import Array, Module, Numeric, field, is_concrete
+from jaxstab._results.record import Claim
 from jaxstab._results.text import Report
 
 DEFAULT_ORDERS = (1.0, 2.0, 4.0, 8.0, 16.0, math.inf)

@@ -1,13 +1,115 @@
-"""The public call in progress."""
+"""The public call in progress: one bar over all its jobs, and an early word if it will take long."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from jaxstab._core.flags import Finding
 from jaxstab._runtime.precision import computing_in
-from jaxstab._runtime.progress import Progress
+
+_QUIET_SECONDS = 2.0
+# A job's speed is judged once it has run so long that starting its workers counts little.
+_SECONDS_TO_JUDGE = 5.0
+_LONG_SECONDS = 60.0
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 5400:
+        return f"{seconds / 60:.1f} minutes"
+    return f"{seconds / 3600:,.1f} hours"
+
+
+class Progress:
+    """Work is counted in the operations that the refits declare."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._bar: Any = None
+        self._total = 0.0
+        self._done = 0.0
+        self._plan = ("This call", "")
+        self._has_told = False
+        self._began = time.perf_counter()
+        # Within a job: reports that a fit of so many operations has ended.
+        self.count_fit: Callable[[float], None] = lambda flops: None
+
+    def expect(self, work: float, fits: int, cheaper: str) -> None:
+        """Declare all the work of the call. Only the first declaration counts."""
+        if not self._total:
+            self._total = work
+            self._plan = (f"{fits:,} fits", cheaper)
+
+    def skip(self, work: float | None) -> None:
+        """Count work that was done in one step."""
+        self._done += work or 0
+
+    @contextlib.contextmanager
+    def job(self, work: float | None, steps: int, shown: bool | None) -> Iterator[Callable[[int], None]]:
+        """Yields a function that reports so many more of the job's steps. 0 restarts its clock."""
+        outer = self.count_fit
+        try:
+            if shown is False:
+                self.count_fit = lambda flops: None
+                yield lambda count: None
+            else:
+                yield self._begin(self._part(work, steps), steps, shown)
+        finally:
+            self.count_fit = outer
+
+    def _part(self, work: float | None, steps: int) -> float:
+        """A job that the call has not declared has the bar to itself."""
+        if work is None or self._done >= 0.999 * self._total:
+            self._done = 0.0
+            self._total = work or steps
+            self._plan = ("This call", "")
+        return work or steps
+
+    def _begin(self, work: float, steps: int, shown: bool | None) -> Callable[[int], None]:
+        self._open_bar(shown)
+        start = self._done
+        started = time.perf_counter()
+        by_steps = by_fits = 0.0
+
+        def report(stepped: float, fitted: float) -> None:
+            nonlocal by_steps, by_fits, started
+            with self._lock:
+                if not (stepped or fitted):
+                    started = time.perf_counter()
+                by_steps += stepped
+                by_fits += fitted
+                self._done = start + min(work, max(by_steps, by_fits))
+                self._show(self._done - start, time.perf_counter() - started)
+
+        self.count_fit = lambda flops: report(0, flops)
+        return lambda count: report(count * work / steps, 0)
+
+    def _open_bar(self, shown: bool | None) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        if self._bar is None and (shown or watched):
+            from tqdm import tqdm
+
+            layout = "refits: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+            self._bar = tqdm(total=1.0, delay=0 if shown else _QUIET_SECONDS, leave=False, bar_format=layout)
+
+    def _show(self, done_in_job: float, seconds: float) -> None:
+        if self._bar is not None:
+            self._bar.update(min(self._done / self._total, 0.9999) - self._bar.n)
+        if self._has_told or seconds < _SECONDS_TO_JUDGE or not done_in_job:
+            return
+        expected = time.perf_counter() - self._began + (self._total - self._done) * seconds / done_in_job
+        if expected > _LONG_SECONDS:
+            self._has_told = True
+            what, cheaper = self._plan
+            line = f"jaxstab: {what} will take about {_duration(expected)}. {cheaper}".rstrip()
+            (print if self._bar is None else self._bar.write)(line, file=sys.stderr)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
 
 
 class Call(contextlib.ExitStack):

@@ -12,14 +12,11 @@ import jax
 import jax.extend.core
 import numpy as np
 
-from jaxstab._core.pytree import known
-from jaxstab._core.tracing import is_tracing
+from jaxstab._core.pytree import is_tracing, known
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.cost import jaxpr_cost
-from jaxstab._runtime.device import Device, require_unforked
-from jaxstab._runtime.jaxprs import fingerprint, in_small_batches, with_own_constants
+from jaxstab._runtime.device import Device, jaxpr_cost, require_unforked
 from jaxstab._runtime.precision import on_host, to_host
-from jaxstab._runtime.user_code import Snapshot, user_code
+from jaxstab._runtime.user_code import Snapshot, fingerprint, in_small_batches, user_code, with_own_constants
 
 _T = TypeVar("_T")
 

@@ -4,10 +4,8 @@ from jaxstab.bounds import kutin_niyogi, published, tools
 from jaxstab.bounds._bound import Bound, optimize
 from jaxstab.bounds._choice import applicable, rows_needed
 from jaxstab.bounds._classical import Bernstein, BousquetElisseeff, Moment, SecondMoment
-from jaxstab.bounds._constants import Constants, Inputs
+from jaxstab.bounds._constants import Constants, Inputs, Premises, Proxy
 from jaxstab.bounds._efron_stein import EfronStein, RelaxedEfronStein
-from jaxstab.bounds._premises import Premises
-from jaxstab.bounds._proxy import Proxy
 
 __all__ = [
     "Bernstein",

@@ -1,4 +1,4 @@
-"""The base of every bound, and `optimize`."""
+"""The base of every bound, the search for its best parameters, and how those move with the constants."""
 
 import functools
 import math
@@ -11,15 +11,92 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind, worded
 from jaxstab._core.numerics import held, namespace, unless_failed
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, is_built_in
-from jaxstab._core.tracing import is_concrete
-from jaxstab._results.basis import unearned
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, is_built_in, is_concrete
 from jaxstab._results.interval import VACUOUS, Interval, check_delta, check_side, make_interval, weakest
+from jaxstab._results.record import unearned
 from jaxstab._runtime.compilation import staged, summary
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._constants import Constants, Inputs, read_constants
-from jaxstab.bounds._descent import descend
-from jaxstab.bounds._implicit import at_optimum
+
+# Adam with a short memory moves at its learning rate whatever the gradient's size. So the early steps can
+# follow a coordinate some 20 units out towards an edge of the domain, and the late ones fix 5 digits, at a
+# kink too. A line search would take fewer steps but several times as long to compile.
+_STEPS, _FIRST_RATE, _DECAY = 400, 0.8, 0.968
+REACH = 30.0
+
+
+def descend(radius: Callable[[Array], Array], starts: Array, *, path: bool) -> Array:
+    """The least point found from any start; with `path`, the best so far at each step of that run."""
+    import optax
+
+    adam = optax.adam(optax.exponential_decay(_FIRST_RATE, 1, _DECAY), b1=0.5, b2=0.7, eps=1e-15)
+    rounding = 1 + 16 * jnp.finfo(starts.dtype).eps
+
+    def step(carry: PyTree, _: None) -> tuple[PyTree, Array]:
+        point, state, best, least = carry
+        value, gradient = jax.value_and_grad(radius)(point)
+        relative = gradient / value
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
+            updates, state = adam.update(jnp.where(jnp.isfinite(relative), relative, 0), state)
+        # Among values equal to rounding the later point is the better: the gradient resolves more digits.
+        best = jnp.where(value <= least * rounding, point, best)
+        return (jnp.clip(point + updates, -REACH, REACH), state, best, jnp.fmin(least, value)), best
+
+    def run(start: Array) -> tuple[Array, Array]:
+        first = (start, adam.init(start), start, jnp.asarray(jnp.inf, starts.dtype))
+        (*_, best, least), visited = jax.lax.scan(step, first, length=_STEPS)
+        return visited if path else best, least
+
+    if len(starts) == 1:
+        return run(starts[0])[0]
+    found, least = jax.vmap(run)(starts)
+    return found[jnp.argmin(least)]
+
+
+Radius = Callable[[Array, PyTree], Array]
+
+# A Newton step is about 1 where a coordinate runs out to an edge, and about 0 at a smooth minimum.
+_NEAR = 0.1
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def at_optimum(radius: Radius, smooth: bool, z: Array, constants: PyTree) -> Array:
+    """`z`, which minimises `radius(z, constants)`. If that is `smooth`, no kink is looked for."""
+    return z
+
+
+@at_optimum.defjvp
+def _at_optimum_jvp(radius: Radius, smooth: bool, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
+    """Each coordinate keeps its slope at 0, or stays on its kink, or stays out at its edge."""
+    optimum, constants = at_optimum(radius, smooth, *primals), primals[1]
+    z, identity = optimum.ravel(), np.eye(optimum.size, dtype=optimum.dtype)
+    step = float(np.finfo(z.dtype).eps) ** 0.25
+
+    def value(z: Array, constants: PyTree) -> Array:
+        return radius(z.reshape(optimum.shape), constants)
+
+    def jumps(z: Array, constants: PyTree) -> Array:
+        """For each coordinate, the branch above less the branch below, both continued to `z`."""
+        points = z[None, None] + step * np.array([1, 2, -1, -2], z.dtype)[:, None, None] * identity[None]
+        above, far_above, below, far_below = jax.vmap(jax.vmap(lambda z: value(z, constants)))(points)
+        return 2 * (above - below) - (far_above - far_below)
+
+    slopes = jax.grad(value)
+    slope, curvature = held(slopes(z, constants)), jax.jacfwd(slopes)(z, constants)
+    is_flat = jnp.abs(slope) < _NEAR * held(jnp.diag(curvature))
+    matrix = jnp.where(is_flat[:, None], curvature, identity)
+    drift = jnp.where(is_flat, jax.jvp(functools.partial(slopes, z), (constants,), tangents[1:])[1], 0)
+    if not smooth:
+        turn = jax.jacfwd(jumps)(z, constants)
+        size, rounding = held(jnp.diag(turn)), step**3 * held(jnp.abs(value(z, constants)))
+        # At a minimum on a kink the slope jumps across 0.
+        is_kink = (size > step * jnp.abs(held(jnp.diag(curvature))) + rounding) & (2 * size > jnp.abs(slope))
+        matrix = jnp.where(is_kink[:, None], turn, matrix)
+        drift = jnp.where(is_kink, jax.jvp(functools.partial(jumps, z), (constants,), tangents[1:])[1], drift)
+    scale = held(jnp.diag(matrix))
+    inverse = jnp.linalg.inv(matrix / scale[:, None]) / scale[None]
+    return optimum, -jnp.sum(inverse * drift[None], axis=1).reshape(optimum.shape)
+
 
 _B = TypeVar("_B", bound="Bound")
 

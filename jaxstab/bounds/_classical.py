@@ -11,8 +11,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import mean_norm
 from jaxstab._core.pytree import Array, evolve, known
 from jaxstab.bounds._bound import Bound, tail_count
-from jaxstab.bounds._constants import Constants
-from jaxstab.bounds._norms import centring_norm, chaining_factor, top_order
+from jaxstab.bounds._constants import Constants, centring_norm, chaining_factor, top_order
 
 BAD_SPLIT = Kind("outside-domain", "split is outside (0, 1)", "Leave it out to have it optimised.")
 BAD_ORDER = Kind(

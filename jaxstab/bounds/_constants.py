@@ -1,4 +1,4 @@
-"""What a bound is fed: measured, simulated, proved or typed by hand."""
+"""What a bound is fed: constants that are measured, simulated, proved or typed by hand."""
 
 import dataclasses
 import functools
@@ -13,16 +13,150 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import mean_norm, namespace, safe_sqrt
-from jaxstab._core.pytree import Array, Numeric, _brief, evolve, field
-from jaxstab._core.tracing import is_concrete
-from jaxstab._results.basis import Claim
+from jaxstab._core.numerics import held, mean_norm, namespace, safe_divide, safe_power, safe_sqrt, same_rank
+from jaxstab._core.pytree import Array, Module, Numeric, _brief, evolve, field, is_concrete
 from jaxstab._results.interval import GUARANTEES, weakest
 from jaxstab._results.moments import Stability
+from jaxstab._results.record import Claim
 from jaxstab._runtime.compilation import summary
 from jaxstab._runtime.precision import evaluate
-from jaxstab.bounds._norms import Norms, capped, centring_norm, norm_at, top_order
-from jaxstab.bounds._proxy import Proxy, measured_proxy
+
+Norms = dict[float, Array]
+
+
+def centring_norm(q: Numeric) -> Numeric:
+    """`2^(1 − 2/q)`, which bounds the norm on L_q of subtracting a conditional mean, for q ≥ 2."""
+    return 2 ** (1 - 2 / q)
+
+
+def chaining_factor(q: Numeric, n: Numeric) -> Array:
+    """`H_q(n) = min(√((q−1)n), (q−1)⌈log₂ n⌉)`."""
+    # A rounded logarithm would fall short just above a power of 2.
+    levels = jnp.frexp(jnp.ceil(jax.lax.stop_gradient(n)) - 1)[1].astype(jnp.result_type(n, 1.0))
+    return jnp.minimum(jnp.sqrt((q - 1) * n), (q - 1) * levels)
+
+
+def top_order(norms: Norms) -> float:
+    return max(norms, default=0.0)
+
+
+def capped(norms: Norms, cap: Numeric | None) -> Norms:
+    """The norms of a variable that is also known to be at most `cap` in size."""
+    if cap is None:
+        return norms
+    return {q: namespace(norms, cap).minimum(value, cap) for q, value in {math.inf: cap, **norms}.items()}
+
+
+def norm_at(norms: Norms, q: Numeric) -> Array:
+    """The stored norm of order `q`, or else the least that monotonicity and Hölder's inequality allow.
+
+    `q` may be traced, and of any shape. Above the highest stored order the answer is +inf.
+    """
+    if isinstance(q, int | float) and q in norms:
+        return norms[q]
+    values = jnp.stack(list(norms.values()))
+    inverse = 1 / np.array(list(norms), values.dtype)
+    wanted = 1 / jnp.asarray(q, values.dtype)[..., None, None]
+    known = ~jnp.isposinf(values)
+    values = jnp.where(known, values, 1)
+    # Rows hold the lower order of a pair and columns the higher; the diagonal is monotonicity alone.
+    wanted, low, high, of_low, of_high, known, alone = same_rank(
+        *(wanted, inverse[:, None], inverse, values[:, None], values),
+        *(known[:, None] & known[None], np.eye(len(norms), dtype=bool)),
+    )
+    gap = low - high
+    usable = (high <= wanted) & (alone | ((gap > 0) & (wanted <= low))) & known
+    weight = jnp.where(usable & ~alone, (wanted - high) / jnp.where(gap > 0, gap, 1), 0)
+    between = of_high * safe_power(safe_divide(of_low, of_high), weight)
+    return jnp.min(jnp.where(usable, between, jnp.inf), axis=(-2, -1))
+
+
+class Proxy(Module):
+    """A variance proxy with mean at most `mean` that is sub-gamma with parameters `(v, c)`.
+
+    For the removal proxy `Σ(Z − Z₋ᵢ)²`, `b` must bound every `|Z − Z₋ᵢ|`. The replacement proxies need none.
+    """
+
+    mean: float | Array
+    v: float | Array
+    c: float | Array
+    b: float | Array = 0.0
+    # The fields count in this unit of loss: v is a fourth power, and would leave float32's range.
+    _unit: float | Array = field(default=1.0, kw_only=True, repr=False)
+
+
+def measured_proxy(changes: Array, total: Array | None = None) -> Proxy:
+    """The plug-in proxy of a statistic that moves by `changes[..., i]` when row i is removed."""
+    xp = namespace(changes)
+    largest = xp.max(abs(changes), axis=-1)
+    unit = held(xp.where(largest > 0, largest, 1))
+    squares, b = (changes / unit[..., None]) ** 2, largest / unit
+    mean = xp.sum(squares, axis=-1) if total is None else xp.maximum(total, 0) / unit / unit
+    return Proxy(mean, changes.shape[-1] * xp.var(squares, axis=-1), b**2 / 3, b, _unit=unit)
+
+
+def in_unit(proxy: Proxy, unit: Array) -> Proxy:
+    ratio = proxy._unit / unit
+    square = ratio * ratio
+    return Proxy(
+        proxy.mean * square, proxy.v * square * square, proxy.c * square, proxy.b * ratio, _unit=unit
+    )
+
+
+def normalised(proxy: Proxy, log_term: Array) -> Proxy:
+    """The same proxy in the unit that puts the best `a` near 1."""
+    xp = namespace(proxy, log_term)
+    mean, v, c, b, unit = held((proxy.mean, proxy.v, proxy.c, proxy.b, proxy._unit))
+    log_term = held(log_term)
+    size = xp.maximum(safe_sqrt(xp.maximum(mean / log_term, c)), safe_power(v / log_term, 0.25))
+    size = xp.maximum(size, b)
+    return in_unit(proxy, unit * xp.where((size > 0) & xp.isfinite(size), size, 1))
+
+
+# What the user states about the population, so that constants can be proved.
+
+
+def _as_range(stated: Any) -> tuple[Array, Array]:
+    try:
+        low, high = (namespace(end).asarray(end) * 1.0 for end in stated)
+        valid = not is_concrete(stated) or bool(np.all(np.isfinite(high - low) & (low <= high)))
+    except (TypeError, ValueError):
+        valid = False
+    if not valid:
+        raise ValueError(f"x_range must be (low, high), both finite and low <= high; got {stated!r}.")
+    return low, high
+
+
+class Premises(Module):
+    """Bounds on the data that hold for the whole population. Never read them off the sample.
+
+    - `x_norm`: κ with `‖x‖ ≤ κ` for every row, or `k(x, x) ≤ κ²` for a learner with a kernel
+    - `y_bound`: a limit on `|y|`, or on its Euclidean norm for several outputs
+    - `y_norms`: `{p: (E|y|^p)^(1/p)}` of the uncentred y, for an unbounded one. Ridge needs an order p ≥ 4
+    - `x_range`, for `certify`'s bridge: `(low, high)`, each one number or one for each column; or
+      `{column: (low, high)}`
+    - `lipschitz`, for the bridge with your own loss: the most that it changes for each unit of the prediction
+
+    All but the moments, which cannot be checked, are checked on every row.
+    """
+
+    x_norm: float | Array | None = field(default=None, kw_only=True)
+    y_bound: float | Array | None = field(default=None, kw_only=True)
+    y_norms: Any = field(default=None, kw_only=True)
+    x_range: Any = field(default=None, kw_only=True)
+    lipschitz: float | Array | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "y_norms", as_norms("y_norms", self.y_norms))
+        if isinstance(self.x_range, Mapping):
+            object.__setattr__(
+                self, "x_range", {name: _as_range(ends) for name, ends in self.x_range.items()}
+            )
+        elif self.x_range is not None:
+            object.__setattr__(self, "x_range", _as_range(self.x_range))
+        for name in ("x_norm", "y_bound", "y_norms", "lipschitz"):
+            check_not_negative(name, getattr(self, name))
+
 
 BAD_CONSTANT = Kind(
     "bad-constant",

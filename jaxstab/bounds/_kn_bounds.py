@@ -11,9 +11,8 @@ from jaxstab._core.numerics import mean_norm, safe_power
 from jaxstab._core.pytree import Array, Numeric, evolve, field, known
 from jaxstab.bounds._bound import Bound, tail_count
 from jaxstab.bounds._classical import WithSplit, root_sum_of_squares
-from jaxstab.bounds._kn_constants import IMPLIES, DifferenceBounded, Stable
-from jaxstab.bounds._kn_sources import read_stable
-from jaxstab.bounds._norms import centring_norm, chaining_factor
+from jaxstab.bounds._constants import centring_norm, chaining_factor
+from jaxstab.bounds._kn_constants import IMPLIES, DifferenceBounded, Stable, read_stable
 
 _FOR_EVERY_M = "The explicit forms, CV above all, hold for every m and η."
 BELOW_T_MIN = Kind(

@@ -19,8 +19,7 @@ from jaxstab.bounds._kn_bounds import (
     Theorem45,
     Theorem46,
 )
-from jaxstab.bounds._kn_constants import DifferenceBounded, Stable, StableCurve
-from jaxstab.bounds._kn_sources import constants
+from jaxstab.bounds._kn_constants import DifferenceBounded, Stable, StableCurve, constants
 
 __all__ = [
     "CV",

@@ -20,10 +20,8 @@ from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field, known
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import Bound, _over_batch
-from jaxstab.bounds._constants import Constants, read_constants
-from jaxstab.bounds._efron_stein import A_NOT_POSITIVE
-from jaxstab.bounds._growth import ORDERS, envelopes
-from jaxstab.bounds._proxy import Proxy, normalised
+from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
+from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, envelopes
 
 __all__ = ["Lemma1", "Lemma3", "Lemma5", "Theorem4", "lemma_2"]
 

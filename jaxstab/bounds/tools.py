@@ -16,13 +16,11 @@ from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, PyTree, row_count, take
 from jaxstab._results.interval import check_delta, check_side
 from jaxstab._runtime.compilation import staged
-from jaxstab._runtime.cost import batch_size, cost_of
+from jaxstab._runtime.device import batch_size, cost_of
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import tail_count
-from jaxstab.bounds._constants import Constants, check_not_negative
-from jaxstab.bounds._efron_stein import EfronStein
-from jaxstab.bounds._growth import sub_gamma
-from jaxstab.bounds._proxy import Proxy, in_unit, measured_proxy
+from jaxstab.bounds._constants import Constants, Proxy, check_not_negative, in_unit, measured_proxy
+from jaxstab.bounds._efron_stein import EfronStein, sub_gamma
 
 __all__ = [
     "cgf_bound",

@@ -3,10 +3,21 @@
 Each also has a name, such as "roc_auc". Any loss serves as a metric too.
 """
 
-from jaxstab.metrics._classes import F1, MCC, NPV, Accuracy, BalancedAccuracy, Precision, Recall, Specificity
-from jaxstab.metrics._means import R2, RMSE, OfMeans, Skill
-from jaxstab.metrics._metric import Metric
-from jaxstab.metrics._scores import AUC, CalibrationIntercept, CalibrationSlope, Concordance
+from jaxstab.metrics._classes import (
+    AUC,
+    F1,
+    MCC,
+    NPV,
+    Accuracy,
+    BalancedAccuracy,
+    CalibrationIntercept,
+    CalibrationSlope,
+    Concordance,
+    Precision,
+    Recall,
+    Specificity,
+)
+from jaxstab.metrics._means import R2, RMSE, Metric, OfMeans, Skill
 
 __all__ = [
     "AUC",

@@ -1,8 +1,8 @@
-"""Losses, and smooth functions of their means."""
+"""What a metric is; losses, and smooth functions of their means."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,129 @@ import numpy as np
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed
-from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, is_built_in, known
-from jaxstab._inference.approximate import _extremes, _reach, default_interval, standard_error
-from jaxstab._inference.metrics.limits import quantile
-from jaxstab._inference.metrics.measuring import Need
-from jaxstab._inference.metrics.spread import JointMoments
-from jaxstab._refits.faults import loss_status, mark_failed
-from jaxstab._refits.readings import Decoder, Statistic
-from jaxstab._refits.units import Shares
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in, known
+from jaxstab._engine.faults import loss_status, mark_failed
+from jaxstab._engine.units import Shares
 from jaxstab._results import text
-from jaxstab._results.interval import Interval
+from jaxstab._results.interval import VACUOUS, Interval, make_interval
+from jaxstab._results.moments import Stability
+from jaxstab._risk.approximate import (
+    FEW_EFFECTIVE,
+    UNSTABLE,
+    _diagnostics,
+    _extremes,
+    _reach,
+    default_interval,
+    standard_error,
+)
 from jaxstab._runtime.compilation import staged
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import Absolute, Brier, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
-from jaxstab.metrics._metric import Linear, Metric, Shape
+from jaxstab.metrics._measuring import Need
+from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, Limits, quantile
+from jaxstab.metrics._readings import Decoder, Statistic
+
+Shape = tuple[int, ...] | None
+UNDEFINED = Kind(
+    "undefined",
+    "No row counts towards this metric's denominator, so it has no estimate",
+    "A class is absent, or never predicted: collect more of it, or move the threshold.",
+    fails=False,
+)
+
+
+class Linear(NamedTuple):
+    """A metric near its estimate, which is NaN if there is none: it moves as `direction · statistics`."""
+
+    estimate: Array
+    direction: Array
+    # For a bounded metric: the effective number of trials, and the variance that would come of kinds of
+    # rows which the sample lacks.
+    trials: Numeric | None = None
+    unseen: Numeric = 0.0
+
+
+class Metric(Module):
+    """Base of the metrics. For one of your own, use `OfMeans` or a loss."""
+
+    _name: ClassVar[str]
+    _label: ClassVar[str]
+    _range: ClassVar[tuple[float, float]] = WHOLE_LINE
+    # What the null learner scores, where that is the same on any data and worth showing.
+    _chance: ClassVar[float] = math.nan
+    # What the user is told of an estimate that is NaN, unless the moments' own flags say it.
+    _undefined: ClassVar[Kind | None] = UNDEFINED
+
+    @property
+    def name(self) -> str:
+        """Its key in the result of `js.evaluate`."""
+        return self._name
+
+    @property
+    def higher_is_better(self) -> bool | None:
+        """None if neither end is best, as for calibration."""
+        return True
+
+    def _title(self, decoder: Decoder) -> str:
+        return self._label
+
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        """Raises unless it suits these outputs, and a row of y of this `shape`."""
+        raise NotImplementedError
+
+    def _linear(self, joint: JointMoments) -> Linear:
+        return Linear(joint.means[0], np.eye(len(joint.values), dtype=joint.values.dtype)[0])
+
+    def _null(self, joint: JointMoments) -> Numeric:
+        return self._chance
+
+    def _interval(self, joint: JointMoments, delta: Array) -> Interval:
+        linear = self._linear(joint)
+        s = joint.along(linear.direction)
+        return self._finish(linear.estimate, self._limits(linear, s, joint, delta), s, delta)
+
+    def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
+        # Weights can leave a calibration resting on a few heavy rows of the rarer class.
+        size = joint.size if joint.trials is None else joint.towards(joint.size, joint.trials)
+        reach = quantile(delta, size) * standard_error(s)
+        return linear.estimate - reach, linear.estimate + reach
+
+    def _finish(self, estimate: Array, limits: Limits, s: Stability, delta: Array) -> Interval:
+        """An `estimate` of NaN gets the whole range."""
+        xp, ends = namespace(estimate, s.cross), s.range if s.difference else self._range
+        found, missing = _diagnostics(s), xp.isnan(estimate)
+        # A bounded metric's interval has a width even where the sample shows no spread.
+        if math.isfinite(ends[1] - ends[0]):
+            found = found.without(
+                tuple(kind for kind in found.kinds if kind not in (UNSTABLE, FEW_EFFECTIVE))
+            )
+        flags = s._flags | found.where(~missing)
+        flags = flags if self._undefined is None else flags.add(self._undefined, missing & s.ok)
+        lower, upper = (xp.where(missing, end, limit) for end, limit in zip(ends, limits, strict=True))
+        interval = make_interval(
+            self.name,
+            estimate=xp.where(xp.isfinite(s.estimate), estimate, math.nan)[()],
+            terms={"half_width": (upper - lower) / 2},
+            delta=delta,
+            guarantee="approximate",
+            loss_range=ends,
+            flags=flags,
+            limits=(lower, upper),
+        )
+        return evolve(interval, _flags=interval._flags.without((VACUOUS,)))
+
+    def _require_classifier(self, decoder: Decoder, instead: str) -> None:
+        if not decoder.classes:
+            raise ValueError(f"{self.name} is for a classifier, but this learner predicts values. {instead}")
+
+    def _require_one_value(self, decoder: Decoder, shape: Shape, instead: str) -> None:
+        if decoder.classes:
+            raise ValueError(f"{self.name} is for a learner of values, but this is a classifier. {instead}")
+        if shape is None or math.prod(shape) != 1:
+            raise ValueError(
+                f"{self.name} needs one number in each row of y. Take one column, or use a loss."
+            )
+
 
 # The name of each one's mean, and its label in a table.
 LOSS_NAMES: dict[type[Loss], tuple[str, str]] = {

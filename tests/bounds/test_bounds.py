@@ -16,7 +16,7 @@ from jaxstab._core.flags import Kind
 from jaxstab._core.pytree import evolve
 from jaxstab._results.moments import Pairs
 from jaxstab.bounds import Bernstein, BousquetElisseeff, EfronStein, Moment, RelaxedEfronStein, SecondMoment
-from jaxstab.bounds._norms import norm_at
+from jaxstab.bounds._constants import norm_at
 
 LOG_80 = math.log(80)
 

@@ -104,7 +104,7 @@ def guard_on_every_thread():
 
 
 def test_a_transfer_guard_stops_nothing(guard_on_every_thread, monkeypatch):
-    monkeypatch.setattr("jaxstab._refits.driver._lane_count", lambda job: 2)
+    monkeypatch.setattr("jaxstab._engine.job._lane_count", lambda job: 2)
     data, loss = jax.device_put((X, Y)), js.losses.Squared()
     expected = js.assess(js.Ridge(), *data, loss=loss, tile=4)
     slope = jax.jit(jax.grad(lambda X, y: js.assess(js.Ridge(), X, y, loss=loss).estimate))

@@ -10,7 +10,7 @@ from reference import TOY_X, TOY_Y, names
 from sklearn import metrics
 
 import jaxstab as js
-from jaxstab._data.duplicates import duplicate_flags
+from jaxstab._data.checks import duplicate_flags
 
 SQUARED, LETTERS = js.losses.Squared(), list("vwxyz")
 # Without a penalty, the fit without the last row cannot predict on it.

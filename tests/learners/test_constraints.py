@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxstab as js
-from jaxstab._core.parameters import with_leaves
+from jaxstab._core.hyperparameters import with_leaves
 
 X, Y = np.eye(3), np.array([0, 1, 1])
 

@@ -204,7 +204,7 @@ def cancer_refits(alpha, X):
 
     Newton runs in batches here, as it does on a GPU.
     """
-    with jax.enable_x64(True), choosing_as_on(False, "jaxstab._learners.glm.removal"):
+    with jax.enable_x64(True), choosing_as_on(False, "jaxstab._learners.glm_removal"):
         held_out, scores, status = map(np.asarray, _cancer_refits(alpha, X, CANCER_Y, ROWS, PAIRS))
     assert not status.any()
     return held_out, scores

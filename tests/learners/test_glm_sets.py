@@ -12,10 +12,9 @@ from scipy.special import log_softmax
 from sklearn.linear_model import LogisticRegression
 
 import jaxstab as js
-from jaxstab._contracts.metadata import WithOffset
-from jaxstab._contracts.removals import RowSets
-from jaxstab._learners.glm import removal
-from jaxstab._runtime.cost import cost_of
+from jaxstab._contracts.inputs import RowSets, WithOffset
+from jaxstab._learners import glm_removal as removal
+from jaxstab._runtime.device import cost_of
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -31,7 +30,7 @@ SETS = np.minimum(np.arange(70).reshape(10, 7), N)
 
 
 def without_hessian():
-    return mock.patch("jaxstab._learners.glm.newton._LARGE_STEP", 0)
+    return mock.patch("jaxstab._learners.glm_solver._LARGE_STEP", 0)
 
 
 def offsets(learner):

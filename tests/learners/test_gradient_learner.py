@@ -10,8 +10,8 @@ from reference import names, refit_table, regression, ridge_predictor
 from sklearn import datasets
 
 import jaxstab as js
-from jaxstab._learners.networks.randomness import Urn
-from jaxstab._learners.networks.refits import NetworkRefits
+from jaxstab._learners.descent import Urn
+from jaxstab._learners.mlp import NetworkRefits
 
 X, Y = regression(10, 2)
 LINEAR = js.GradientLearner(lambda key, x: x, jnp.dot, js.losses.Squared(), optax.sgd, 0.1, steps=7)

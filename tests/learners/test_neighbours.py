@@ -8,7 +8,7 @@ from reference import assert_moments_match, classification, names, refit_table, 
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import jaxstab as js
-from jaxstab._learners.neighbours import search as neighbours_search
+from jaxstab._learners import neighbours as neighbours_search
 
 ZERO_ONE, N = js.losses.ZeroOne(), 14
 

@@ -14,9 +14,9 @@ from sklearn import linear_model
 
 import jaxstab as js
 from jaxstab._data.problem import prepare
-from jaxstab._refits.candidates import candidate_of
-from jaxstab._refits.job import Options
-from jaxstab._refits.plans import Tile
+from jaxstab._engine.candidates import candidate_of
+from jaxstab._engine.job import Options
+from jaxstab._engine.plans import Tile
 
 SQUARED = js.losses.Squared()
 

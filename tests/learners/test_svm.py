@@ -9,10 +9,7 @@ from scipy.optimize import linprog
 from sklearn.svm import SVC, LinearSVC
 
 import jaxstab as js
-from jaxstab._learners.svm import machine as svm_machine
-from jaxstab._learners.svm import refits as svm_refits
-from jaxstab._learners.svm import solver as svm_solver
-from jaxstab._learners.svm import tableau as svm_tableau
+from jaxstab._learners import svm, svm_solver
 from jaxstab.kernels import RBF, Kernel, Linear
 
 # LIBSVM can stall at the rounding level of its kernel, above a tight tolerance.
@@ -57,8 +54,8 @@ def svc_predictor(alpha, share):
 def small_buffers():
     """A buffer of 4 sweeps and a small basis of 6 take small samples down the paths of large ones."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(svm_tableau, "_BUFFER", 4)
-        patch.setattr(svm_machine, "_SMALL_BASIS", 6)
+        patch.setattr(svm_solver, "_BUFFER", 4)
+        patch.setattr(svm, "_SMALL_BASIS", 6)
         yield
 
 
@@ -171,7 +168,7 @@ def test_inseparable_classes_are_flagged_for_a_hard_margin():
 
 
 def test_groups_of_three_classes_by_the_accelerators_path_and_the_limit_on_steps(monkeypatch, request):
-    request.addfinalizer(choosing_as_on(False, svm_solver.__name__, svm_refits.__name__).close)
+    request.addfinalizer(choosing_as_on(False, svm_solver.__name__, svm.__name__).close)
     X, y = classification(N, 2, classes=3)
     y[y == 2], y[0] = 1, 2  # class 2 vanishes with group 0
     groups, predict = np.arange(N) // 3, svc_predictor(0.5, 1.0)

@@ -11,7 +11,7 @@ import pytest
 from reference import names, regression
 
 import jaxstab as js
-from jaxstab._inference import entry
+from jaxstab._engine import entry
 from jaxstab._runtime.device import Device
 
 X, Y = (values.astype(np.float32) for values in regression(20, 3))

@@ -25,9 +25,7 @@ class Slow(js.extend.HostLearner):
 @pytest.fixture(autouse=True)
 def fake_clock(monkeypatch):
     CLOCK.fits = 0
-    monkeypatch.setattr(
-        "jaxstab._runtime.progress.time", types.SimpleNamespace(perf_counter=lambda: CLOCK.now)
-    )
+    monkeypatch.setattr("jaxstab._runtime.call.time", types.SimpleNamespace(perf_counter=lambda: CLOCK.now))
 
 
 def test_a_long_call_gives_its_fits_its_time_and_the_cheaper_choice(capsys, monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 from reference import names, refit_table, regression, ridge_predictor, run_script
 
 import jaxstab as js
-from jaxstab._refits import driver, singles
+from jaxstab._engine import job, singles
 from jaxstab._runtime import device, precision
 from jaxstab.extend import Device
 
@@ -31,7 +31,7 @@ class Draws(js.Learner):
 
 
 def test_worker_threads_keep_the_callers_settings(monkeypatch):
-    monkeypatch.setattr(driver, "_lane_count", lambda job: 2)
+    monkeypatch.setattr(job, "_lane_count", lambda job: 2)
     X, y = regression(6, 1)
     found = []
     for partitionable in (True, False):

@@ -11,7 +11,7 @@ from reference import count_compilations, regression
 import jaxstab as js
 from jaxstab._runtime import compilation
 from jaxstab._runtime.compilation import executable, staged
-from jaxstab._runtime.jaxprs import in_small_batches
+from jaxstab._runtime.user_code import in_small_batches
 
 X, Y = regression(20, 3)
 SQUARED = js.losses.Squared()

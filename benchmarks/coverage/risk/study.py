@@ -12,7 +12,7 @@ import jaxstab as js
 from benchmarks.coverage.risk import peers
 from benchmarks.coverage.risk.problems import Problem, held_out_losses
 from benchmarks.coverage.runner import Found, Outcome, Report, score
-from jaxstab._inference.approximate import basic_interval, default_interval
+from jaxstab._risk.approximate import basic_interval, default_interval
 from jaxstab._runtime.compilation import QUICK, supported
 
 DELTAS = (0.05, 0.01)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxstab._contracts.host import HostLearner
+from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Kind
 from jaxstab._core.pytree import PyTree, evolve, field, plain_values
 from jaxstab._learners.sklearn import estimators

@@ -1,0 +1,363 @@
+"""Class labels, groups and folds, as codes for each row."""
+
+import datetime
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._contracts.inputs import RowGroups
+from jaxstab._core.flags import RowsError, label_text
+from jaxstab._core.numerics import expand_to, namespace, safe_divide
+from jaxstab._core.pytree import Array, Module, evolve, field, is_concrete, plain_values
+from jaxstab._data.arrays import Column, Table, is_pytree, refuse_numbers_as_text, refuse_respelled
+from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.precision import to_host
+
+# Rows in groups, held in classes of like size, so that one large group does not pad all the others.
+
+# Each class is compiled for, so one may take up to this many times its rows.
+_PADDING_ALLOWED = 3
+
+
+class Grouping(Module):
+    """Row r is in group `codes[r]`, and group g holds the `counts[g]` entries of `rows` from `starts[g]` on.
+
+    `classes` lists the groups of each class, the smallest first. `sizes` lists each class's sizes in order
+    and twice at most, which is enough to give the row counts of all pairs.
+    """
+
+    codes: Array
+    rows: Array
+    starts: Array
+    counts: Array
+    classes: tuple[Array, ...]
+    places: Array  # of the groups, when the classes are laid end to end
+    sizes: tuple[tuple[int, ...], ...] = field(static=True)
+
+    @staticmethod
+    def of(codes: np.ndarray) -> "Grouping":
+        """From each row's group, counting from 0."""
+        counts = np.bincount(codes).astype(np.int32)
+        distinct, repeats = np.unique(counts, return_counts=True)
+        classes, sizes = [], []
+        while len(distinct):
+            groups, rows = np.cumsum(repeats[::-1]), np.cumsum((repeats * distinct)[::-1])
+            taken = np.count_nonzero(groups * distinct[-1] <= _PADDING_ALLOWED * rows)
+            classes.append(np.flatnonzero(np.isin(counts, distinct[-taken:])).astype(np.int32))
+            sizes.append(tuple(np.repeat(distinct[-taken:], np.minimum(repeats[-taken:], 2)).tolist()))
+            distinct, repeats = distinct[:-taken], repeats[:-taken]
+        order, places = (
+            np.argsort(x, kind="stable").astype(np.int32) for x in (codes, np.hstack(classes[::-1]))
+        )
+        starts = np.cumsum(counts, dtype=np.int32) - counts
+        return Grouping(codes, order, starts, counts, tuple(classes[::-1]), places, tuple(sizes[::-1]))
+
+    @staticmethod
+    def of_kept(groups: RowGroups) -> "Grouping":
+        """Within a fit, whose codes may be traced. Sizes are then unknown, so there is one class."""
+        codes, every = groups.codes, np.arange(groups.count, dtype=np.int32)
+        counts = jnp.bincount(codes, length=groups.count).astype(jnp.int32)
+        order, starts = jnp.argsort(codes).astype(jnp.int32), jnp.cumsum(counts, dtype=jnp.int32) - counts
+        sizes = tuple(size for size in groups.sizes if size < len(codes))
+        return Grouping(codes, order, starts, counts, (every,), every, (sizes or (1,),))
+
+    @property
+    def row_groups(self) -> RowGroups:
+        """As a learner's `fit` gets them."""
+        return RowGroups(self.codes, self.count, tuple(size for sizes in self.sizes for size in sizes))
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.shape[-1])
+
+    def members(self, groups: Array, width: int) -> Array:
+        """The rows of each group, padded with the row count."""
+        xp, place = namespace(self.rows, groups), np.arange(width, dtype=np.int32)[None]
+        rows, starts, counts = map(xp.asarray, (self.rows, self.starts, self.counts))
+        found = rows[xp.minimum(starts[groups][:, None] + place, len(rows) - 1)]
+        return xp.where(place < counts[groups][:, None], found, len(rows))
+
+    def tables(self) -> list[Array]:
+        """`members` of each class."""
+        return [
+            self.members(groups, sizes[-1]) for groups, sizes in zip(self.classes, self.sizes, strict=True)
+        ]
+
+    def joined(self, parts: list[Array]) -> Array:
+        """From an array for each class to one in the order of the groups."""
+        if len(parts) == 1:
+            return parts[0]
+        return namespace(parts, self.places).concatenate(parts)[self.places]
+
+    def mean(self, values: Array) -> Array:
+        """Of a vector, for each group. Within a fit a group may have no rows, and then gets 0."""
+        return safe_divide(self.reduce(values, "sum"), self.counts.astype(values.dtype))
+
+    def reduce(self, values: Array, reduction: str, **options: object) -> Array:
+        """For each group, the NumPy reduction of this name over its rows' values."""
+        xp, n = namespace(values, self.rows), len(self.rows)
+        parts = []
+        for table in self.tables():
+            gathered = xp.asarray(values)[table % n]
+            parts.append(
+                getattr(xp, reduction)(gathered, axis=1, where=expand_to(table < n, gathered), **options)
+            )
+        return self.joined(parts)
+
+
+def _portable(label: Any) -> Any:
+    """A label in the form that it keeps in every precision of floats and every unit of time: nanoseconds."""
+    if isinstance(label, float | np.floating) and label % 1:
+        return float(np.float32(label))
+    if isinstance(label, datetime.date | np.datetime64) and not getattr(label, "tzinfo", None):
+        return 1000 * int(np.array(label, "M8[us]").astype(np.int64))
+    if isinstance(label, datetime.timedelta | np.timedelta64):
+        return 1000 * int(np.timedelta64(label, "us").astype(np.int64))
+    return label
+
+
+def codes_of(values: Array, labels: Sequence[Any]) -> Array:
+    """Each value's position among the labels, or −1."""
+    if isinstance(values, jax.core.Tracer):
+        matches = jnp.stack([values == label for label in labels], axis=1)
+        return jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), -1).astype(jnp.int32)
+    exact = {label: k for k, label in enumerate(labels)}
+    near = {_portable(label): k for k, label in enumerate(labels)}
+    codes = [exact[each] if each in exact else near.get(_portable(each), -1) for each in plain_values(values)]
+    return np.array(codes, np.int32)
+
+
+def is_text(y: Any) -> bool:
+    return not is_pytree(y) and any(column.is_text for column in Table(y, "y").parts)
+
+
+def _one_per_row(data: Any, name: str) -> Column:
+    columns = Table(data, name).columns
+    if len(columns) != 1:
+        raise ValueError(f"{name} must hold one label for each row; it has {len(columns)} columns.")
+    column, values = columns[0], columns[0].values
+    if isinstance(values, np.ndarray):
+        missing = ~np.isfinite(values) if values.dtype.kind == "f" else column.gaps
+        if missing.any():
+            raise RowsError(f"{name} has no usable label in {{rows}}.", np.flatnonzero(missing))
+    return column
+
+
+def _distinct(values: Array, name: str) -> tuple[np.ndarray, np.ndarray]:
+    try:
+        distinct, codes = np.unique(values, return_inverse=True)
+    except TypeError as error:
+        raise ValueError(f"{name} mixes labels that cannot be ordered, such as text and numbers.") from error
+    return distinct, codes.astype(np.int32)
+
+
+def _as_those_of(values: Array, classes: Any) -> list[Any]:
+    """The stated classes. Dates of two types or units need not be equal, so they take those of `values`."""
+    return plain_values(np.asarray(classes, values.dtype if values.dtype.kind in "mM" else None))
+
+
+def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
+    """Codes 0..K−1 and the K labels. A traced label that is no class becomes −1."""
+    if y is None:
+        raise ValueError("A classifier needs labels, but y is None.")
+    column = _one_per_row(y, "y")
+    values = column.values
+    if classes is not None:
+        classes = tuple(range(classes) if np.ndim(classes) == 0 else _as_those_of(values, classes))
+        if len(classes) < 2 or len(set(classes)) < len(classes):
+            raise ValueError(f"classes must list at least two different labels; got {classes}.")
+    if isinstance(values, jax.core.Tracer):
+        if classes is None or any(isinstance(label, str) for label in classes):
+            raise ValueError(
+                "y is traced, so its labels cannot be read. Pass their values, as in classes=(0, 1), "
+                "or close over y instead of passing it through jit, vmap or grad."
+            )
+        return codes_of(values, classes), classes
+    distinct, codes = _distinct(values, "y")
+    seen = plain_values(distinct)
+    if classes is None:
+        if len(seen) < 2:
+            raise ValueError(f"y holds only {seen}; a classifier needs two classes. Name them in classes=.")
+        if len(seen) > 2 and any(isinstance(label, float) and label % 1 for label in seen):
+            raise ValueError(
+                f"y looks continuous ({len(seen)} values, not all whole), but this learner is a classifier. "
+                "Use a regressor, or list the labels in classes=."
+            )
+        if column.is_plain_text:
+            opt_in = "list them in classes=, or give y a categorical type"
+            if len(seen) > 2 and not all(str(label).lstrip("+-").isdigit() for label in seen):
+                refuse_numbers_as_text(values, "y", f"If these are classes, {opt_in}.")
+            refuse_respelled(values, "y", opt_in)
+        if not column.order:
+            return codes, tuple(seen)
+        classes = tuple(seen[k] for k in np.argsort(codes_of(distinct, column.order)))
+    codes = np.asarray(codes_of(distinct, classes))[codes]
+    if (codes < 0).any():
+        label = values[codes.argmin()]
+        message = f"y holds {label_text(label)} in {{rows}}, which is not among classes={classes}."
+        raise RowsError(message, np.flatnonzero(values == label))
+    return codes, classes
+
+
+def encode_groups(
+    groups: Any, n: int, name: str = "groups", *, check_spelling: bool = False
+) -> tuple[Grouping, np.ndarray]:
+    """The groups and their labels, both in the labels' sorted order."""
+    column = _one_per_row(groups, name)
+    if isinstance(column.values, jax.core.Tracer):
+        raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead.")
+    if len(column.values) != n:
+        raise ValueError(f"{name} has {len(column.values)} entries, but X has {n} rows.")
+    labels, codes = _distinct(column.values, name)
+    if check_spelling and column.is_plain_text:
+        refuse_respelled(column.values, "groups", "give groups a categorical type, or number them")
+    return Grouping.of(codes), labels
+
+
+class Folds(Module):
+    """Unit u is in the fold `of_unit[u]`. `rows` groups the rows by fold.
+
+    `units` lists in order how many units a fold may hold.
+    """
+
+    of_unit: Array
+    rows: Grouping
+    units: tuple[int, ...] = field(static=True)
+
+    @property
+    def count(self) -> int:
+        return self.rows.count
+
+    @staticmethod
+    def of(of_unit: Array, grouping: Grouping | None, pattern: np.ndarray, sizes: np.ndarray) -> "Folds":
+        """`of_unit` may be traced. Shapes follow from `pattern`, the folds of units with so many rows."""
+        codes = of_unit if grouping is None else of_unit[grouping.codes]
+        rows = namespace(codes).argsort(codes, stable=True).astype(np.int32)
+        shaped = Grouping.of(np.repeat(pattern, sizes))
+        return Folds(of_unit, evolve(shaped, codes=codes, rows=rows), _counts(pattern))
+
+
+def _counts(pattern: np.ndarray) -> tuple[int, ...]:
+    return tuple(np.unique(np.bincount(pattern)).tolist())
+
+
+@functools.partial(staged, static_argnames=("count",))
+def _uniform(key: Array, count: int) -> Array:
+    return jax.random.uniform(key, (count,), np.float32)
+
+
+def uniform_draws(key: Any, count: int) -> Array:
+    """Numbers between 0 and 1, of which more only add to the end. None is a fixed seed."""
+    if key is None or isinstance(key, int | np.integer):
+        return np.random.default_rng(key or 0).random(count).astype(np.float32)
+    return to_host(_uniform(key, count))
+
+
+def _in_order(key: Any, present: Array, *strata: Array) -> Array:
+    """The units in random order within their strata, the last of which counts most.
+
+    Those that are not `present` change nothing for the others, so a weight of 0 is as good as a dropped row.
+    """
+    draws = uniform_draws(key, len(present))
+    xp = namespace(draws, present, strata)
+    draws = xp.asarray(draws)[xp.cumsum(present) - 1]
+    return xp.lexsort((draws, *strata[:1], ~present, *strata[1:]))
+
+
+def _balanced(sizes: np.ndarray, count: int) -> np.ndarray:
+    """Folds for groups of falling `sizes`: in each round the largest goes to the fold with the fewest rows.
+
+    Folds of like size compile few fits.
+    """
+    pattern = np.zeros(len(sizes), np.int32)
+    totals = np.zeros(count, int)
+    for start in range(0, len(sizes), count):
+        dealt = sizes[start : start + count]
+        lightest = np.argsort(totals, kind="stable")[: len(dealt)]
+        pattern[start : start + count] = lightest
+        totals[lightest] += dealt
+    return pattern
+
+
+def deal(count: int, key: Any, grouping: Grouping | None, classes: Array, present: Array) -> Folds:
+    """Folds of equally many units, each with its share of the `classes` and of the groups' sizes."""
+    units = len(present)
+    pattern = np.arange(units, dtype=np.int32) % count
+    sizes = np.ones(units, int)
+    if grouping is None:
+        order = _in_order(key, present, classes)
+    elif isinstance(grouping.counts, np.ndarray):
+        sizes = np.sort(grouping.counts)[::-1]
+        pattern = _balanced(sizes, count)
+        order = _in_order(key, present, classes, -grouping.counts)
+    else:
+        return _of_traced_groups(pattern, _in_order(key, present, classes), grouping)
+    xp = namespace(order)
+    return Folds.of(xp.asarray(pattern)[xp.argsort(order)], grouping, pattern, sizes)
+
+
+def _of_traced_groups(pattern: np.ndarray, order: Array, grouping: Grouping) -> Folds:
+    """Within a fit. How many rows a fold has is then unknown, so only `fit_weighted` can leave it out."""
+    count = int(pattern.max()) + 1
+    units = _counts(pattern)
+    of_unit = jnp.asarray(pattern)[jnp.argsort(order)]
+    # A row of no group is in no fold.
+    codes = of_unit.at[grouping.codes].get(mode="fill", fill_value=count)
+    widest = min(units[-1] * grouping.sizes[-1][-1], len(codes) - 1)
+    rows = Grouping.of_kept(RowGroups(codes, count, (1, widest)))
+    return Folds(of_unit, rows, units)
+
+
+def deal_blindly(count: int, draws: Array, grouping: Grouping | None) -> Folds:
+    """Folds that depend only on a random number for each unit, as the theorem of CV+ needs."""
+    pattern = np.arange(len(draws), dtype=np.int32) % count
+    xp = namespace(draws)
+    of_unit = xp.asarray(pattern)[xp.argsort(draws)]
+    if grouping is None:
+        return Folds.of(of_unit, None, pattern, np.ones(len(draws), int))
+    if not is_concrete(of_unit):
+        raise ValueError("Folds of groups fix array shapes, so the key cannot be traced. Pass an integer.")
+    return stated(of_unit, grouping)
+
+
+def stated(of_unit: Any, grouping: Grouping | None) -> Folds:
+    """The folds that these codes name."""
+    sizes = np.ones(len(of_unit), int) if grouping is None else np.asarray(grouping.counts)
+    return Folds.of(of_unit, grouping, of_unit, sizes)
+
+
+def _labels_of_splitter(splitter: Any, y: Any, grouping: Grouping | None, n: int) -> np.ndarray:
+    if not is_concrete(y):
+        raise ValueError("A splitter cannot read a traced y. Pass folds=10, or a label for each row.")
+    groups = {} if grouping is None else {"groups": grouping.codes}
+    labels = np.full(n, -1)
+    tested = 0
+    for fold, (train, test) in enumerate(splitter.split(np.zeros((n, 1)), y, **groups)):
+        labels[test] = fold if len(train) + len(test) == n else -1
+        tested += len(test)
+    if tested != n or labels.min() < 0:
+        raise ValueError(
+            f"{type(splitter).__name__} does not test each row once and train on all the others. "
+            "Use KFold, StratifiedKFold or GroupKFold, or folds=10."
+        )
+    return labels
+
+
+def read_folds(folds: Any, y: Any, grouping: Grouping | None, n: int) -> Folds:
+    """The folds of a label for each row, or of a scikit-learn splitter."""
+    if hasattr(folds, "get_n_splits"):
+        folds = _labels_of_splitter(folds, y, grouping, n)
+    codes = encode_groups(folds, n, "folds")[0].codes
+    if grouping is None:
+        return stated(codes, None)
+    of_group = codes[grouping.rows[grouping.starts]]
+    if np.any(of_group[grouping.codes] != codes):
+        raise ValueError(
+            "These folds split a group, so a model would be tested on a group that it has seen. "
+            "Use folds=10, or GroupKFold."
+        )
+    return stated(of_group, grouping)

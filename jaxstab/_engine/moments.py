@@ -1,0 +1,220 @@
+"""The accumulator of one candidate's moments, in as few passes over a tile as XLA allows."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._core.numerics import namespace, safe_divide, safe_power
+from jaxstab._core.pytree import Array, Span, evolve, field, known, take
+from jaxstab._engine.candidates import Candidates
+from jaxstab._engine.faults import BITS
+from jaxstab._engine.held_out import TileValues
+from jaxstab._engine.job import Options, compiled_if_eager
+from jaxstab._engine.pairs import Accumulator, block_side, count_failures
+from jaxstab._engine.plans import Bands, Planned, Tile, Tiling
+from jaxstab._results.moments import Pairs
+from jaxstab._runtime.device import Device
+
+# The sums of one tile of changes, in as few passes over it as XLA allows.
+# XLA:CPU writes out each array that it reduces. Its only fusion with many outputs is a reduction of many
+# operands, which is vectorised if the reduced axis is short enough to unroll. So a block is first folded.
+
+_LAYERS = 8
+
+
+class TileSums(NamedTuple):
+    """`powers` are in units of `largest`. Only a block has `rows` and `columns`."""
+
+    on_j: Array
+    on_i: Array
+    largest: Array
+    powers: Array
+    cross: Array
+    rows: Array | None  # Σ_j D_ij
+    columns: Array | None  # Σ_i D_ji
+
+
+def power(x: Array, q: float) -> Array:
+    return x ** int(q) if q.is_integer() else safe_power(x, q)
+
+
+def reciprocal(largest: Array) -> Array:
+    return jax.lax.stop_gradient(1 / jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
+
+
+def _reduce(arrays: list[Array], combine: Any) -> tuple[Array, ...]:
+    return jax.lax.reduce(tuple(arrays), tuple(np.zeros((), x.dtype) for x in arrays), combine, (0,))
+
+
+def _together(*arrays: Array) -> tuple[Array, ...]:
+    """The arrays unchanged, with what they have in common computed once."""
+    return _reduce([jnp.broadcast_to(x, (2, *x.shape)) for x in arrays], lambda _, new: new)
+
+
+def _larger(first: Array, second: Array) -> Array:
+    # `maximum` would also look for NaN, which the sums keep anyway.
+    return jnp.where(first > second, first, second)
+
+
+def _fold(peaks: list[Array], terms: list[Array]) -> tuple[Array, ...]:
+    """The maxima of `peaks` and the sums of `terms`: over a whole list, or over the layers of a block."""
+    rules = [_larger] * len(peaks) + [jnp.add] * len(terms)
+    return _reduce(
+        [*peaks, *terms], lambda old, new: tuple(f(a, b) for f, a, b in zip(rules, old, new, strict=True))
+    )
+
+
+def _in_layers(x: Array) -> Array:
+    return x if x.ndim == 1 else x.reshape(math.gcd(len(x), _LAYERS), -1, *x.shape[1:])
+
+
+def _sum_along(block: Array, axis: int) -> Array:
+    # XLA:CPU sums fastest in its matrix kernels. A GPU fuses a plain sum with what produces it.
+    if not Device.current().is_cpu:
+        return jnp.sum(block, axis)
+    ones = jnp.ones(block.shape[axis], block.dtype)
+    return block @ ones if axis else ones @ block
+
+
+def _total(x: Array) -> Array:
+    return jnp.sum(_sum_along(x, 1) if x.ndim == 2 else x)
+
+
+def _sums(
+    folded: bool, orders: tuple[float, ...], on_j: Array, on_i: Array, weight: Array, largest: Array
+) -> TileSums:
+    fold = _fold if folded else lambda peaks, terms: (*peaks, *terms)
+    a, b, w = (_in_layers(x) if folded else x for x in jnp.broadcast_arrays(on_j, on_i, weight))
+    peak, cross, columns = fold([_larger(jnp.abs(a), jnp.abs(b))], [w * a * b, b])
+    largest = jnp.maximum(largest, jnp.max(peak))
+    sizes = [jnp.abs(half) * reciprocal(largest) for half in (a, b)]
+    powers = fold([], [w * (power(sizes[0], q) + power(sizes[1], q)) for q in orders])
+    margins = (_sum_along(on_j, 1), _sum_along(columns, 0)) if on_j.ndim == 2 else (None, None)
+    total = _total(cross) if folded else jnp.vdot(w * a, b)
+    return TileSums(on_j, on_i, largest, jnp.stack([_total(x) for x in powers]), total, *margins)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def tile_sums(
+    worth_folding: bool, orders: tuple[float, ...], on_j: Array, on_i: Array, weight: Array, largest: Array
+) -> TileSums:
+    """Weighted sums over a list, a block or a stack of blocks, given the `largest` change before it."""
+    if Device.current().is_cpu:
+        on_j, on_i = _together(on_j, on_i)
+    return _sums(worth_folding and Device.current().is_cpu, orders, on_j, on_i, weight, largest)
+
+
+@tile_sums.defjvp
+@jax.default_matmul_precision("highest")
+def _tile_sums_jvp(worth_folding: bool, orders: tuple[float, ...], primals: tuple, tangents: tuple) -> Any:
+    # A reduction of many operands cannot be transposed.
+    return jax.jvp(functools.partial(_sums, False, orders), primals, tangents)
+
+
+# Tiles add into this many separate totals, since one float32 total stops growing after 2^24 terms.
+_SLOTS = 61
+
+
+class Sums(NamedTuple):
+    """Weighted sums over unordered pairs. Those of powers are in units of `largest`, so none underflows."""
+
+    largest: Array
+    powers: jax.Array  # (slots, orders): Σ |D_ij|^q + |D_ji|^q
+    cross: jax.Array  # (slots,): Σ D_ij·D_ji
+    influence: jax.Array  # (n,): Σ_j D_ij
+    failures: jax.Array  # (n,): failed pairs with this row
+    causes: jax.Array  # failed pairs for each status bit
+    sampled_cross: Array  # unweighted Σ D_ij·D_ji and Σ (D_ij·D_ji)² over the sampled pairs
+    sampled_square: Array  # unweighted Σ D_ij² + D_ji² over the sampled pairs
+
+
+def _add_at(totals: Array, rows: Span, values: Array) -> jax.Array:
+    updated = take(totals, rows) + values
+    return jax.lax.dynamic_update_slice_in_dim(totals, updated, rows.start, 0, allow_negative_indices=False)
+
+
+class Moments(Accumulator):
+    """Everything that a `Stability` holds. `orders` are the finite ones."""
+
+    orders: tuple[float, ...] = field(static=True)
+
+    def tilings(self, candidates: Candidates, plan: Pairs, options: Options) -> list[Tiling]:
+        (tiling,) = super().tilings(candidates, plan, options)
+        if not (isinstance(tiling, Planned) and candidates.block_outputs and Bands.suit(plan)):
+            return [tiling]
+        bands = Bands(plan, known(tiling.is_influential), options.tile or block_side(candidates) ** 2)
+        return [evolve(tiling, only_influential=True), bands]
+
+    def empty(self, candidates: Candidates) -> Sums:
+        zeros = functools.partial(namespace(candidates.losses).zeros, dtype=candidates.losses.dtype)
+        return Sums(
+            largest=zeros(()),
+            powers=zeros((_SLOTS, len(self.orders))),
+            cross=zeros(_SLOTS),
+            influence=zeros(candidates.n),
+            failures=zeros(candidates.n, dtype=np.int32),
+            causes=zeros(len(BITS)),
+            sampled_cross=zeros(2),
+            sampled_square=zeros(()),
+        )
+
+    def _in_units_of(self, sums: Sums, largest: Array) -> Sums:
+        # On a GPU, x / x is not always 1 in float32, and the error would compound over the tiles.
+        ratio = jax.lax.stop_gradient(
+            jnp.where(sums.largest == largest, 1, safe_divide(sums.largest, largest))
+        )
+        return sums._replace(
+            largest=largest,
+            powers=sums.powers * jnp.stack([power(ratio, q) for q in self.orders])[None],
+            sampled_cross=sums.sampled_cross * jnp.stack([ratio**2, ratio**4]),
+            sampled_square=sums.sampled_square * ratio**2,
+        )
+
+    def merge(self, first: Sums, second: Sums) -> Sums:
+        largest = jnp.maximum(first.largest, second.largest)
+        merged = super().merge(self._in_units_of(first, largest), self._in_units_of(second, largest))
+        return merged._replace(largest=largest)
+
+    def add(self, carry: Sums, candidates: Candidates, tile: Tile) -> Sums:
+        return self.add_changes(carry, tile, candidates.changes(tile))
+
+    @compiled_if_eager
+    def add_changes(self, carry: Sums, tile: Tile, changes: TileValues) -> Sums:
+        weight = jnp.asarray(tile.weight, carry.largest.dtype)
+        # Folding takes longer to compile, which a sample that is one block does not repay.
+        folds = tile.spans is None or len(tile.i) < len(carry.influence)
+        sums = tile_sums(folds, self.orders, *changes.values, weight, carry.largest)
+        carry = self._in_units_of(carry, sums.largest)
+        carry = carry._replace(
+            powers=carry.powers.at[tile.number % _SLOTS].add(sums.powers),
+            cross=carry.cross.at[tile.number % _SLOTS].add(sums.cross),
+            influence=_add_influence(carry.influence, tile, sums, weight),
+        )
+        if tile.valid.ndim == 1:
+            failures, causes = count_failures(carry.failures, carry.causes, tile, changes.status)
+            carry = carry._replace(failures=failures, causes=causes)
+        return carry if tile.is_sampled is None else _add_sampled(carry, tile.is_sampled, sums)
+
+
+def _add_influence(influence: jax.Array, tile: Tile, sums: TileSums, weight: Array) -> jax.Array:
+    if tile.spans is not None:
+        influence = _add_at(influence, tile.spans[0], known(sums.rows))
+        return _add_at(influence, tile.spans[1], known(sums.columns))
+    if tile.valid.ndim == 3:
+        influence = influence.at[tile.i].add(weight * jnp.sum(sums.on_j, axis=2))
+        return influence.at[tile.j].add(weight * jnp.sum(sums.on_i, axis=1))
+    units = jnp.concatenate([tile.i, tile.j])
+    return influence.at[units].add(jnp.concatenate([weight * sums.on_j, weight * sums.on_i]))
+
+
+def _add_sampled(carry: Sums, is_sampled: Array | bool, sums: TileSums) -> Sums:
+    unit = reciprocal(carry.largest)
+    on_j, on_i = (jnp.where(is_sampled, half * unit, 0) for half in (sums.on_j, sums.on_i))
+    return carry._replace(
+        sampled_cross=carry.sampled_cross + jnp.stack([jnp.sum(on_j * on_i), jnp.sum((on_j * on_i) ** 2)]),
+        sampled_square=carry.sampled_square + jnp.sum(on_j**2 + on_i**2),
+    )

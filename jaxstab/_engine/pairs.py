@@ -1,0 +1,171 @@
+"""The one loop over pairs, and the accumulator that keeps them all. Users differ in what they accumulate."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._core.flags import Flags
+from jaxstab._core.numerics import namespace
+from jaxstab._core.pytree import Array, Module, PyTree, is_tracing
+from jaxstab._engine.candidates import Candidates
+from jaxstab._engine.faults import BITS, first_cause, pair_flags
+from jaxstab._engine.held_out import TileValues
+from jaxstab._engine.job import Job, Options, run
+from jaxstab._engine.plans import Blocks, Listed, Tile, Tiling, pairs_in, planned
+from jaxstab._results.moments import Pairs
+from jaxstab._runtime.compilation import CompilerOptions, staged
+from jaxstab._runtime.device import Device
+
+
+class Accumulator(Module):
+    """What is kept of the pairs: a carry, into which tiles are added in any order."""
+
+    def empty(self, candidates: Any) -> PyTree:
+        raise NotImplementedError
+
+    def add(self, carry: PyTree, candidates: Any, tile: Tile) -> PyTree:
+        raise NotImplementedError
+
+    def merge(self, first: PyTree, second: PyTree) -> PyTree:
+        """The carry of two disjoint sets of tiles."""
+        return jax.tree.map(jnp.add, first, second)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether the carry is too large for each thread to hold its own."""
+        return False
+
+    def tilings(self, candidates: Any, plan: Pairs, options: Options) -> list[Tiling]:
+        """The pairs of `plan`, cut into tiles. Each tiling is compiled and run on its own."""
+        size = options.tile or candidates.work.pair_tile
+        if plan.is_all and candidates.changing is not None:
+            return [Listed(size, *candidates.changing)]
+        if plan.is_all and candidates.block_outputs:
+            return [Blocks(plan.n, options.tile or block_side(candidates))]
+        return [planned(plan, size)]
+
+
+def block_side(candidates: Candidates) -> int:
+    device = Device.current()
+    itemsize = candidates.losses.dtype.itemsize
+    if device.is_cpu:
+        # One thread's tile should stay in its L2 cache. A traced run has one loop, whose ops need more
+        # work each to occupy several cores.
+        side = 512 if is_tracing() or candidates.n <= 512 else 256
+    else:
+        side = 2 ** int(np.log2(device.tile_bytes / (16 * itemsize)) // 2)
+    count = math.prod(candidates.losses.shape[:-1])
+    side = max(64, side // 2 ** int(np.log2(count) // 2))
+    entries = device.tile_bytes // (candidates.block_outputs * itemsize)
+    return min(side, 2 ** int(np.log2(max(entries, 64)) // 2))
+
+
+class PairJob(Job):
+    candidates: Any
+    tiling: Tiling
+    accumulator: Accumulator
+
+    @property
+    def tiles(self) -> int:
+        return self.tiling.tiles
+
+    @property
+    def work(self) -> float:
+        return self.tiling.count * self.candidates.work.pair_flops
+
+    @property
+    def flops(self) -> float:
+        return 0.0 if self.accumulator.is_large else self.work
+
+    @property
+    def compiler_options(self) -> CompilerOptions:
+        return self.candidates.work.options
+
+    def empty(self) -> PyTree:
+        return self.accumulator.empty(self.candidates)
+
+    def merge(self, first: PyTree, second: PyTree) -> PyTree:
+        return self.accumulator.merge(first, second)
+
+    def step(self, carry: PyTree, tile: Array) -> PyTree:
+        return self.accumulator.add(carry, self.candidates, pairs_in(self.tiling, tile))
+
+
+def sum_over_pairs(candidates: Any, plan: Pairs, accumulator: Accumulator, options: Options) -> PyTree:
+    """The accumulator's carry after one visit to each pair of `plan`. `candidates.work` gives their cost."""
+    jobs = [PairJob(candidates, each, accumulator) for each in accumulator.tilings(candidates, plan, options)]
+    carries = [run(job, options) for job in jobs]
+    return carries[0] if len(carries) == 1 else _merged(accumulator, *carries)
+
+
+@staged
+def _merged(accumulator: Accumulator, first: PyTree, second: PyTree) -> PyTree:
+    return accumulator.merge(first, second)
+
+
+def count_failures(failures: Array, causes: Array, tile: Tile, status: Array) -> tuple[jax.Array, jax.Array]:
+    """The counts of failed pairs for each unit and for each cause, with those of a list of pairs added."""
+    units = jnp.concatenate([tile.i, tile.j])
+
+    def count(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        _, failures, causes = state
+        failures = failures.at[units].add(jnp.tile(status != 0, 2).astype(failures.dtype))
+        causes += jnp.stack(first_cause(status)).sum(axis=1, dtype=causes.dtype)
+        return jnp.bool_(False), failures, causes
+
+    state = (jnp.any(status != 0), jnp.asarray(failures), jax.lax.stop_gradient(jnp.asarray(causes)))
+    # A CPU skips the scatter by a loop that runs once or never, since a cond would copy the carry. A GPU
+    # would have to ask the host.
+    state = (
+        jax.lax.while_loop(lambda state: state[0], count, state) if Device.current().is_cpu else count(state)
+    )
+    return state[1], state[2]
+
+
+_SMALL_TABLE = 2**20
+
+
+class _Table(Accumulator):
+    statistic: Any
+    diagonal: Array
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.diagonal) * self.diagonal.size > _SMALL_TABLE
+
+    def tilings(self, candidates: Any, plan: Pairs, options: Options) -> list[Tiling]:
+        return [planned(plan, options.tile or candidates.work.pair_tile)]
+
+    def empty(self, candidates: Any) -> PyTree:
+        n, xp = len(self.diagonal), namespace(self.diagonal)
+        table = xp.zeros((n, *self.diagonal.shape), self.diagonal.dtype)
+        return table, xp.zeros(n, np.int32), xp.zeros(len(BITS), np.float32)
+
+    def add(self, carry: PyTree, candidates: Any, tile: Tile) -> PyTree:
+        return _enter(carry, tile, candidates.read_pairs(tile, self.statistic))
+
+
+@functools.partial(staged, donate_argnums=(0,))
+def _enter(carry: PyTree, tile: Tile, found: TileValues) -> PyTree:
+    table, failures, causes = map(jnp.asarray, carry)
+    on_j, on_i = (values.astype(table.dtype) for values in found.values)
+    table = table.at[tile.i, tile.j].add(on_j).at[tile.j, tile.i].add(on_i)
+    return table, *count_failures(failures, causes, tile, found.status)
+
+
+@functools.partial(staged, donate_argnums=(0,))
+def _finish(table: jax.Array, failures: Array, causes: Array, diagonal: Array) -> tuple[Array, Flags]:
+    units = jnp.arange(len(table))
+    # A failed single fit takes all its pairs with it, and is the thing to report.
+    flags = pair_flags(failures, causes).where(jnp.all(jnp.isfinite(diagonal)))
+    return table.at[units, units].set(diagonal), flags
+
+
+def table_of_pairs(candidates: Any, statistic: Any, diagonal: Array, options: Options) -> tuple[Array, Flags]:
+    """Entry [i, j] is the statistic, on j, of the fit without i and j; NaN, with a flag, if it failed."""
+    sums = sum_over_pairs(candidates, Pairs(len(diagonal)), _Table(statistic, diagonal), options)
+    return _finish(*sums, diagonal)

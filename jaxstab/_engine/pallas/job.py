@@ -1,0 +1,393 @@
+"""`backend="pallas"`: all pairs of a linear smoother, as a job whose tiles launch the fused kernel."""
+
+import functools
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from jaxstab import losses
+from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.smoother import SmootherRefits, StoredSmoother
+from jaxstab._core.numerics import ceil_div, safe_divide
+from jaxstab._core.pytree import Array
+from jaxstab._engine.candidates import Candidate, Candidates
+from jaxstab._engine.job import Job, Options, run
+from jaxstab._engine.moments import Moments, Sums
+from jaxstab._engine.pairs import sum_over_pairs
+from jaxstab._engine.pallas.kernel import (
+    BLOCK,
+    DEPTH_STEP,
+    Coupling,
+    Lanes,
+    Partials,
+    Side,
+    Split,
+    Walk,
+    across,
+    at,
+    can_split,
+    down,
+    power,
+    program,
+    split,
+    walk_of,
+)
+from jaxstab._results.moments import Pairs
+from jaxstab._runtime.device import Device
+from jaxstab._runtime.linalg import tolerance
+from jaxstab._runtime.precision import computing_in
+
+_TRITON, _MOSAIC = "jax.experimental.pallas.triton", "jax.experimental.pallas.mosaic_gpu"
+HAS_TRITON = importlib.util.find_spec(_TRITON) is not None
+# Triton's products need sides that are powers of two, and at least this.
+_DEPTH = 16
+# In Mosaic, columns this far apart lie in one thread, so adding them needs no exchange between threads.
+# Totals of this width take 4 registers each. Eight totals as whole blocks would take 256, of a thread's 255.
+_LANES = 8
+_NAME = "leave_two_out"
+
+
+class Factored(NamedTuple):
+    """`c = left.T @ right`."""
+
+    left: jax.Array
+    right: jax.Array
+
+
+def multiplies_halves() -> bool:
+    """Mosaic's `wgmma` is an instruction of Hopper cards alone."""
+    return HAS_TRITON or Device.current().handle.compute_capability == "9.0"
+
+
+def _sum_of(term: Callable[[jax.Array], jax.Array], count: int, dtype: Any) -> jax.Array:
+    zeros = jnp.zeros((BLOCK, BLOCK), dtype)
+    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda k, total: total + term(k), zeros)
+
+
+def _stored(c: jax.Array, walk: Walk) -> Callable[[jax.Array], Coupling]:
+    return lambda column_block: Coupling(c[at(walk.row_block), at(column_block)])
+
+
+def _scaled(
+    c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]
+) -> Callable[[jax.Array], Coupling]:
+    left, noise = c.left_scale[at(walk.row_block)], c.noise[at(walk.row_block)]
+
+    def block(column_block: jax.Array) -> Coupling:
+        right = across(c.right_scale[at(column_block)])
+        return Coupling(product(column_block) * down(left) * right, down(noise) * right)
+
+    return block
+
+
+def _by_dots(c: Factored, walk: Walk) -> Callable[[jax.Array], Coupling]:
+    def block(column_block: jax.Array) -> Coupling:
+        def term(step: jax.Array) -> jax.Array:
+            depth = pl.ds(pl.multiple_of(step * _DEPTH, _DEPTH), _DEPTH)
+            left, right = c.left[depth, at(walk.row_block)], c.right[depth, at(column_block)]
+            return jnp.dot(left.T, right, precision="highest")
+
+        return Coupling(_sum_of(term, c.left.shape[0] // _DEPTH, c.left.dtype))
+
+    return block
+
+
+def _by_half_dots(c: Split, walk: Walk) -> Callable[[jax.Array], Coupling]:
+    def product(column_block: jax.Array) -> jax.Array:
+        # Unrolled, this loop would hold every step's operands at once, and outgrow shared memory.
+        def term(step: jax.Array) -> jax.Array:
+            depth = pl.ds(pl.multiple_of(step * DEPTH_STEP, DEPTH_STEP), DEPTH_STEP)
+            left, right = c.left[at(walk.row_block), depth], c.right[at(column_block), depth]
+            return jnp.dot(left, right.T, preferred_element_type=jnp.float32)
+
+        return _sum_of(term, c.left.shape[1] // DEPTH_STEP, jnp.float32)
+
+    return _scaled(c, walk, product)
+
+
+def _by_outer_products(c: Factored, walk: Walk) -> Callable[[jax.Array], Coupling]:
+    """Mosaic's own products run on tensor cores, which have no full float32."""
+
+    def block(column_block: jax.Array) -> Coupling:
+        def term(k: jax.Array) -> jax.Array:
+            return down(c.left[k, at(walk.row_block)]) * across(c.right[k, at(column_block)])
+
+        return Coupling(_sum_of(term, c.left.shape[0], c.left.dtype))
+
+    return block
+
+
+def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> Callable[[jax.Array], Coupling]:
+    """The rows stay in shared memory. The next columns are copied there while this block is being summed."""
+    mosaic = importlib.import_module(_MOSAIC)
+
+    def fetch(column_block: jax.Array) -> None:
+        @pl.when(column_block < walk.stop)
+        def _() -> None:
+            mosaic.copy_gmem_to_smem(c.right.at[at(column_block)], right, arrived.at[1])
+
+    mosaic.copy_gmem_to_smem(c.left.at[at(walk.row_block)], left, arrived.at[0])
+    fetch(walk.start)
+    mosaic.barrier_wait(arrived.at[0])
+
+    def multiply(total: Any) -> jax.Array:
+        mosaic.wgmma(total, left, right.transpose((1, 0)))
+        return total[...]
+
+    def product(column_block: jax.Array) -> jax.Array:
+        mosaic.barrier_wait(arrived.at[1])
+        # Reading the total waits for the product, after which `right` is free.
+        block = pl.run_scoped(multiply, mosaic.ACC((BLOCK, BLOCK), jnp.float32))
+        fetch(column_block + 1)
+        return block
+
+    return _scaled(c, walk, product)
+
+
+def _fold_slices(combine: Callable[[jax.Array, jax.Array], jax.Array], block: jax.Array) -> jax.Array:
+    return functools.reduce(combine, [block[:, start : start + _LANES] for start in range(0, BLOCK, _LANES)])
+
+
+_BY_SLICES = Lanes(
+    _LANES,
+    functools.partial(_fold_slices, jnp.add),
+    functools.partial(_fold_slices, jnp.maximum),
+    lambda lanes: jnp.concatenate([lanes] * (BLOCK // _LANES), axis=1),
+)
+# Triton cannot slice a block, and chooses for itself which thread holds which column.
+_BY_ROWS = Lanes(
+    1,
+    functools.partial(jnp.sum, axis=1, keepdims=True),
+    functools.partial(jnp.max, axis=1, keepdims=True),
+    lambda lane: jnp.broadcast_to(lane, (BLOCK, BLOCK)),
+)
+
+
+def _pallas_call(
+    c: Split | Factored | jax.Array,
+    operands: Any,
+    out: Partials,
+    grid: tuple[int, int],
+    orders: Any,
+    interpret: bool,
+) -> Partials:
+    blocks: Any = _by_half_dots if isinstance(c, Split) else _stored
+    if isinstance(c, Factored):
+        blocks, c = _by_dots, Factored(*(jnp.pad(side, ((0, -len(side) % _DEPTH), (0, 0))) for side in c))
+
+    def kernel(c: Any, on_diagonal: Any, rows: Side, columns: Side, loss: Loss, out: Partials) -> None:
+        walk = walk_of(pl.program_id(0), pl.program_id(1), on_diagonal, out)
+        program(walk, blocks(c, walk), _BY_ROWS, rows, columns, loss, out, orders=orders)
+
+    # With 8 warps a thread holds 16 entries of each block, which leaves room in its registers. The loads
+    # are small and come from cache, so deeper pipelining would only cost shared memory.
+    tuning = None if interpret else importlib.import_module(_TRITON).CompilerParams(num_warps=8, num_stages=2)
+    launch = pl.pallas_call(kernel, [out], grid=grid, compiler_params=tuning, interpret=interpret, name=_NAME)
+    return launch(c, *operands)[0]
+
+
+def _mosaic(
+    c: Split | Factored | jax.Array, operands: Any, out: Partials, grid: tuple[int, int], orders: Any
+) -> Partials:
+    mosaic = importlib.import_module(_MOSAIC)
+    blocks: Any = _by_outer_products if isinstance(c, Factored) else _stored
+    scratch = []
+    if isinstance(c, Split):
+        swizzled = (mosaic.TilingTransform((8, DEPTH_STEP)), mosaic.SwizzleTransform(128))
+        halves = mosaic.SMEM((BLOCK, c.left.shape[1]), jnp.float16, transforms=swizzled)
+        blocks, scratch = _by_wgmma, [halves, halves, mosaic.Barrier(num_barriers=2)]
+
+    def kernel(
+        c: Any, on_diagonal: Any, rows: Side, columns: Side, loss: Loss, out: Partials, *scratch: Any
+    ) -> None:
+        walk = walk_of(jax.lax.axis_index("rows"), jax.lax.axis_index("span"), on_diagonal, out)
+        block = blocks(c, walk, *scratch)
+
+        def coupling(column_block: jax.Array) -> Coupling:
+            c, noise = block(column_block)
+            # Every other value's layout in registers is inferred from this one.
+            return Coupling(mosaic.layout_cast(c, mosaic.Layout.WGMMA), noise)
+
+        program(walk, coupling, _BY_SLICES, rows, columns, loss, out, orders=orders)
+
+    # With room for 8 copies of each of 4 warps' column sums, the warps exchange them in one round.
+    tuning = mosaic.CompilerParams(reduction_scratch_bytes=8 * 4 * BLOCK * out.cross.dtype.itemsize)
+    launch = mosaic.kernel(
+        kernel,
+        out_type=[out],
+        scratch_types=scratch,
+        compiler_params=tuning,
+        grid=grid,
+        grid_names=("rows", "span"),
+        kernel_name=_NAME,
+    )
+    return launch(c, *operands)[0]
+
+
+def reduce_tile(
+    coupling: Split | Factored | jax.Array,
+    rows: Side,
+    columns: Side,
+    loss: Loss,
+    on_diagonal: jax.Array,
+    *,
+    orders: tuple[float, ...],
+    spans: int,
+    interpret: bool,
+) -> Partials:
+    """One launch, over a square tile whose side is a multiple of `spans · BLOCK`."""
+    side, dtype = len(rows.rank), rows.t.dtype
+    per_row = jax.ShapeDtypeStruct((spans, side), dtype)
+    per_column = jax.ShapeDtypeStruct((side // BLOCK, side), dtype)
+    out = Partials(per_row, (per_row,) * len(orders), per_row, per_row, per_column)  # type: ignore[arg-type]
+    loss = jax.tree.map(lambda leaf: jnp.reshape(leaf, 1), loss)
+    operands, grid = (on_diagonal.astype(jnp.int32).reshape(1), rows, columns, loss), (side // BLOCK, spans)
+    if interpret or HAS_TRITON:
+        out = _pallas_call(coupling, operands, out, grid, orders, interpret)
+    else:
+        out = _mosaic(coupling, operands, out, grid, orders)
+    unwritten = on_diagonal & (jnp.arange(side)[None] // BLOCK < jnp.arange(side // BLOCK)[:, None])
+    return out._replace(on_i=jnp.where(unwritten, 0, out.on_i))
+
+
+# A launch then has 4,096 programs, enough to fill a card many times over, and writes about 25 MB in float32.
+_SIDE, _BLOCKS_IN_SPAN = 16384, 16
+# The kernel is unrolled over the outputs.
+_MOST_OUTPUTS = 16
+_SUMMED_OVER_OUTPUTS = (losses.Squared, losses.Absolute, losses.Huber)
+_OF_ONE_MARGIN = (losses.Hinge, losses.ZeroOne)
+
+
+class FusedJob(Job):
+    """The square tiles on one side of the n×n matrix's diagonal."""
+
+    candidate: Candidate
+    moments: Moments
+    size: int
+    interpret: bool
+
+    @property
+    def _layout(self) -> tuple[int, int]:
+        """The side of a tile, made even over the rows, and the number of spans that its columns form."""
+        blocks = ceil_div(self.candidate.n, BLOCK)
+        blocks = ceil_div(blocks, ceil_div(blocks, ceil_div(self.size, BLOCK)))
+        spans = ceil_div(blocks, _BLOCKS_IN_SPAN)
+        return ceil_div(blocks, spans) * spans * BLOCK, spans
+
+    @property
+    def _strips(self) -> int:
+        return ceil_div(self.candidate.n, self._layout[0])
+
+    @property
+    def tiles(self) -> int:
+        return math.comb(self._strips + 1, 2)
+
+    def empty(self) -> Sums:
+        return self.moments.empty(self.candidate)
+
+    def merge(self, first: Sums, second: Sums) -> Sums:
+        return self.moments.merge(first, second)
+
+    def _side(self, rows: Array, rank: Array) -> Side:
+        refits: Any = self.candidate.held_out.refits
+        by_output = (refits.t, self.candidate.held_out.singles.prediction, refits.y)
+        values = (v[rows].reshape(len(rows), -1).T.astype(refits.t.dtype) for v in by_output)
+        return Side(rank, refits.inverse_root[rows], refits.noise[rows], *values)
+
+    def _coupling(self, i: Array, j: Array) -> Split | Factored | jax.Array:
+        refits: Any = self.candidate.held_out.refits
+        scale = refits.inverse_root
+        if isinstance(refits, StoredSmoother):
+            # The copy is cheap beside the inverse, and has no ragged edge, which Mosaic could not mask.
+            return -refits.G[i[:, None], j[None]] * scale[i, None] * scale[None, j]
+        left, right = (refits.U[rows] * scale[rows, None] for rows in (i, j))
+        if can_split(refits.U) and (self.interpret or multiplies_halves()):
+            return split(left, right, tolerance(refits.t.dtype))
+        return Factored(left.T, right.T)
+
+    def step(self, carry: Sums, tile: Array) -> Sums:
+        n, (side, spans) = self.candidate.n, self._layout
+        first, distance = tile % self._strips, tile // self._strips
+        offsets = jnp.arange(side, dtype=jnp.int32)
+        i, j = first * side + offsets, (first + distance) % self._strips * side + offsets
+        rank_i, rank_j = jnp.where(i < n, jnp.where(distance == 0, i, -1), n), jnp.where(j < n, j, -1)
+        i, j = jnp.minimum(i, n - 1), jnp.minimum(j, n - 1)
+        partials = reduce_tile(
+            self._coupling(i, j),
+            self._side(i, rank_i),
+            self._side(j, rank_j),
+            self.candidate.loss,
+            distance == 0,
+            orders=self.moments.orders,
+            spans=spans,
+            interpret=self.interpret,
+        )
+        return self.merge(carry, self._sums(partials, tile, i, j))
+
+    def _sums(self, partials: Partials, tile: Array, i: Array, j: Array) -> Sums:
+        sums, largest = self.empty(), jnp.max(partials.largest)
+        ratio, slot = safe_divide(partials.largest, largest), tile % len(sums.cross)
+        powers = [
+            jnp.sum(p * power(ratio, q)) for q, p in zip(self.moments.orders, partials.powers, strict=True)
+        ]
+        return sums._replace(
+            largest=largest,
+            powers=sums.powers.at[slot].set(jnp.stack(powers)),
+            cross=sums.cross.at[slot].set(jnp.sum(partials.cross)),
+            influence=sums.influence.at[i].add(partials.on_j.sum(0)).at[j].add(partials.on_i.sum(0)),
+        )
+
+
+def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
+    """Why the kernel cannot serve this request, if it cannot."""
+    if not isinstance(candidate, Candidate) or candidate.held_out.partition is not None:
+        return "it leaves out single rows, not groups"
+    if candidate.weights is not None:
+        return "it takes no sampling weights"
+    if not isinstance(candidate.held_out.refits, SmootherRefits):
+        name = type(candidate.held_out.refits.learner).__name__
+        return f"it needs the closed form of Ridge, RidgeClassifier or KernelRidge, which {name} lacks"
+    if not plan.is_all:
+        return f'it computes all pairs, but this call has {plan}. Pass pairs="all"'
+    loss, outputs = candidate.loss, math.prod(candidate.held_out.singles.prediction.shape[1:])
+    on_margin = type(loss) in _OF_ONE_MARGIN and loss.output == "margin" and outputs == 1
+    if not (on_margin or type(loss) in _SUMMED_OVER_OUTPUTS):
+        return "its losses are Squared, Absolute and Huber, and for two classes Hinge and ZeroOne"
+    if any(np.size(leaf) != 1 for leaf in jax.tree.leaves(loss)):
+        return "it needs one value of the loss's parameter for all outputs"
+    if loss.range is not None:
+        return "it cannot check a loss's stated range. Cap the loss with clip="
+    if outputs > (_MOST_OUTPUTS if loss.clip is None else 1):
+        return f"it takes up to {_MOST_OUTPUTS} outputs, or one with a clipped loss, and y has {outputs}"
+    return None
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _all_pairs(candidate: Candidate, moments: Moments, options: Options) -> Sums:
+    job = FusedJob(candidate, moments, options.tile or _SIDE, interpret=not Device.current().is_gpu)
+    return run(job, options)
+
+
+@_all_pairs.defjvp
+def _all_pairs_jvp(moments: Moments, options: Options, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
+    def by_xla(candidate: Candidate) -> Sums:
+        return sum_over_pairs(candidate, Pairs(candidate.n), moments, Options(options.tile, options.mesh))
+
+    # JAX may call this rule after the caller has left its own scope of precision.
+    with computing_in(np.float32):
+        return jax.jvp(by_xla, primals, tangents)
+
+
+def fused_sums(candidate: Candidates, plan: Pairs, moments: Moments, options: Options) -> Sums:
+    """What `sum_over_pairs` gives for `moments`. Off a GPU, the kernel runs in Pallas's interpreter."""
+    if obstacle := _obstacle(candidate, plan):
+        raise ValueError(f'backend="pallas" cannot serve this call: {obstacle}. backend="xla" serves all.')
+    assert isinstance(candidate, Candidate)
+    return _all_pairs(candidate, moments, options)

@@ -1,0 +1,278 @@
+"""Which pairs to leave out, and their division into tiles."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._core.numerics import ceil_div
+from jaxstab._core.pytree import Array, Module, Numeric, Span, indices
+from jaxstab._engine.job import compiled_if_eager
+from jaxstab._results.moments import Pairs
+from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.precision import to_host
+
+# "auto" takes all pairs while they cost fewer operations than this: about a second on a laptop.
+_AUTO_FLOPS = 5e10
+_FEWEST_PER_ROW = 16
+_AUTO_SAMPLE = 2**20
+_MOST_INFLUENTIAL = 1024
+MOST_LISTED = 2**31 - 2**24
+
+
+def check_pairs(pairs: Any, *, of_folds: bool = False) -> None:
+    """`of_folds` allows the pairs of a result that left out folds."""
+    if isinstance(pairs, Pairs) and pairs.folds is not None and not of_folds:
+        raise ValueError("These pairs are of folds, but this call leaves out rows. Leave pairs out.")
+    if isinstance(pairs, Pairs) or (isinstance(pairs, str) and pairs in ("all", "auto")):
+        return
+    whole = isinstance(pairs, int | np.integer) or (isinstance(pairs, float) and pairs.is_integer())
+    if isinstance(pairs, bool) or not whole or pairs < 2:
+        raise ValueError(
+            f'pairs must be "all", "auto", a count of at least 2, or a result\'s pairs; got {pairs!r}.'
+        )
+
+
+def require_listable(count: int) -> None:
+    if count > MOST_LISTED:
+        raise ValueError(
+            f"{count:,} refits one by one are beyond the limit of {MOST_LISTED:,}. "
+            'Use pairs="auto" or a smaller count.'
+        )
+
+
+def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool) -> int:
+    """How many pairs a request stands for. It depends on shapes and the declared cost alone."""
+    total = n * (n - 1) // 2
+    if isinstance(pairs, str):
+        if pairs == "all" or sparse or total * pair_flops <= _AUTO_FLOPS:
+            return total
+        count = max(_FEWEST_PER_ROW * n, int(min(_AUTO_FLOPS / 2 / pair_flops, _AUTO_SAMPLE)))
+        return total if 3 * count >= 2 * total else min(count, MOST_LISTED)
+    return min(int(pairs), total)
+
+
+@functools.partial(staged, static_argnames=("count",))
+def _largest(scores: Array, count: int) -> Array:
+    # top_k is a hundred times slower in float64 on a CPU.
+    scores = jnp.nan_to_num(jax.lax.stop_gradient(scores).astype(jnp.float32))
+    return jax.lax.top_k(scores, count)[1].astype(jnp.int32)
+
+
+@functools.partial(staged, static_argnames=("n",))
+def _shuffled(key: Array, n: int) -> Array:
+    return jax.random.permutation(key, n).astype(jnp.int32)
+
+
+def shuffled(key: Any, n: int) -> Array:
+    """The numbers below n in random order. `key` is a JAX key, an integer, or None for a fixed seed."""
+    if key is None or isinstance(key, int | np.integer):
+        return np.random.default_rng(key or 0).permutation(n).astype(np.int32)
+    return _shuffled(key, n)
+
+
+def sample_pairs(scores: Array, count: int, key: Any) -> Pairs:
+    """Spend a quarter of `count` on all pairs among the rows of highest score, and sample the rest."""
+    n = len(scores)
+    influential = min(max(1, math.isqrt(count // 2)), _MOST_INFLUENTIAL)
+    return Pairs(n, count - math.comb(influential, 2), _largest(scores, influential), shuffled(key, n))
+
+
+class Tile(NamedTuple):
+    """Index vectors that are zipped into pairs, or crossed into a block.
+
+    Each valid entry is a distinct unordered pair, which stands for `weight` pairs.
+    """
+
+    i: Array
+    j: Array
+    valid: Array
+    weight: Numeric = 1
+    is_sampled: Array | bool | None = None
+    spans: tuple[Span, Span] | None = None  # `i` and `j` again, if they are consecutive
+    number: Array | int = 0  # of the tile in its tiling
+
+
+def _on_circle(position: Array, n: int, count: int) -> tuple[Array, Array]:
+    """The first `count` pairs of n points on a circle, by growing distance, so all points get equal shares.
+
+    Consecutive positions share a point, which keeps its row in cache.
+    """
+    laps = count // n
+    in_lap = position < laps * n
+    start = jnp.where(in_lap, position // max(laps, 1), position - laps * n) % n
+    distance = jnp.where(in_lap, position % max(laps, 1), min(laps, n - 2)) + 1
+    return start, (start + distance) % n
+
+
+def _even_size(count: int, size: int) -> int:
+    """The least tile size that needs no more tiles than `size` does."""
+    return ceil_div(count, ceil_div(count, size))
+
+
+class Blocks(Module):
+    """All pairs, as the blocks on one side of the n×n matrix's diagonal."""
+
+    n: int
+    size: int
+
+    @property
+    def side(self) -> int:
+        side = _even_size(self.n, self.size)
+        return min(self.size, ceil_div(side, 16) * 16)
+
+    @property
+    def tiles(self) -> int:
+        return math.comb(ceil_div(self.n, self.side) + 1, 2)
+
+    @property
+    def count(self) -> int:
+        return math.comb(self.n, 2)
+
+    def tile(self, index: Array) -> Tile:
+        blocks, side = ceil_div(self.n, self.side), min(self.side, self.n)
+        first, distance = index % blocks, index // blocks
+        # The last block reaches back into the one before it.
+        edges = first * side, (first + distance) % blocks * side
+        rows, columns = (Span(jnp.minimum(edge, self.n - side), side) for edge in edges)
+        i, j = indices(rows), indices(columns)
+        # One comparison for each entry covers both the diagonal and that overlap.
+        rank_i = jnp.where(i >= edges[0], jnp.where(distance == 0, i, -1), self.n)
+        return Tile(i, j, rank_i[:, None] < jnp.where(j >= edges[1], j, -1)[None], spans=(rows, columns))
+
+
+class _Zipped(Module):
+    size: int
+
+    @property
+    def count(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        require_listable(self.count)
+        return _even_size(self.count, self.size)
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.count, self.width)
+
+    def _positions(self, index: Array) -> Array:
+        return index * self.width + jnp.arange(self.width, dtype=jnp.int32)
+
+
+class Listed(_Zipped):
+    """The valid ones of some given pairs."""
+
+    i: Array
+    j: Array
+    valid: Array
+
+    @property
+    def count(self) -> int:
+        return len(self.i)
+
+    def tile(self, index: Array) -> Tile:
+        position = self._positions(index)
+        inside = jnp.minimum(position, self.count - 1)
+        valid = self.valid[inside] & (position < self.count)
+        return Tile(jnp.where(valid, self.i[inside], 0), jnp.where(valid, self.j[inside], 1), valid)
+
+
+class Planned(_Zipped):
+    """A plan's pairs, one by one. A sampled plan has its influential pairs first."""
+
+    plan: Pairs
+    is_influential: Array | None = None
+    only_influential: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.plan.count - self.plan.sampled * self.only_influential
+
+    def tile(self, index: Array) -> Tile:
+        plan, position = self.plan, self._positions(index)
+        if plan.influential is None or plan.order is None:
+            return Tile(*_on_circle(position, plan.sets, self.count), position < self.count)
+        assert self.is_influential is not None
+        certain = plan.count - plan.sampled
+        is_sampled = position >= certain
+        drawn = [plan.order[k] for k in _on_circle(position - certain, plan.n, plan.sampled)]
+        chosen = [plan.influential[k] for k in _on_circle(position, len(plan.influential), certain)]
+        i, j = (jnp.where(is_sampled, a, b) for a, b in zip(drawn, chosen, strict=True))
+        counted_already = is_sampled & self.is_influential[i] & self.is_influential[j]
+        # The shuffle gives every pair the same chance, sampled / total, of being drawn.
+        weight = jnp.where(is_sampled, plan.total / plan.sampled, 1.0)
+        return Tile(i, j, (position < self.count) & ~counted_already, weight, is_sampled)
+
+
+class Bands(Module):
+    """A plan's sampled pairs as stacks of small blocks, which gather each row once for many pairs.
+
+    In the shuffled order, those pairs lie in a band beside the diagonal.
+    """
+
+    plan: Pairs
+    is_influential: Array
+    entries: int
+
+    @staticmethod
+    def suit(plan: Pairs) -> bool:
+        """Whether they repay a compilation of their own."""
+        return plan.sampled >= 2**20 and 4 <= plan.sampled // plan.n <= 1024
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        rows = 16
+        columns = ceil_div(rows + self.plan.sampled // self.plan.n, 16) * 16
+        return max(1, self.entries // (rows * columns)), rows, columns
+
+    @property
+    def count(self) -> int:
+        return self.plan.sampled
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.plan.n, math.prod(self._shape[:2]))
+
+    def tile(self, index: Array) -> Tile:
+        plan, (blocks, rows, columns) = self.plan, self._shape
+        assert plan.order is not None
+        laps, extra = divmod(plan.sampled, plan.n)
+        starts = (index * blocks + jnp.arange(blocks, dtype=jnp.int32))[:, None] * rows
+        first = starts + jnp.arange(rows, dtype=jnp.int32)[None]
+        i, j = (
+            plan.order[first % plan.n],
+            plan.order[(starts + 1 + jnp.arange(columns, dtype=jnp.int32)[None]) % plan.n],
+        )
+        distance = (1 + np.arange(columns) - np.arange(rows)[:, None]).astype(np.int32)[None]
+        reach = jnp.where(first < plan.n, laps + jnp.int32(first < extra), 0)[:, :, None]
+        counted_already = self.is_influential[i][:, :, None] & self.is_influential[j][:, None, :]
+        return Tile(
+            i, j, (distance > 0) & (distance <= reach) & ~counted_already, plan.total / plan.sampled, True
+        )
+
+
+@staged
+def _mark_influential(plan: Pairs) -> Array:
+    return jnp.zeros(plan.n, bool).at[plan.influential].set(True)
+
+
+def planned(plan: Pairs, size: int) -> Planned:
+    return Planned(size, plan, None if plan.is_all else _mark_influential(plan))
+
+
+Tiling = Blocks | Bands | Listed | Planned
+
+
+@compiled_if_eager
+def _tile(tiling: Tiling, number: Array) -> Tile:
+    return tiling.tile(number)._replace(number=number)
+
+
+def pairs_in(tiling: Tiling, number: Array) -> Tile:
+    """A tile's pairs: on the host, for a learner whose steps run eagerly."""
+    return to_host(_tile(tiling, number))

@@ -1,0 +1,150 @@
+"""The refits' predictions at new points, a tile of refits at a time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxstab._contracts.inputs import Points, Predicted, RowSets
+from jaxstab._contracts.learner import Refits, Work, fits_at_once
+from jaxstab._core.numerics import ceil_div, namespace
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, take
+from jaxstab._engine.faults import prediction_status
+from jaxstab._engine.held_out import Partition, Prepared, TileValues
+from jaxstab._engine.job import Options, map_indices
+from jaxstab._engine.plans import Tile
+from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.device import Device
+from jaxstab._runtime.precision import HostData, to_host
+
+# What is held for all the points of one turn may take this many tiles' memory.
+_TILES_HELD = 4
+_CPU_TILE_ENTRIES = 2**19
+_FEWEST_FITS = 16
+
+
+class PointValues(NamedTuple):
+    """For each refit: what it gives at the points, its status, and a value for each row that it lacks."""
+
+    values: PyTree
+    status: Array
+    of_rows: Array | None = None
+
+
+class PointStatistic(Module):
+    """What is kept of the refits' predictions at new points."""
+
+    def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+        raise NotImplementedError
+
+
+class AtPoints(Module):
+    """A learner's refits, ready to predict at `points`. `work` has their tile."""
+
+    refits: Refits
+    partition: Partition | None
+    points: Points
+    work: Work = field(static=True)
+
+    def read(self, statistic: PointStatistic, removed: RowSets) -> PointValues:
+        found = Predicted(*self.refits.without(removed, self.points))
+        return _apply(statistic, removed, found, self.points._replace(rows=None, shared=None))
+
+    def read_pairs(self, tile: Tile, statistic: PointStatistic) -> TileValues:
+        """The statistic of the fit without each pair of a tile, as that of both its units."""
+
+        def read(removed: RowSets, i: Array, j: Array) -> TileValues:
+            found = self.read(statistic, removed)
+            return TileValues((found.values, found.values), found.status)
+
+        if self.partition is not None:
+            return self.partition.map_pairs(read, tile.i, tile.j).masked(tile.valid)
+        rows = namespace(tile).stack([tile.j, tile.i], axis=1)
+        return read(RowSets.of(rows, self.refits.n), tile.i, tile.j).masked(tile.valid)
+
+
+@staged
+def _apply(statistic: PointStatistic, removed: RowSets, found: Predicted, at: Points) -> PointValues:
+    return statistic(removed, found, at)
+
+
+@staged
+def _at_points(refits: Refits, X: PyTree, widest: RowSets) -> AtPoints:
+    points = Points(*refits.read_points(X, widest.sizes))
+    fitted, device = points.fitted, Device.current()
+    size = max(1, device.tile_bytes // (4 * fitted.size * fitted.dtype.itemsize))
+    size = min(size, fits_at_once(refits, widest, points))
+    if device.is_cpu:
+        size = min(size, max(_FEWEST_FITS, _CPU_TILE_ENTRIES // fitted.size))
+    points = points._replace(status=prediction_status(namespace(fitted).asarray(points.status), fitted))
+    work = refits.refit_cost(widest.width)._replace(single_tile=size, pair_tile=size)
+    # An output would be a second copy of the refits, so the caller puts its own back.
+    return AtPoints(None, None, points, work)  # type: ignore[arg-type]
+
+
+def _ready(prepared: Prepared, X: PyTree, sets: RowSets) -> AtPoints:
+    found = _at_points(prepared.refits, X, take(sets, slice(1)))
+    return evolve(found, refits=prepared.refits, partition=prepared.partition)
+
+
+def _each_unit(prepared: Prepared) -> list[RowSets]:
+    if prepared.partition is not None:
+        return prepared.partition.singles()
+    n = prepared.refits.n
+    return [RowSets.of(np.arange(n, dtype=np.int32)[:, None], n)]
+
+
+def in_turns(prepared: Prepared, X: PyTree, held: int = 0) -> Iterator[tuple[slice, PyTree]]:
+    """The points X, in parts that leave room for the caller to hold so many numbers for each point."""
+    refits: Any = prepared.refits
+    count = jax.tree.leaves(X)[0].shape[0]
+    widest = 2 * _each_unit(prepared)[-1].width
+    most = max(1, _TILES_HELD * Device.current().tile_bytes // (8 * (held + refits.point_size(widest) + 1)))
+    size = ceil_div(count, ceil_div(count, most))
+
+    def cut(turn: slice, leaf: Any) -> Any:
+        if isinstance(leaf, HostData):
+            return HostData(refits.learner.take_rows(leaf.table, np.arange(count)[turn]))
+        return leaf[turn]
+
+    for start in range(0, count, size):
+        turn = slice(start, start + size)
+        yield turn, jax.tree.map(functools.partial(cut, turn), X)
+
+
+def _read_tile(operand: tuple[AtPoints, PointStatistic, RowSets], i: Array) -> PointValues:
+    refits, statistic, sets = operand
+    return refits.read(statistic, take(sets, i))
+
+
+def without_each_unit(
+    prepared: Prepared, X: PyTree, statistic: PointStatistic, options: Options
+) -> tuple[PointValues, Points]:
+    """The statistic at the points X of the fit without each unit, and the fit to all rows there."""
+    parts = []
+    for sets in _each_unit(prepared):
+        ready = _ready(prepared, X, sets)
+        size = options.tile or ready.work.single_tile
+        operand = (ready, statistic, sets)
+        flops = prepared.work.pair_flops
+        parts.append(
+            map_indices(_read_tile, operand, len(sets.rows), size, options, flops, 1.0, ready.work.options)
+        )
+    parts, points = to_host((parts, ready.points._replace(rows=None, shared=None)))
+    of_rows = parts[0].of_rows
+    if (partition := prepared.partition) is None:
+        return parts[0]._replace(of_rows=take(of_rows, np.s_[:, 0])), points
+    if of_rows is not None:
+        of_rows = to_host(partition.by_row([part.of_rows for part in parts]))
+    by_unit = jax.tree.map(lambda *each: partition.sets.joined(list(each)), *[part[:2] for part in parts])
+    return PointValues(*by_unit, of_rows), points  # type: ignore[call-arg]
+
+
+def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
+    """The refits without any two units, at the points X."""
+    first, second = np.arange(2, dtype=np.int32)[:, None]
+    if (partition := prepared.partition) is None:
+        return _ready(prepared, X, RowSets.of(np.stack([first, second], axis=1), prepared.refits.n))
+    return _ready(prepared, X, partition.pairs(partition.tiers[-1]._replace(above=0), first, second))

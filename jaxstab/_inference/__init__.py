@@ -1,1 +1,0 @@
-"""From refits to moments, intervals, curves and constants."""

@@ -1,1 +1,0 @@
-"""From the pass over the pairs to the errors of metrics."""

@@ -1,0 +1,362 @@
+"""Any differentiable model trained by optax from a fixed key."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._contracts.inputs import RowNumbers
+from jaxstab._contracts.learner import OUTPUTS, Learner, float_dtype
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE
+from jaxstab._core.numerics import namespace
+from jaxstab._core.pytree import (
+    Array,
+    Module,
+    Numeric,
+    PyTree,
+    evolve,
+    field,
+    is_concrete,
+    is_float,
+    known,
+    row_count,
+    take,
+)
+from jaxstab._learners.base import BuiltInLearner, optional_weights
+from jaxstab.losses import Loss, ZeroOne
+
+
+def _is_key(seed: Any) -> bool:
+    return isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+
+
+def is_one_integer(seed: Any) -> bool:
+    """Such a seed is static, so that `jax.grad` can be taken in the whole learner."""
+    return is_concrete(seed) and not _is_key(seed) and np.ndim(seed) == 0
+
+
+def keys(seed: Any) -> Array:
+    """One key for the starting point, and one for the steps."""
+    if jnp.ndim(seed) != 0:
+        raise ValueError(
+            f"seed must be one integer or jax.random.key; got shape {jnp.shape(seed)}. vmap over them."
+        )
+    return jax.random.split(seed if _is_key(seed) else jax.random.key(seed))
+
+
+def row_keys(key: Array, numbers: Array) -> Array:
+    """For one step, a key for each row, which depends on its number in the full data alone."""
+    key = jax.random.fold_in(key, 2)
+    return jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
+
+
+class Urn(Module):
+    """Draws among the rows that a fit keeps. `kept` lists their places in its X, and `count` counts them.
+
+    `place` says for each row of the full data where it stands in X, or −1 if it is left out.
+    """
+
+    place: Array
+    kept: Array
+    count: Array
+
+    @staticmethod
+    def of(rows: RowNumbers, weights: Array | None) -> "Urn":
+        places = jnp.arange(len(rows.numbers), dtype=jnp.int32)
+        is_kept = jnp.ones(len(places), bool) if weights is None else weights > 0
+        place = jnp.full(rows.total, -1, jnp.int32).at[rows.numbers].set(jnp.where(is_kept, places, -1))
+        kept = places if weights is None else jnp.argsort(~is_kept, stable=True).astype(jnp.int32)
+        return Urn(place, kept, jnp.sum(is_kept, dtype=jnp.float32))
+
+    def draw(self, key: Array, size: int) -> Array:
+        """Uniform places, with replacement. Only a draw that hits a missing row is made again.
+
+        The second try is among all rows too, so that two refits that both lack a row agree on its stand-in.
+        """
+        first = jax.random.uniform(key, (size,), jnp.float32)
+        second, last = jax.random.uniform(jax.random.fold_in(key, 1), (2, size), jnp.float32)
+        drawn = self.kept[(last * self.count).astype(jnp.int32)]
+        for shares in (second, first):
+            place = self.place[(shares * len(self.place)).astype(jnp.int32)]
+            drawn = jnp.where(place < 0, drawn, place)
+        return drawn
+
+
+Step = Callable[[PyTree, Array], PyTree]
+
+
+def repeat(step: Callable[[PyTree, Array], PyTree], state: PyTree, steps: int) -> PyTree:
+    """A loop whose gradient keeps about 2·√steps states, and the intermediate values of one step."""
+    root = math.isqrt(steps)
+    inner = next((size for size in range(root, root // 2, -1) if steps % size == 0), root)
+
+    def one(state: PyTree, t: Array) -> tuple[PyTree, None]:
+        new = step(state, t)
+        if steps % inner:
+            new = jax.tree.map(lambda new, old: jnp.where(t < steps, new, old), new, state)
+        return new, None
+
+    def several(state: PyTree, times: Array) -> tuple[PyTree, None]:
+        return jax.lax.scan(jax.checkpoint(one, prevent_cse=False), state, times)
+
+    times = jnp.arange(steps + -steps % inner, dtype=jnp.int32).reshape(-1, inner)
+    return jax.lax.scan(jax.checkpoint(several, prevent_cse=False), state, times)[0]
+
+
+class Stop(Module):
+    """Training ends after `steps[index]` steps."""
+
+    steps: tuple[int, ...]
+    index: Array
+
+    def params(self, step: Step, state: tuple[PyTree, PyTree]) -> PyTree:
+        """The first part of the state there. The loop never sees `index`, so a vmap over it runs once."""
+        slots = np.searchsorted(self.steps, np.arange(1, self.steps[-1] + 1)).astype(np.int32)
+
+        def keeping(carry: PyTree, t: Array) -> PyTree:
+            state, slot = step(carry[0], t), jnp.asarray(slots)[t]
+            return state, jax.tree.map(
+                lambda kept, new: jax.lax.dynamic_update_index_in_dim(kept, new, slot, 0), carry[1], state[0]
+            )
+
+        kept = jax.tree.map(lambda leaf: jnp.zeros((len(self.steps), *leaf.shape), leaf.dtype), state[0])
+        return take(repeat(keeping, (state, kept), self.steps[-1])[1], self.index)
+
+
+# Training has diverged if it ends with the objective this share above where it began.
+_RISE_ALLOWED = 0.1
+
+
+class TrainedModel(Module):
+    """`params` is the trained pytree; `initial` and `final` are the objective before and after training."""
+
+    _trained: Sequence[Array | None] = field(static=False, repr=False)
+    _fixed: Sequence[Array | None] = field(static=False, repr=False)
+    # The tree's structure and its leaves that are no arrays, such as an Equinox model's activations.
+    _skeleton: Any = field(static=True, repr=False)
+    initial: Array | None = None
+    final: Array | None = None
+
+    @staticmethod
+    def of(params: PyTree, dtype: Any) -> "TrainedModel":
+        leaves, structure = jax.tree.flatten(params)
+        trained = [
+            jnp.asarray(leaf, dtype) if _is_array(leaf) and is_float(leaf) else None for leaf in leaves
+        ]
+        if all(leaf is None for leaf in trained):
+            raise ValueError(f"init must return a pytree with float arrays to train; got {params!r}.")
+        fixed = [leaf if _is_array(leaf) and not is_float(leaf) else None for leaf in leaves]
+        others = tuple(None if _is_array(leaf) else leaf for leaf in leaves)
+        return TrainedModel(trained, fixed, (structure, others))
+
+    def _with(self, trained: Sequence[Array | None]) -> PyTree:
+        structure, others = self._skeleton
+        choices = zip(trained, self._fixed, others, strict=True)
+        return structure.unflatten([next(leaf for leaf in each if leaf is not None) for each in choices])
+
+    def _holding(self, params: PyTree) -> "TrainedModel":
+        """The same record of training, for the same parameters in another layout."""
+        return TrainedModel.of(params, known(self.final).dtype).replace(
+            initial=self.initial, final=self.final
+        )
+
+    @property
+    def params(self) -> PyTree:
+        return self._with(self._trained)
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic)
+
+
+def _adam(learning_rate: Any) -> Any:
+    import optax
+
+    # With the epsilon inside the root, a step is differentiable even where a gradient is 0.
+    return optax.adam(learning_rate, eps=0.0, eps_root=1e-12)
+
+
+class Descent(BuiltInLearner):
+    """What the learners trained by descent share. Each declares these fields itself, in its own order."""
+
+    _stop: Stop | None = field(static=False, default=None, kw_only=True, repr=False)
+
+    _constraints: ClassVar = {
+        "learning_rate": POSITIVE,
+        "alpha": NON_NEGATIVE,
+        "steps": COUNT,
+        "batch_size": COUNT,
+    }
+
+    @property
+    def _is_random(self: Any) -> bool:
+        """Whether a step draws anything for the rows."""
+        return self.batch_size is not None
+
+    @property
+    def symmetric(self) -> bool:  # type: ignore[override]
+        return not self._is_random
+
+    @property
+    def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("weights", "rows") if self._is_random else ("weights",)
+
+    @property
+    def training_steps(self: Any) -> int:
+        return self.steps
+
+    def stopped_at(self, steps: tuple[int, ...], index: Array) -> Learner:
+        return evolve(self, _stop=Stop(steps, index))
+
+
+class _Batch(NamedTuple):
+    X: PyTree
+    y: PyTree
+    keys: Array | None
+    weights: Array | None
+
+
+def has_descended(model: TrainedModel) -> Array:
+    initial, final = known(model.initial), known(model.final)
+    return jnp.isfinite(final) & (final <= initial + _RISE_ALLOWED * namespace(initial).abs(initial))
+
+
+class GradientLearner(Descent):
+    """Takes `steps` steps on `(Σ objective(apply(params, x), y) + (alpha/2)·‖params‖²) / rows`.
+
+    Args:
+        init: `init(key, x) -> params`, any pytree whose float arrays are to be trained, such as an Equinox
+            model. `x` is an input of zeros, for its shape.
+        apply: `apply(params, x)`, the output on one input. If it has a parameter `key`, for dropout, that
+            gets a key in training, and otherwise its default or None.
+        objective: one of `js.losses`, or a function `objective(output, y)` of one row.
+        optimizer: a function from the learning rate to an optax optimiser, such as `optax.sgd`. Adam if None.
+        learning_rate, steps: every refit takes exactly this many steps.
+        seed: an integer or a key, which every refit starts from. It may be traced.
+        alpha: weight decay, as a penalty on the summed objective.
+        batch_size: rows drawn, with replacement, for each step. All of them if None.
+        output: what `apply` returns: "value", "logits", "probabilities" or "margin".
+
+    A fit is flagged if its objective ends not finite, or over 10% above where it began.
+    """
+
+    init: Callable[[Array, PyTree], PyTree]
+    apply: Callable[..., Array]
+    objective: Callable[[Array, PyTree], Array]
+    optimizer: Callable[[Numeric], Any] | None = None
+    learning_rate: float = 0.01
+    steps: int = 200
+    seed: int | Array = field(static=is_one_integer, default=0)
+    alpha: float = field(default=0.0, kw_only=True)
+    batch_size: int | None = field(default=None, kw_only=True)
+    output: str = field(default="value", kw_only=True)  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("init", "apply", "objective"):
+            if not callable(getattr(self, name)):
+                raise TypeError(f"GradientLearner's {name} must be a function; got {getattr(self, name)!r}.")
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise TypeError(
+                "optimizer must be a function of the learning rate: pass optax.sgd, not optax.sgd(0.1), "
+                "and give the rate as learning_rate=."
+            )
+        if self.output not in OUTPUTS:
+            raise ValueError(f"output must be one of {OUTPUTS}; got {self.output!r}.")
+        if isinstance(self.objective, ZeroOne):
+            raise ValueError("The 0-1 loss has no gradient to train on. Use Log or Hinge as the objective.")
+
+    @property
+    def _key_parameter(self) -> inspect.Parameter | None:
+        return inspect.signature(self.apply).parameters.get("key")
+
+    @property
+    def _is_random(self) -> bool:
+        return self.batch_size is not None or self._key_parameter is not None
+
+    def _output(self, params: PyTree, x: PyTree, key: Array | None = None) -> Array:
+        parameter = self._key_parameter
+        if parameter is None or (key is None and parameter.default is not parameter.empty):
+            return self.apply(params, x)
+        return self.apply(params, x, key=key)
+
+    def _train(
+        self,
+        X: PyTree,
+        y: PyTree,
+        weights: Array | None,
+        rows: RowNumbers | None = None,
+        outputs: Callable[[PyTree], Array] | None = None,
+    ) -> TrainedModel:
+        """`outputs(params)`, if given, replaces `apply` on all rows. It cannot serve minibatches."""
+        import optax
+
+        X, y = jax.tree.map(jnp.asarray, (X, y))
+        n, dtype = row_count(X), float_dtype(X, y)
+        count = n if weights is None else jnp.sum(weights)
+        loss = self.objective if isinstance(self.objective, Loss) else Loss(self.objective)
+        loss = loss._for_output(self.output)
+        init_key, steps_key = keys(self.seed)
+        # Zeros, so that no row can reach a fit that leaves it out.
+        start = TrainedModel.of(self.init(init_key, jax.tree.map(jnp.zeros_like, take(X, 0))), dtype)
+        optimizer = optax.with_extra_args_support((self.optimizer or _adam)(self.learning_rate))
+        rows = rows or RowNumbers.of_all(n)
+        urn = None if self.batch_size is None else Urn.of(rows, weights)
+
+        def objective(trained: Sequence[Array | None], batch: _Batch) -> Array:
+            params = start._with(trained)
+            if outputs is None:
+                losses = jax.vmap(lambda x, y, key: loss(self._output(params, x, key), y))(*batch[:3])
+            else:
+                losses = jax.vmap(loss)(outputs(params), batch.y)
+            mean = jnp.mean(losses) if batch.weights is None else jnp.sum(batch.weights * losses) / count
+            penalty = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained))
+            return (mean + self.alpha * penalty / (2 * count)).astype(dtype)
+
+        def batch_at(t: Array) -> _Batch:
+            batch = _Batch(X, y, None, weights)
+            if not self._is_random:
+                return batch
+            key, numbers = jax.random.fold_in(steps_key, t), jnp.asarray(rows.numbers)
+            if urn is not None:
+                drawn = urn.draw(key, known(self.batch_size))
+                # Each draw stands for its share of the rows kept.
+                scaled = None if weights is None else weights[drawn] * urn.count.astype(dtype) / len(drawn)
+                batch, numbers = _Batch(take(X, drawn), take(y, drawn), None, scaled), numbers[drawn]
+            return batch if self._key_parameter is None else batch._replace(keys=row_keys(key, numbers))
+
+        def step(state: PyTree, t: Array) -> PyTree:
+            (trained, memory), batch = state, batch_at(t)
+            value, grad = jax.value_and_grad(objective)(trained, batch)
+            # optax raises floats to the power of its integer count of steps.
+            with jax.numpy_dtype_promotion("standard"):
+                updates, memory = optimizer.update(
+                    grad, memory, trained, value=value, grad=grad, value_fn=lambda at: objective(at, batch)
+                )
+            new = optax.apply_updates(trained, updates), memory
+            return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), new, state)
+
+        state = start._trained, optimizer.init(start._trained)
+        trained = repeat(step, state, self.steps)[0] if self._stop is None else self._stop.params(step, state)
+        # A loop compiles the objective once.
+        ends = jax.tree.map(lambda *leaves: jnp.stack(leaves), start._trained, trained)
+        initial, final = jax.lax.map(lambda each: objective(each, _Batch(X, y, None, weights)), ends)
+        return start.replace(_trained=trained, initial=initial, final=final)
+
+    def fit(
+        self, X: PyTree, y: PyTree, weights: Array | None = None, rows: RowNumbers | None = None
+    ) -> TrainedModel:
+        self._require_scalars()
+        return self._train(X, y, optional_weights(self, weights, float_dtype(X, y)), rows)
+
+    fit_weighted = fit
+
+    def predict(self, model: TrainedModel, x: PyTree) -> Array:
+        return self._output(model.params, x)
+
+    def converged(self, model: TrainedModel) -> Array:
+        return has_descended(model)

@@ -1,0 +1,540 @@
+"""Logistic and Poisson regression, and their fast path."""
+
+import functools
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._contracts.inputs import Points, Predicted, RowSets
+from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Doubles, Refits, Singles, Work
+from jaxstab._core.flags import Flags, Kind, RowsError
+from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
+from jaxstab._core.numerics import linear_scores, safe_divide, tie_width, unit_weights
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, known, take
+from jaxstab._learners.base import (
+    Balance,
+    ClassWeighted,
+    LinearLearner,
+    LinearModel,
+    class_weight_field,
+)
+from jaxstab._learners.glm_families import (
+    Bernoulli,
+    Coordinates,
+    Counts,
+    Family,
+    Objective,
+    PointDesign,
+    Softmax,
+    row_space,
+)
+from jaxstab._learners.glm_removal import Geometry, Removal, curvature_roots, in_chunks, weighted
+from jaxstab._learners.glm_solver import ClassBlocks, Solution, is_large, minimize
+from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_classifier
+from jaxstab._learners.ridge import centre
+from jaxstab._runtime.compilation import BRISK, staged
+from jaxstab._runtime.device import Device
+from jaxstab._runtime.linalg import tolerance, whiten
+
+_CPU_CHUNK_BYTES = 2**19
+_CPU_TILE_FLOPS = 4e9
+_CHUNKS_IN_TILE = 64
+_FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to compile
+_TYPICAL_ROUNDS = 4
+_TYPICAL_SET_ROUNDS = 30
+_SETS_PER_PASS = 24  # so that the pairs of ten folds make two tiles
+# Every pair starts from two leave-one-out fits and is measured against them, so those are solved further.
+_SINGLES_MARGIN = 1e-2
+
+
+def chunk_width(objective: Objective) -> int:
+    """How many refits to iterate at once. On a CPU their scores should stay in cache."""
+    (n, outputs), columns = objective.targets.shape, len(objective.penalty)
+    size = (n + outputs * columns) * outputs * objective.design.dtype.itemsize
+    if Device.current().is_cpu:
+        return max(16, min(_CPU_CHUNK_BYTES // size // 16 * 16, 64))
+    return max(1, min(Device.current().tile_bytes // (16 * size), 2**14))
+
+
+def _status(solved: Array, earlier: Array) -> Array:
+    return jnp.where(solved | (earlier != 0), earlier, NOT_CONVERGED).astype(jnp.int32)
+
+
+class SetRefits(Refits):
+    """Refits without any sets of rows, which need no Hessian. `status` is the full fit's."""
+
+    removal: Removal
+    status: Array
+    coordinates: Coordinates
+
+    def _residuals(self, theta: Array, removed: Array) -> Array:
+        objective = self.removal.objective
+        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed))
+
+    def _full_fit(self) -> tuple[Array, Array]:
+        """θ and the residuals, with a last axis of one fit."""
+        theta = self.removal.theta[..., None]
+        return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
+
+    def _scores_at(self, points: PointDesign) -> Array:
+        theta, residuals = self._full_fit()
+        return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
+
+    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
+        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)  # type: ignore[attr-defined]
+        fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
+        return Points(X, fitted, self.status, points)
+
+    def point_size(self, width: int) -> int:
+        return 2 * len(self.removal.theta)
+
+    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
+        """The shifts, the predictions on the rows removed, and the status."""
+        objective, theta = self.removal.objective, self.removal.theta
+        shifts, solved = self.removal.any_shifts(removed.rows, self.status == 0, self.coordinates.alpha > 0)
+        scores = objective.scores(theta[..., None] + shifts.T.reshape(*theta.shape, -1))
+        held_out = scores[removed.indices, :, jnp.arange(len(shifts))[:, None]]
+        return shifts, objective.family.predict(held_out), _status(solved, self.status)
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        shifts, held_out, status = self._shifts(removed)
+        if at is None:
+            return Predicted(held_out, status)
+        family = self.removal.objective.family
+        theta, residuals = self._full_fit()
+        shifts = shifts.T.reshape(*theta.shape[:2], -1)
+        before = self._scores_at(at.shared)
+        moves = at.shared.scores(
+            family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
+        )
+        change = family.prediction_change(family.predict(before), moves)
+        return Predicted(held_out, status, family.predict(before + moves), change)
+
+    def fitted(self) -> Array:
+        objective = self.removal.objective
+        return objective.family.predict(objective.scores(self.removal.theta))
+
+    def refit_cost(self, width: int) -> Work:
+        removal = self.removal
+        targets = removal.objective.targets
+        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.theta) + 32)
+        room = Device.current().tile_bytes // (targets.size * targets.dtype.itemsize)
+        tile = max(1, min(max(removal.width, _SETS_PER_PASS), room))
+        return Work(tile, tile, flops, options=BRISK)
+
+
+class LinearModelRefits(SetRefits):
+    """With the Hessian, one row or two take a few rounds. The state of a leave-one-out fit is its shift.
+
+    `threshold` is the norm of the gradient at which such a refit stops.
+    """
+
+    threshold: Array
+
+    changes = True
+
+    def _scores(self, shifts: Array, rows: Array) -> Array:
+        """What each shift adds to the scores of its own row."""
+        objective = self.removal.objective
+        shifts = shifts.reshape(len(rows), *self.removal.theta.shape)
+        return objective.family.expand(jnp.sum(objective.design[rows][..., None] * shifts, axis=1))
+
+    def _predictions(self, shifts: Array, rows: Array) -> Array:
+        scores = self._scores(self.removal.theta.reshape(1, -1) + shifts, rows)
+        return self.removal.objective.family.predict(self.removal.objective.offset_by(scores, rows))
+
+    def _first_steps(self, i: Array) -> tuple[Array, Array]:
+        """The Newton step from the full fit without each row, and its norm."""
+        removal = jax.lax.stop_gradient(self.removal)
+        objective, rows = removal.objective, removal.objective.design[i]
+        family = objective.family
+        scores = objective.offset_by(rows @ family.expand(removal.theta), i)
+        residuals = weighted(take(removal.weights, i), family.residual(scores, objective.targets[i]))
+        pulls = (rows[..., None] * family.contract(residuals)[:, None]).reshape(len(i), -1)
+        if removal.balance is not None:
+            by_class = objective.loss_gradient(
+                removal.residuals()[..., None] * removal.balance.members[:, None]
+            )
+            growth = in_chunks(lambda i: removal.class_growth(i[:, None]).T, removal.width, i)
+            pulls -= growth @ by_class.reshape(pulls.shape[1], -1).T
+        steps = known(removal.geometry).preconditioner(i[:, None])(pulls.T).T
+        return steps, jnp.sqrt(jnp.abs(jnp.sum(pulls * steps, axis=1)))
+
+    def _solve(
+        self, removed: Array, start: Array, sizes: Array, threshold: Array, status: Array
+    ) -> tuple[Array, Array]:
+        """Shifts and statuses. `sizes` holds the norm of each removed row's own step."""
+        removal = self.removal
+        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(known(removal.geometry).condition))
+        arguments = (removed, start, jnp.maximum(threshold, rounding * jnp.sum(sizes, axis=1)), status == 0)
+        if len(removed) < _FEWEST_CHUNKS_SORTED * removal.width:
+            shifts, solved = removal.shifts(*arguments)
+        else:
+            # A chunk iterates until its hardest refit is done, so like goes with like.
+            difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
+            order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
+            back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+            shifts, solved = (result[back] for result in removal.shifts(*(a[order] for a in arguments)))
+        return shifts, _status(solved, status)
+
+    def set_shifts(self, removed: Array) -> tuple[Array, Array, Array]:
+        """Without one row or two, solved from the full fit: the shifts, each row's own step, the status."""
+        steps, sizes = zip(*map(self._first_steps, removed.T), strict=True)
+        own, status = jnp.stack(sizes, axis=1), jnp.broadcast_to(self.status, len(removed))
+        shifts, found = self._solve(
+            removed, sum(steps[1:], steps[0]), own, _SINGLES_MARGIN * self.threshold, status
+        )
+        return shifts, own, found
+
+    def without_one(self, i: Array) -> Singles:
+        shifts, sizes, status = self.set_shifts(i[:, None])
+        return Singles(self._predictions(shifts, i), status, (shifts, sizes[:, 0]))
+
+    def pair_shifts(self, singles: Singles, i: Array, j: Array) -> tuple[Array, Array]:
+        """The shift from the full fit without both rows, and the status."""
+        (alone, sizes), removed = singles.state, jnp.stack([i, j], axis=1)
+        # Removing more rows never restores a minimum.
+        status = singles.status[i] | singles.status[j]
+        return self._solve(removed, alone[i] + alone[j], sizes[removed], self.threshold, status)
+
+    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
+        return self._changes(singles, i, j, *self.pair_shifts(singles, i, j))
+
+    def _changes(self, singles: Singles, i: Array, j: Array, shifts: Array, status: Array) -> Doubles:
+        alone, change = singles.state[0], self.removal.objective.family.prediction_change
+        on_j, on_i = (change(singles.prediction[k], self._scores(shifts - alone[k], k)) for k in (j, i))
+        return Doubles(on_j, on_i, status)
+
+    def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
+        objective, theta = self.removal.objective, self.removal.theta
+        thetas = theta[..., None] + singles.state[0][i].T.reshape(*theta.shape, -1)
+        scores = jnp.einsum("np,pki->ink", objective.design[rows], objective.family.expand(thetas))
+        scores = scores if objective.offset is None else scores + objective.offset[rows][None]
+        return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
+
+    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
+        if removed.width > 2 or removed.sizes != (removed.width,):
+            return super()._shifts(removed)
+        shifts, _, status = self.set_shifts(removed.rows)
+        return shifts, jnp.stack([self._predictions(shifts, rows) for rows in removed.rows.T], axis=1), status
+
+    def refit_cost(self, width: int) -> Work:
+        if width > 2:
+            return super().refit_cost(width)
+        removal, size = self.removal, self.removal.theta.size
+        n, outputs = removal.objective.targets.shape
+        flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.theta) + 8) + 2 * size**2)
+        chunks = min(
+            _CHUNKS_IN_TILE,
+            Device.current().tile_bytes // (8 * removal.width * size * removal.theta.dtype.itemsize),
+        )
+        if Device.current().is_cpu:
+            chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
+        tile = max(1, chunks) * removal.width
+        return Work(tile, tile, flops, options=BRISK)
+
+
+class LogitRefits(LinearModelRefits):
+    def rounding(self) -> Array:
+        """What the solver's tolerance and rounding leave in a logit."""
+        removal = jax.lax.stop_gradient(self.removal)
+        size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.theta))), 1)
+        size = jnp.maximum(size, int(self.learner.intercept))  # type: ignore[attr-defined]
+        reach = known(removal.geometry).reach
+        return jnp.minimum(self.threshold * reach, 1e-6) + tie_width(size.dtype) * size
+
+
+class CountRefits(LinearModelRefits):
+    def predictions_and_changes(self, singles: Singles, i: Array, j: Array) -> tuple[Doubles, Doubles]:
+        """A mean may fall by more orders of magnitude than its change has digits."""
+        shifts, status = self.pair_shifts(singles, i, j)
+        predictions = Doubles(self._predictions(shifts, j), self._predictions(shifts, i), status)
+        return predictions, self._changes(singles, i, j, shifts, status)
+
+
+NEGATIVE_COUNT = Kind(
+    "negative-count",
+    "y is negative in {rows}, but Poisson needs counts or rates of at least 0",
+    "Correct them, or use Ridge.",
+)
+# However flat the objective, refits also go on until their scores are within about this many times `tol`.
+_SCORE_TOLERANCE = 100
+
+
+class _Fit(NamedTuple):
+    """`weights` and `alpha` are those of the objective, which is scaled to weights of mean 1."""
+
+    model: LinearModel
+    objective: Objective
+    solution: Solution
+    centred: Array
+    basis: Array
+    alpha: Array
+    typical_offset: Array
+    weights: Array | None = None
+
+
+@functools.partial(staged, static_argnames=("intercept", "max_iter"))
+def _solve(
+    family: Family,
+    alpha: Array,
+    X: Array,
+    targets: Array,
+    weights: Array,
+    offset: Array | None,
+    intercept: bool,
+    max_iter: int,
+) -> _Fit:
+    """Fit in coordinates that make the columns orthonormal. No fit depends on them, so they are constants."""
+    n, d = X.shape
+    centred, x_mean = centre(X, (weights > 0).astype(X.dtype), intercept)
+    fixed, fixed_alpha, offsets = jax.lax.stop_gradient((centred, alpha, x_mean))
+    if d > n:
+        span = row_space(fixed)
+        # Rounding in the rotation is relative to whole rows, not to each column.
+        offsets = jnp.sqrt(jnp.sum(fixed**2) / n + jnp.sum(offsets**2))
+        basis, error, dropped = whiten(fixed @ span, fixed_alpha, offsets)
+        basis = span @ basis
+    else:
+        basis, error, dropped = whiten(fixed, fixed_alpha, offsets)
+    design = centred @ basis
+    penalty = (alpha * basis).T @ basis + jnp.diag(dropped.astype(X.dtype))
+    weights = weights[:, None]
+    mean_target = jnp.sum(weights * targets, axis=0, keepdims=True) / jnp.sum(weights)
+    if intercept:
+        design, penalty = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1), jnp.pad(penalty, (0, 1))
+        family = family.around(mean_target)
+    origin = family.origin
+    typical: Array = jnp.zeros(1, X.dtype)
+    if intercept and offset is not None:
+        typical = jax.lax.stop_gradient(family.typical_offset(offset, weights))
+        offset, origin = offset - typical[None], origin - typical
+    start = jnp.zeros((len(penalty), family.contract(mean_target).shape[1]), X.dtype)
+
+    objective = Objective(family, design, design.T, penalty, targets, offset)
+    solution = minimize(objective, weights, start, max_iter)
+    theta = family.expand(solution.theta)
+    coef = basis @ theta[: basis.shape[1]]
+    if d > n:
+        # The optimum has alpha·coef = −Xᵀ·residuals, so a change in X also turns it out of today's span.
+        pull = (centred - fixed).T @ objective.residuals(objective.scores(solution.theta), weights)
+        coef -= safe_divide(pull - span @ (span.T @ pull), alpha)
+    converged = solution.converged & (alpha >= 0) & jnp.all((targets >= 0) | (weights == 0))
+    status = jnp.where(error < tolerance(X.dtype), jnp.where(converged, 0, NOT_CONVERGED), IMPRECISE)
+    level = theta[-1] + origin if intercept else jnp.zeros(theta.shape[1], X.dtype)
+    if targets.shape[1] == 1:
+        coef, level = coef[:, 0], level[0]
+    model = LinearModel(coef, x_mean, level, status.astype(jnp.int32))
+    return _Fit(model, objective, solution, centred, basis, alpha, typical)
+
+
+def _with_every_row(fit: _Fit, X: Array) -> Objective:
+    """The objective, with the rows of weight 0 restored to its design, since refits predict on them too."""
+    if fit.weights is None:
+        return fit.objective
+    rows = (jnp.asarray(X, fit.basis.dtype) - fit.model.x_mean[None]) @ fit.basis
+    absent = jnp.where(fit.weights[:, None] == 0, rows, 0)
+    return evolve(fit.objective, design=jnp.asarray(fit.objective.design).at[:, : rows.shape[1]].add(absent))
+
+
+def _read_offset(name: str, offset: Array, targets: Array) -> Array:
+    wanted = targets.shape if targets.shape[1] > 1 else targets.shape[:1]
+    if jnp.shape(offset) != wanted:
+        each = "row and class" if len(wanted) > 1 else "row"
+        raise ValueError(
+            f"{name} needs one offset for each {each}; a row's has shape {jnp.shape(offset)[1:]}."
+        )
+    return jnp.asarray(offset, targets.dtype).reshape(targets.shape)
+
+
+class _LinearModelLearner(LinearLearner):
+    alpha: float = 1.0
+    intercept: bool = True
+    tol: float = field(static=True, default=1e-8, repr=False)
+    max_iter: int = field(default=100, repr=False)
+
+    compiler_options = BRISK
+    fit_metadata = ("weights", "offset")
+
+    _constraints: ClassVar = {"alpha": NON_NEGATIVE, "tol": POSITIVE, "max_iter": COUNT}
+
+    def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
+        """The family, and targets of shape (rows, outputs)."""
+        raise NotImplementedError
+
+    def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
+        return None
+
+    def _read(self, X: Array, y: Array) -> tuple[Family, Array]:
+        self._require_table(X, y)
+        self._require_scalars()
+        if y.ndim != 1:
+            raise ValueError(
+                f"{type(self).__name__} needs one value of y for each row; y has shape {y.shape}."
+            )
+        return self._read_targets(y, jnp.result_type(X, 1.0))
+
+    def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
+        family, targets = self._read(X, y)
+        name, dtype = type(self).__name__, targets.dtype
+        columns = min(X.shape) + self.intercept
+        size = columns * targets.shape[1]
+        entries = 6.0 * size**2 + 3.0 * targets.size * size
+        if is_large(len(X), columns, targets.shape[1]):
+            entries = 2.0 * size * columns + 6.0 * (columns**2 + X.size + targets.size)
+        needed = entries * dtype.itemsize
+        Device.current().require_room(
+            f"{name} with {size:,} coefficients", needed, "Use fewer columns or rows."
+        )
+        alpha, X = jnp.asarray(self.alpha, dtype), jnp.asarray(X, dtype)
+        offset = None if offset is None else _read_offset(name, offset, targets)
+        if (weights := self._row_weights(y, weights, dtype)) is not None:
+            # Tolerances and coordinates then do not depend on the weights' unit.
+            unit = jax.lax.stop_gradient(jnp.sum(weights) / jnp.sum(weights > 0, dtype=dtype))
+            alpha, weights = alpha / unit, weights / unit
+        used = unit_weights(len(X), dtype) if weights is None else weights
+        fit = _solve(family, alpha, X, targets, used, offset, self.intercept, self.max_iter)
+        return fit._replace(weights=weights)
+
+    def _model(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> LinearModel:
+        return self._fit(X, y, weights, offset).model
+
+    def fit(
+        self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
+    ) -> LinearModel:
+        return self._model(X, y, weights, offset)
+
+    fit_weighted = fit
+
+    def predict(self, model: LinearModel, x: Array, offset: Array | None = None) -> Array:
+        level = model.level if offset is None else model.level + offset
+        if self.output == "logits":
+            return linear_scores(x - model.x_mean, model.coef, level, self.intercept)
+        return (x - model.x_mean) @ model.coef + level
+
+    def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
+        fit = self._fit(X, y, weights, offset)
+        objective = _with_every_row(fit, X)
+        theta, inverse, *_ = fit.solution
+        balance = self._balance(y, weights, theta.dtype)
+        removal = Removal(
+            objective, theta, inverse, self.max_iter, chunk_width(objective), fit.weights, balance
+        )
+        # Without the labels' names, the refits compile once for every way of writing them.
+        is_anonymous = self.classes is not None and not isinstance(getattr(self, "class_weight", None), tuple)
+        learner = evolve(self, classes=self.class_count(y)) if is_anonymous else self
+        coordinates = Coordinates(fit.model.x_mean, fit.basis, fit.alpha, fit.typical_offset)
+        if isinstance(inverse, ClassBlocks):
+            return SetRefits(learner, X, y, removal, fit.model.status, coordinates)
+        geometry = Geometry.at(objective, fit.solution, fit.weights)
+        removal = evolve(removal, geometry=geometry)
+        threshold = self.tol / jnp.maximum(self._steepness(fit), geometry.reach / _SCORE_TOLERANCE)
+        kind = LogitRefits if self.output == "logits" else CountRefits
+        return kind(learner, X, y, removal, fit.model.status, coordinates, jax.lax.stop_gradient(threshold))
+
+    def _steepness(self, fit: _Fit) -> Array:
+        """The largest entry of a gradient whose norm is 1 in the metric of the inverse Hessian.
+
+        A column whose spread is above 1 is measured in units of that spread.
+        """
+        roots, squares = curvature_roots(fit.objective, fit.solution.theta, fit.weights), fit.centred**2
+        curvature = jnp.sum(roots**2, axis=(1, 2))
+        diagonal = (curvature @ squares + fit.alpha) / jnp.maximum(jnp.mean(squares, axis=0), 1)
+        return jnp.sqrt(jnp.maximum(jnp.max(diagonal), jnp.sum(curvature))).astype(curvature.dtype)
+
+
+class Logistic(ClassWeighted, _LinearModelLearner):
+    """Minimises `Σ log loss + (alpha/2)·‖w‖²`, with the intercept unpenalised: scikit-learn's `C` is 1/alpha.
+
+    It predicts one logit for two classes, and otherwise one for each class. A refit stops once its gradient
+    is below `tol`, or at the rounding level. A fit with no finite optimum, or none within `max_iter` Newton
+    steps, is flagged.
+
+    `class_weight` maps labels to weights in the fit. "balanced" gives all classes one total in each refit.
+
+    With `l1_ratio` the penalty is that of `ElasticNet`. Every refit then meets the conditions of optimality
+    to rounding, whatever `tol` is, and costs far more.
+
+    >>> js.fit(js.Logistic(), [0, 1, 4, 5], ["low", "low", "high", "high"]).predict([0.5, 6]).tolist()
+    ['low', 'high']
+    """
+
+    class_weight: Any = class_weight_field()
+    l1_ratio: float | None = field(default=None, kw_only=True)
+
+    output = "logits"
+
+    _constraints: ClassVar = {**_LinearModelLearner._constraints, "l1_ratio": SHARE}
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.l1_ratio is not None:
+            POSITIVE.require(self, "alpha", self.alpha)
+
+    def _fit_near(
+        self, X: Array, y: Array, weights: Array | None, offset: Array | None, near: Array | None
+    ) -> tuple[LinearModel, Array]:
+        """The fit with an L1 term, and its θ, at which `near` is a guess."""
+        family, targets = self._read(X, y)
+        X, weights = jnp.asarray(X, targets.dtype), self._row_weights(y, weights, targets.dtype)
+        offset = jnp.zeros_like(targets) if offset is None else _read_offset("Logistic", offset, targets)
+        penalty = Penalty.mixed(self, self.max_iter)
+        fit = fit_classifier(family, penalty, X, targets, weights, offset, near)
+        coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
+        return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta
+
+    def _model(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> LinearModel:
+        if self.l1_ratio is None:
+            return super()._model(X, y, weights, offset)
+        return self._fit_near(X, y, weights, offset, None)[0]
+
+    def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
+        if self.l1_ratio is None:
+            return super().refits(X, y, weights, offset)
+        theta = jax.lax.stop_gradient(self._fit_near(X, y, weights, offset, None)[1])
+        return WarmRefits(self, X, y, Logistic._fit_near, weights, offset, theta)
+
+    def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
+        return Balance.of(self, y, weights, dtype)
+
+    def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
+        count = self.class_count(y)
+        if count == 2:
+            return Bernoulli(), (y[:, None] == 1).astype(dtype)
+        return Softmax(count), (y[:, None] == np.arange(count, dtype=y.dtype)[None]).astype(dtype)
+
+
+class Poisson(_LinearModelLearner):
+    """Minimises `Σ (μ − y·log μ) + (alpha/2)·‖w‖²` for `μ = exp(xᵀw + b)`, and predicts the mean μ.
+
+    `y` holds counts or rates of at least 0. `tol` and `max_iter` are as for `Logistic`.
+    An `offset=` is added to `log μ`.
+
+    >>> js.fit(js.Poisson(0.0), [0, 1, 2], [1, 2, 4]).predict([3]).round(6)
+    array([8.])
+    """
+
+    def require_targets(self, y: Array) -> None:
+        """Raise for the faults of `input_flags` that are known now."""
+        if is_concrete(y) and len(rows := np.flatnonzero(np.asarray(y) < 0)):
+            raise RowsError(f"{NEGATIVE_COUNT.cause}. {NEGATIVE_COUNT.remedy}", rows)
+
+    def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
+        return Counts(jnp.ones((), dtype)), y[:, None].astype(dtype)
+
+    def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
+        if weights is None:
+            self.require_targets(y)
+        return super()._fit(X, y, weights, offset)
+
+    def predict(self, model: LinearModel, x: Array, offset: Array | None = None) -> Array:
+        return jnp.exp(super().predict(model, x, offset))
+
+    def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
+        # Redefining `predict` would otherwise drop the fast path.
+        return super().refits(X, y, weights, offset)
+
+    def input_flags(self, X: Array, y: Array) -> Flags:
+        return super().input_flags(X, y).add(NEGATIVE_COUNT, y < 0)

@@ -1,0 +1,269 @@
+"""The objectives of generalised linear models, and new points in their coordinates.
+
+Scores and targets have the shape (rows, outputs, ...), where further axes run over refits.
+"""
+
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._contracts.inputs import WithOffset
+from jaxstab._core.numerics import expand_to, safe_divide
+from jaxstab._core.pytree import Array, Module, Numeric
+from jaxstab._runtime.linalg import one_at_a_time
+
+
+def _exponentials(x: Array) -> tuple[Array, Array]:
+    """`exp(x)` and `expm1(x)`, for little more than the price of the first."""
+    series: float | Array = 1 / math.factorial(7)
+    for order in range(6, 0, -1):
+        series = 1 / math.factorial(order) + x * series
+    grown = jnp.exp(x)
+    return grown, jnp.where(jnp.abs(x) < (1 / 32 if x.dtype == jnp.float64 else 1 / 4), x * series, grown - 1)
+
+
+class Family(Module):
+    # When no score moves by more than t, no curvature changes by more than a factor of exp(volatility·t).
+    volatility: ClassVar[float] = 1.0
+
+    def residual(self, scores: Array, targets: Array) -> Array:
+        """The loss's derivative in the scores, with all its digits even where it is tiny."""
+        raise NotImplementedError
+
+    def residual_change(self, scores: Array, move: Array) -> jax.Array:
+        """How the residual changes when the scores move, without cancellation."""
+        raise NotImplementedError
+
+    def curvature_root(self, scores: Array) -> Array:
+        """F of shape (rows, outputs, free outputs), where `FᵀF` is a row's second derivative."""
+        raise NotImplementedError
+
+    def bend(self, scores: Array, move: Array) -> Array:
+        """Each row's second derivative along `move`, of shape (rows, 1, ...)."""
+        return (self.curvature_root(scores)[..., 0] * move) ** 2
+
+    def gaps(self, scores: Array, values: Array) -> Array:
+        """The part of `values`, which are scores or their moves, that the loss depends on."""
+        return values
+
+    def around(self, mean_target: Array) -> "Family":
+        """With scores measured from a good start for the intercept."""
+        return self
+
+    def typical_offset(self, offset: Array, weights: Array) -> Array:
+        """What an intercept should take over from the offsets, for that start to be good."""
+        return jnp.sum(weights * offset, axis=0) / jnp.sum(weights)
+
+    @property
+    def origin(self) -> Numeric:
+        """What the scores are measured from."""
+        return 0
+
+    def predict(self, scores: Array) -> Array:
+        """The learner's output, from scores along the last axis."""
+        return scores[..., 0]
+
+    def prediction_change(self, prediction: Array, move: Array) -> Array:
+        return self.predict(move)
+
+    def expand(self, free: Array) -> Array:
+        """Along axis 1, from the free outputs to all of them."""
+        return free
+
+    def contract(self, full: Array) -> Array:
+        """The transpose of `expand`."""
+        return full
+
+
+class Bernoulli(Family):
+    def residual(self, scores: Array, targets: Array) -> Array:
+        sign = 1 - 2 * targets
+        return sign * jax.nn.sigmoid(sign * scores)
+
+    def residual_change(self, scores: Array, move: Array) -> jax.Array:
+        p, q = jax.nn.sigmoid(scores), jax.nn.sigmoid(-scores)
+        grown, growth = _exponentials(move)
+        return p * q * growth / (q + p * grown)
+
+    def curvature_root(self, scores: Array) -> Array:
+        return (0.5 / jnp.cosh(scores / 2))[..., None]
+
+
+class Counts(Family):
+    """The mean is `unit·exp(score)`. The rounding of a large score would blur a large count."""
+
+    unit: jax.Array
+
+    def residual(self, scores: Array, targets: Array) -> Array:
+        return self.unit * jnp.exp(scores) - targets
+
+    def residual_change(self, scores: Array, move: Array) -> jax.Array:
+        return self.unit * jnp.exp(scores) * _exponentials(move)[1]
+
+    def curvature_root(self, scores: Array) -> Array:
+        return (self.unit**0.5 * jnp.exp(scores / 2))[..., None]
+
+    def around(self, mean_target: Array) -> Family:
+        return Counts(jax.lax.stop_gradient(jnp.where(mean_target > 0, mean_target, 1).reshape(())))
+
+    def typical_offset(self, offset: Array, weights: Array) -> Array:
+        return jax.nn.logsumexp(offset, axis=0, b=weights / jnp.sum(weights))
+
+    @property
+    def origin(self) -> Array:
+        return jnp.log(self.unit)
+
+    def predict(self, scores: Array) -> Array:
+        return self.unit * jnp.exp(scores[..., 0])
+
+    def prediction_change(self, prediction: Array, move: Array) -> Array:
+        return prediction * jnp.expm1(move[..., 0])
+
+
+class Softmax(Family):
+    """Scores sum to zero over the classes, as those of least penalty do, so one fewer than that is free."""
+
+    classes: int
+
+    volatility = 2.0
+
+    def _contrasts(self, dtype: np.dtype) -> Array:
+        """Helmert's orthonormal basis of the vectors that sum to zero."""
+        row, column = np.arange(self.classes)[:, None], np.arange(1, self.classes)
+        return (((row < column) - column * (row == column)) / np.sqrt(column * (column + 1))).astype(dtype)
+
+    def residual(self, scores: Array, targets: Array) -> Array:
+        others = jax.nn.softmax(scores, axis=1) * (1 - targets)
+        return others - targets * jnp.sum(others, axis=1, keepdims=True)
+
+    def residual_change(self, scores: Array, move: Array) -> jax.Array:
+        p = jax.nn.softmax(scores, axis=1)
+        # Measured from the likeliest class, whose change is then a sum of small terms.
+        grown, growth = _exponentials(self.gaps(scores, move))
+        return p * (growth - self._total(p * growth)) / self._total(p * grown)
+
+    def gaps(self, scores: Array, values: Array) -> Array:
+        likeliest = jax.nn.one_hot(jnp.argmax(scores, axis=1), self.classes, axis=1, dtype=values.dtype)
+        return values - self._total(likeliest * values)
+
+    def _total(self, values: Array) -> Array:
+        # Slices fuse with their neighbours, where a reduction over a middle axis would not.
+        if self.classes > 16:
+            return jnp.sum(values, axis=1, keepdims=True)
+        return sum(values[:, k : k + 1] for k in range(self.classes))  # type: ignore[return-value]
+
+    def curvature_root(self, scores: Array) -> Array:
+        p, contrasts = jax.nn.softmax(scores, axis=1), self._contrasts(scores.dtype)
+        return jnp.sqrt(p)[..., None] * (contrasts[None] - (p @ contrasts)[:, None])
+
+    def bend(self, scores: Array, move: Array) -> Array:
+        p = jax.nn.softmax(scores, axis=1)
+        return self._total(p * (move - self._total(p * move)) ** 2)
+
+    def predict(self, scores: Array) -> Array:
+        return scores
+
+    def expand(self, free: Array) -> Array:
+        return jnp.einsum("km,pm...->pk...", self._contrasts(free.dtype), free)
+
+    def contract(self, full: Array) -> Array:
+        return jnp.einsum("km,pk...->pm...", self._contrasts(full.dtype), full)
+
+
+class Objective(Module):
+    """`Σ weight·loss(design·θ + offset) + θᵀ·penalty·θ/2`, for θ of shape (columns, free outputs, ...).
+
+    Further axes of θ run over refits, and `weights` then has the shape (rows, 1, refits).
+    """
+
+    family: Family
+    design: Array
+    transposed: Array  # a copy, since XLA:CPU multiplies by a transpose three times more slowly
+    penalty: Array
+    targets: Array
+    offset: Array | None = None  # of the shape of `targets`
+
+    def moves(self, step: Array) -> Array:
+        """What a step in θ adds to the scores."""
+        return jnp.tensordot(self.design, self.family.expand(step), 1)
+
+    def offset_by(self, scores: Array, rows: Array | slice = slice(None)) -> Array:
+        """`scores`, whose first axis runs over `rows`, plus those rows' offsets."""
+        return scores if self.offset is None else scores + expand_to(self.offset[rows], scores)
+
+    def scores(self, theta: Array) -> Array:
+        return self.offset_by(self.moves(theta))
+
+    def penalty_gradient(self, theta: Array) -> Array:
+        return jnp.tensordot(self.penalty, theta, 1)
+
+    def loss_gradient(self, residuals: Array) -> Array:
+        return self.family.contract(jnp.tensordot(self.transposed, residuals, 1))
+
+    def residuals(self, scores: Array, weights: Array) -> Array:
+        # Masking first keeps a removed row's overflow out of the sum.
+        return weights * self.family.residual(
+            jnp.where(weights > 0, scores, 0), expand_to(self.targets, scores)
+        )
+
+    def gradient(self, theta: Array, weights: Array) -> Array:
+        return self.loss_gradient(self.residuals(self.scores(theta), weights)) + self.penalty_gradient(theta)
+
+    def hessian(self, scores: Array, weights: Array) -> Array:
+        """In the flattened θ of one fit."""
+        root = self.family.curvature_root(jnp.where(weights > 0, scores, 0))
+        curvature = weights[..., None] * jnp.sum(root[..., None] * root[:, :, None], axis=1)
+        weighted = curvature[:, :, None] * self.design[:, None, :, None]
+        free = root.shape[-1]
+        hessian = jnp.tensordot(self.transposed, weighted, 1).reshape(2 * (len(self.penalty) * free,))
+        return hessian + jnp.kron(self.penalty, jnp.eye(free, dtype=hessian.dtype))
+
+
+class Coordinates(NamedTuple):
+    """A row of the design is `(x − x_mean) @ basis`, followed by a 1 for an intercept."""
+
+    x_mean: Array
+    basis: Array
+    alpha: Array  # the objective's, whose weights have mean 1
+    typical_offset: Array  # what the intercept took over from the offsets
+
+
+def row_space(X: Array) -> Array:
+    """An orthonormal basis. On a CPU a vmap of it becomes a loop, as for `inverse_cholesky`."""
+
+    def basis(X: Array) -> Array:
+        return jnp.linalg.qr(X.T)[0]
+
+    return one_at_a_time(basis)(X)
+
+
+class PointDesign(NamedTuple):
+    """New points as rows of the design, and their offsets, which have an axis over the outputs."""
+
+    design: Array
+    offset: Array
+    # With more columns than rows, a change in X turns the coefficients out of the basis. So the scores also
+    # get the residuals times this (rows, points) matrix, which is 0 but has that derivative.
+    turning: Array | None
+
+    @staticmethod
+    def of(X: Any, sample: Array, coordinates: Coordinates, intercept: bool) -> "PointDesign":
+        X, offset = X if isinstance(X, WithOffset) else (X, jnp.zeros(len(X), X.dtype))
+        offset = offset.reshape(len(X), -1) - coordinates.typical_offset[None]
+        X = X - coordinates.x_mean[None]
+        design = jnp.pad(X @ coordinates.basis, ((0, 0), (0, int(intercept))), constant_values=1)
+        if X.shape[1] <= len(sample):
+            return PointDesign(design, offset, None)
+        span = row_space(jax.lax.stop_gradient(coordinates.basis.T))
+        turning = (jax.lax.stop_gradient(sample) - sample) @ (X - X @ span @ span.T).T
+        return PointDesign(design, offset, safe_divide(turning, coordinates.alpha))
+
+    def scores(self, coef: Array, residuals: Array) -> Array:
+        """(fits, points, outputs), from coefficients and residuals whose last axis runs over the fits."""
+        scores = jnp.einsum("mp,pkf->fmk", self.design, coef)
+        if self.turning is None:
+            return scores
+        return scores + jnp.einsum("nm,nkf->fmk", self.turning, residuals)

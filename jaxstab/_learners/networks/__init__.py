@@ -1,1 +1,0 @@
-"""Models trained by gradient descent."""

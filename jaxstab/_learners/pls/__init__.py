@@ -1,1 +1,0 @@
-"""Partial least squares."""

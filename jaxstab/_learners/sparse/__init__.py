@@ -1,1 +1,0 @@
-"""Linear models with an L1 penalty."""

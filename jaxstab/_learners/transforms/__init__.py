@@ -1,1 +1,0 @@
-"""Preprocessing inside a learner."""

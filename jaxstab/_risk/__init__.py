@@ -1,0 +1,1 @@
+"""The interval on one learner's risk."""

@@ -1,0 +1,1 @@
+"""Comparing learners, and choosing among them."""

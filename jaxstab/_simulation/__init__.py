@@ -1,0 +1,1 @@
+"""Stability measured on fresh samples, or as curves from one."""

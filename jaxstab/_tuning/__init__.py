@@ -1,0 +1,1 @@
+"""Hyperparameters by gradient descent, or from a grid."""

@@ -1,0 +1,426 @@
+"""`tune`: hyperparameters by gradient descent on the leave-one-out estimate or an upper limit."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab import bounds, losses
+from jaxstab._contracts.learner import Learner
+from jaxstab._contracts.wrapper import HostLearner
+from jaxstab._core.flags import Kind
+from jaxstab._core.hyperparameters import float_parameters, with_leaves
+from jaxstab._core.numerics import namespace
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, is_tracing
+from jaxstab._data.problem import Problem, open_problem
+from jaxstab._engine.candidates import scored
+from jaxstab._engine.entry import entry_point
+from jaxstab._engine.job import Options, require_same_on_all_hosts
+from jaxstab._engine.singles import announce, leave_each_out
+from jaxstab._results import text
+from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability
+from jaxstab._risk.approximate import default_interval
+from jaxstab._risk.assess import Estimate
+from jaxstab._risk.stability import measure_problem, plan_pairs
+from jaxstab._runtime.call import current_call
+from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.precision import cast, to_host
+from jaxstab._tuning.grid import estimate_of
+
+_LONGEST_STEP = 1.5
+_SUFFICIENT_DECREASE = 1e-4
+
+
+class Search(NamedTuple):
+    """The best point so far. `points` and `values` hold it after each step."""
+
+    point: Array
+    value: Array
+    gradient: Array
+    direction: Array
+    optimizer_state: PyTree
+    step: Array
+    converged: Array
+    points: Array
+    values: Array
+
+    @property
+    def is_running(self) -> Array:
+        return ~self.converged & (self.step < len(self.values))
+
+
+def default_optimizer() -> Any:
+    import optax
+
+    return optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
+
+
+def begin(start: Array, optimizer: Any, steps: int) -> Search:
+    zeros, nothing = jnp.zeros_like(start), jnp.asarray(jnp.inf, start.dtype)
+    points, values = jnp.tile(start, (steps, 1)), jnp.full(steps, nothing)
+    return Search(
+        start, nothing, zeros, zeros, optimizer.init(start), jnp.int32(0), jnp.bool_(False), points, values
+    )
+
+
+def advance(
+    search: Search, objective: Callable[[Array], Array], optimizer: Any, probes: Array, tolerance: Array
+) -> Search:
+    """One evaluation: first at each of the `probes`, then along the optimiser's direction, backing off.
+
+    A probe sets some coordinates (those that are not NaN) and keeps the best point's others. Probing steps
+    over plateaus and shallow minima, which the risk has in a penalty's logarithm.
+    """
+    probing = search.step < len(probes)
+    probe = probes[jnp.minimum(search.step, len(probes) - 1)]
+    point = jnp.where(
+        probing, jnp.where(jnp.isnan(probe), search.point, probe), search.point + search.direction
+    )
+    value, gradient = jax.value_and_grad(objective)(point)
+    promised = jnp.where(probing, 0, _SUFFICIENT_DECREASE * search.gradient @ search.direction)
+    better = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & (value < search.value + promised)
+    point, value, gradient = (
+        jnp.where(better, new, old) for new, old in zip((point, value, gradient), search[:3], strict=True)
+    )
+
+    # Relative to the objective, so that neither the optimiser nor the tolerance depends on the loss's units.
+    slope = gradient / jnp.maximum(jnp.abs(value), jnp.finfo(value.dtype).tiny)
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
+        proposal, state = optimizer.update(slope, search.optimizer_state, point)
+    steepest = -slope / jnp.maximum(jnp.max(jnp.abs(slope)), jnp.finfo(value.dtype).tiny)
+    proposal = jnp.where(proposal @ slope < 0, proposal, steepest)
+    proposal *= jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(proposal)))
+    descending = search.step >= len(probes) - 1
+    turns = descending & (better | probing)
+    direction = jnp.where(turns, proposal, search.direction / 4)
+    state = jax.tree.map(lambda new, old: jnp.where(turns, new, old), state, search.optimizer_state)
+
+    # At a kink, or at the limit of precision, the slope stays but no step helps.
+    stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)
+    converged = descending & ((jnp.max(jnp.abs(slope)) <= tolerance) | stalled)
+    later = jnp.arange(len(search.values), dtype=jnp.int32) >= search.step
+    points, values = jnp.where(later[:, None], point, search.points), jnp.where(later, value, search.values)
+    return Search(point, value, gradient, direction, state, search.step + 1, converged, points, values)
+
+
+USE_SELECT = "Use js.select on a list or a grid of candidates instead, or js.Tuned with grid=."
+_PROBE_DECADES = (-2, -1, 1, 2)
+# The longest Newton step that may remain at a minimum. On a plateau it stays near 1.
+_NEAR_MINIMUM = 1e-2
+
+
+class Goal(Module):
+    """What is minimised, over which parameters, and how."""
+
+    objective: Any
+    names: tuple[str, ...]
+    unconstrained: tuple[str, ...]
+    steps: int
+    tolerance: Any
+    delta: Any = 0.05
+    optimizer: Any = field(static=True, default=None)
+    options: Options = field(static=True, default=Options())
+
+    def learner_at(self, start: Learner, point: Array) -> Learner:
+        """Coordinates are logs of positive parameters, relative to `start`, and offsets for the others."""
+        values = {name: value for name, value in float_parameters(start).items() if name in self.names}
+        moves = jax.flatten_util.ravel_pytree(values)[1](point)  # type: ignore[arg-type]
+        moved = {
+            n: v + moves[n] if n in self.unconstrained else v * jnp.exp(moves[n]) for n, v in values.items()
+        }
+        return with_leaves(start, moved)
+
+    def probes(self, start: Learner) -> np.ndarray:
+        sizes = {
+            name: np.size(value)
+            for name, value in sorted(float_parameters(start).items())
+            if name in self.names
+        }
+        owner = np.repeat(list(sizes), list(sizes.values()))
+        positive = [name for name in sizes if name not in self.unconstrained]
+        jumps = [
+            np.where(owner == name, k * math.log(10), np.nan) for name in positive for k in _PROBE_DECADES
+        ]
+        return np.stack([np.zeros(len(owner)), *jumps][: max(1, self.steps // 2)])
+
+    def value(self, point: Array, problem: Problem, plan: Pairs | None) -> Array:
+        problem = evolve(problem, learner=self.learner_at(problem.learner, point))
+        if plan is None:
+            return estimate_of(problem, self.options)
+        s = measure_problem(problem, DEFAULT_ORDERS, plan, None, self.options, reported=False)
+        if isinstance(self.objective, str):
+            return default_interval(s, self.delta).upper
+        # The bound optimises its own parameters, so descent on this is descent on all of them jointly.
+        return s.estimate + self.objective(s, delta=self.delta).radius
+
+
+def chosen_names(
+    learner: Learner, loss: Any, parameters: Any, unconstrained: Any
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The full names of the hyperparameters to tune, and of those among them that may change sign."""
+    if isinstance(loss, losses.ZeroOne):
+        raise ValueError(f"The 0-1 loss has no gradient. Tune a smooth loss such as Log, or: {USE_SELECT}")
+    floats = {} if isinstance(learner, HostLearner) else float_parameters(learner)
+
+    def full_names(wanted: str) -> list[str]:
+        if (
+            found := [wanted]
+            if wanted in floats
+            else [name for name in floats if f".{wanted}." in f".{name}."]
+        ):
+            return found
+        raise ValueError(
+            f"{type(learner).__name__} has no float hyperparameter {wanted!r} to take a gradient in "
+            f"(it has: {', '.join(floats) or 'none'}). {USE_SELECT}"
+        )
+
+    signed, asked = (
+        {n for wanted in as_names(each) for n in full_names(wanted)} for each in (unconstrained, parameters)
+    )
+    positive = {
+        name for name, value in floats.items() if not is_concrete(value) or np.all(np.asarray(value) > 0)
+    }
+    names = (asked or positive) | signed
+    if stuck := sorted((names or set(floats)) - positive - signed):
+        raise ValueError(
+            f"{stuck[0]} is tuned on a log scale: start it above 0, or list it in unconstrained=."
+        )
+    if not names:
+        raise ValueError(
+            f"{type(learner).__name__} has no float hyperparameter, so there is no gradient. {USE_SELECT}"
+        )
+    return tuple(sorted(names)), tuple(sorted(signed))
+
+
+def as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())
+
+
+def check_request(objective: Any, steps: Any) -> None:
+    if not (isinstance(objective, bounds.Bound) or objective in ("estimate", "upper")):
+        raise ValueError(f'objective must be "estimate", "upper" or one of js.bounds; got {objective!r}.')
+    if not isinstance(steps, int | np.integer) or steps < 1:
+        raise ValueError(f"steps must be a positive integer; got {steps!r}.")
+
+
+def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | None:
+    """One plan for the whole search, or the objective would jump between steps."""
+    if goal.objective == "estimate":
+        return None
+    return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
+
+
+@staged
+def _begin(problem: Problem, goal: Goal) -> Search:
+    start = jnp.zeros(goal.probes(problem.learner).shape[1], problem.dtype)
+    return begin(start, goal.optimizer or default_optimizer(), goal.steps)
+
+
+@staged
+def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -> Search:
+    objective = functools.partial(goal.value, problem=problem, plan=plan)
+    probes = jnp.asarray(goal.probes(problem.learner), problem.dtype)
+    try:
+        return advance(search, objective, goal.optimizer or default_optimizer(), probes, goal.tolerance)
+    except ValueError as error:
+        if "Reverse-mode differentiation does not work" not in str(error):
+            raise
+        raise TypeError(
+            f"Tuning needs the gradient of {problem.learner.printed_name}'s fit; a lax.while_loop in it has "
+            f"none. Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
+        ) from error
+
+
+@jax.custom_jvp
+def _at_optimum(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Array, Array]:
+    """`point` twice, moving with the data as the implicit function theorem says.
+
+    Away from a minimum, and at a kink, both derivatives are NaN. On a plateau only the second is: the point
+    is then arbitrary, but what is fitted there is not.
+    """
+    return point, point
+
+
+@_at_optimum.defjvp
+def _at_optimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
+    # Through the rule again, so that higher derivatives see the point move too.
+    (point, reported), (_, problem, goal, plan) = _at_optimum(*primals), primals
+    curvature = jax.jacfwd(jax.grad(goal.value))(point, problem, plan)
+    (value, slope), (_, drift) = jax.jvp(
+        lambda problem: jax.value_and_grad(goal.value)(point, problem, plan), (problem,), (tangents[1],)
+    )
+    inverse = jnp.linalg.pinv(curvature, hermitian=True)
+    is_curved = jnp.all(jnp.linalg.eigvalsh(jax.lax.stop_gradient(curvature)) > 0)
+    is_isolated = is_curved & jnp.all(jnp.abs(inverse @ slope) < _NEAR_MINIMUM)
+    is_level = jnp.all(jnp.abs(slope) <= goal.tolerance * jnp.abs(value))
+    moves = (-inverse @ drift * jnp.where(ok, 1, np.nan) for ok in (is_isolated | is_level, is_isolated))
+    return (point, reported), tuple(moves)
+
+
+def minimize(problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner, Search]:
+    """The tuned learner to fit, the same to report (see `_at_optimum`), and the search."""
+    fixed = jax.lax.stop_gradient((problem, goal, plan)) if is_tracing() else (problem, goal, plan)
+    search = _begin(*fixed[:2])
+    if is_tracing():
+        search = jax.lax.while_loop(
+            lambda search: search.is_running, lambda search: _advance(search, *fixed), search
+        )
+    else:
+        step = _advance.program((search, *fixed))
+        with current_call().progress.job(goal.steps, goal.steps, goal.options.progress) as advance:
+            while to_host(search).is_running:
+                search = step(search, *fixed)
+                advance(1)
+    return *_arrive(search.point, problem, goal, plan), search
+
+
+@staged
+def _arrive(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner]:
+    fitted, reported = _at_optimum(point, problem, goal, plan)
+    return goal.learner_at(problem.learner, fitted), goal.learner_at(problem.learner, reported)
+
+
+def default_tolerance(dtype: Any) -> float:
+    return 1e-6 if dtype == np.float64 else 1e-4
+
+
+FLAT = Kind("no-gradient", "The objective has no gradient in these hyperparameters", USE_SELECT)
+NO_START = Kind(
+    "gradient-not-finite",
+    "The objective or its gradient is not finite at any point tried",
+    "A square root or a norm at 0 has no gradient: guard it, or use js.select.",
+)
+UNFINISHED = Kind(
+    "tuning-unfinished", "The tuning had not converged at its last step", "Raise steps=.", fails=False
+)
+
+
+class Tuning(Estimate):
+    """The tuned `learner`, with an interval whose guarantee is "none", since these rows chose it.
+
+    `values` holds the least objective after each of the `steps` evaluations, and `path` the hyperparameters
+    there, by name. Inside jit both are padded with their last entry. `bound` is the optimised bound, if the
+    objective was one.
+    """
+
+    learner: Learner
+    converged: Array
+    steps: Array
+    values: Array
+    path: dict[str, Array]
+    bound: bounds.Bound | None = None
+
+    def __repr__(self) -> str:
+        if not text.is_printable(self, self.estimate):
+            return f"Tuning(learner={self.learner!r}, converged={self.converged}, ok={self.ok})"
+        outcome = "converged in" if self.converged else "stopped after"
+        lines = [f"Tuned to {self.learner!r} ({self._sample_line()})"]
+        if self.ok:
+            rows = [
+                (
+                    "objective",
+                    f"{self.values[-1]:.6g}",
+                    f"from {self.values[0]:.6g}; {outcome} {self.steps} steps",
+                ),
+                (
+                    f"{text.level(self.delta)} interval",
+                    text.limits(self.lower, self.upper),
+                    text.claim(self.interval),
+                ),
+            ]
+            lines += [
+                *text.table(rows),
+                "  These rows chose the learner. For an honest interval, assess js.Tuned(learner).",
+            ]
+        return "\n".join(lines + text.verdict_lines(self.findings))
+
+
+@staged
+def _path(points: Array, start: Learner, goal: Goal) -> dict[str, Array]:
+    visited = jax.vmap(lambda point: float_parameters(goal.learner_at(start, point)))(points)
+    return {name: visited[name] for name in goal.names}
+
+
+def _conclude(s: Stability, search: Search, start: Learner, learner: Learner, goal: Goal) -> Tuning:
+    xp = namespace(search)
+    found = xp.isfinite(search.value)
+    flat = found & xp.all(search.gradient == 0) & (search.step <= len(goal.probes(start)))
+    flags = s._flags.add(FLAT, flat).add(NO_START, s.ok & ~found).add(UNFINISHED, ~search.converged)
+    s = evolve(s, guarantee="none", _flags=flags)
+    interval = default_interval(s, goal.delta)
+    bound = None if isinstance(goal.objective, str) else bounds.optimize(goal.objective, s, delta=goal.delta)
+    path, converged = _path(search.points, start, goal), search.converged & interval.ok
+    return Tuning(
+        interval, s, learner, converged, search.step, search.values, path, bound, _flags=interval._flags
+    )
+
+
+@entry_point
+def tune(
+    learner: Learner,
+    X: Any,
+    y: Any = None,
+    *,
+    loss: Any,
+    parameters: str | Sequence[str] | None = None,
+    unconstrained: str | Sequence[str] = (),
+    objective: str | bounds.Bound = "estimate",
+    steps: int = 200,
+    optimizer: Any = None,
+    tolerance: float | None = None,
+    delta: float = 0.05,
+    pairs: Any = "auto",
+    groups: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Any = None,
+    dtype: Any = None,
+    tile: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Tuning:
+    """Tune float hyperparameters by gradient descent, starting from the learner's own.
+
+    Args:
+        parameters: names such as "alpha" or "kernel.lengthscale". By default, every positive float.
+        unconstrained: those that may change sign. The others are tuned on a log scale, and stay positive.
+        objective: "estimate", "upper" (the default interval's upper limit), or a bound, whose upper limit is
+            minimised jointly with the parameters that it leaves out.
+        steps: the most evaluations of the objective.
+        optimizer: an optax optimiser; by default L-BFGS. A step that goes uphill is shortened.
+        tolerance: the relative slope at which to stop; by default 1e-6, or 1e-4 in float32.
+
+    The other arguments are those of `assess`. Assessing the result's learner on the same rows flatters it.
+
+    >>> X, y = js.datasets.penguins()
+    >>> result = js.tune(js.Ridge(alpha=1e5), X, y, loss=js.losses.Squared())
+    >>> print(result.converged, result.learner.alpha < 1000, result.guarantee)
+    True True none
+    """
+    check_request(objective, steps)
+    options = Options(tile, mesh, progress)
+    problem = open_problem(
+        learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
+    )
+    names, unconstrained = chosen_names(learner, loss, parameters, unconstrained)
+    tolerance = default_tolerance(problem.dtype) if tolerance is None else float(tolerance)
+    goal = Goal(objective, names, unconstrained, steps, tolerance, delta, optimizer, options)
+    goal = cast(goal, problem.dtype)
+    require_same_on_all_hosts(mesh, problem)
+    announce([problem], pairs)
+    plan = fixed_plan(problem, goal, pairs, key)
+    tuned, reported, search = minimize(problem, goal, plan)
+    s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)
+    s, search = to_host((s, search))
+    result = to_host(_conclude(s, search, problem.learner, reported, goal))
+    result = evolve(result, learner=evolve(result.learner, classes=learner.classes))
+    if is_tracing():
+        return result
+    values, path = jax.tree.map(lambda leaf: leaf[: result.steps], (result.values, result.path))
+    return evolve(result, values=values, path=path)

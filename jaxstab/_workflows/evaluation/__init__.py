@@ -1,1 +1,0 @@
-"""`evaluate`, and what `compare` and `select` do for a metric."""

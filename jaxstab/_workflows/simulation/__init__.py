@@ -1,1 +1,0 @@
-"""Stability measured on fresh samples."""

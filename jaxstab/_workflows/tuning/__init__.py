@@ -1,1 +1,0 @@
-"""Hyperparameters by gradient descent."""

@@ -1,0 +1,298 @@
+"""What metrics read from a refit's predictions: classes, scores and the statistics that they average."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxstab._contracts.learner import Refits
+from jaxstab._core.numerics import safe_sqrt, unit_scale
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, known, take
+from jaxstab._engine.candidates import Candidate
+from jaxstab._engine.faults import mark_failed
+from jaxstab._engine.held_out import PairStatistic, Side
+from jaxstab._engine.units import Shares
+from jaxstab._runtime.compilation import staged
+from jaxstab.losses import _predicted_class
+
+
+class Decoder(Module):
+    """How a learner's outputs are read. With a `positive` class, all others count as one.
+
+    `classes` is 0 for a learner of values. Scores within `tie` of each other are equal but for rounding.
+    """
+
+    output: str
+    classes: int
+    positive: int | None
+    threshold: Numeric | None = None
+    tie: Array | None = None
+    grouped: bool = False
+
+    @property
+    def sides(self) -> int:
+        """The number of classes that are told apart."""
+        return self.classes if self.positive is None else 2
+
+    @property
+    def views(self) -> int:
+        """The number of scores that a prediction gives."""
+        return self.sides if self.sides > 2 else 1
+
+    def side(self, y: Array) -> Array:
+        return y if self.positive is None else (y == self.positive).astype(np.int32)
+
+    def called(self, prediction: Array) -> Array:
+        """The side that a prediction stands for."""
+        if self.threshold is None:
+            return self.side(_predicted_class(prediction, self.output, self.tie))
+        cut = jax.scipy.special.logit(self.threshold) if self.output == "logits" else self.threshold
+        return (self.scores(prediction)[0] > cut + (0 if self.tie is None else self.tie)).astype(np.int32)
+
+    def margin(self, prediction: Array) -> Array:
+        """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
+        margin, cut = self.scores(prediction)[0], self.threshold
+        if self.output == "probabilities":
+            margin = jax.scipy.special.logit(margin)
+        if cut is not None:
+            margin -= cut if self.output == "margin" else jax.scipy.special.logit(cut)
+        return margin if self.tie is None else jnp.where(jnp.abs(margin) <= self.tie, 0, margin)
+
+    def scores(self, prediction: Array) -> Array:
+        """A value, or for each class that is viewed its probability, log-odds or margin against the rest."""
+        flat = prediction.reshape(-1)
+        if len(flat) == 1:
+            return flat if self.positive != 0 else (1 - flat if self.output == "probabilities" else -flat)
+        viewed = np.arange(len(flat)) if self.positive is None else np.array([self.positive])
+        if self.output == "probabilities" or (self.output == "margin" and len(flat) > 2):
+            return flat[viewed]
+        others = jnp.where(viewed[:, None] == np.arange(len(flat))[None], -math.inf, flat[None])
+        return flat[viewed] - jax.nn.logsumexp(others, axis=1)
+
+    def targets(self, y: Array, dtype: np.dtype) -> Array:
+        """What the null learner averages, for all rows."""
+        return jax.nn.one_hot(y, self.classes, dtype=dtype) if self.classes else y.reshape(len(y), -1)
+
+    def outcomes(self, y: Array, dtype: np.dtype) -> Array:
+        """What `scores` should rank, for all rows: of shape (rows, views)."""
+        if not self.classes:
+            return y.reshape(-1, 1).astype(dtype)
+        viewed = np.arange(self.classes) if self.positive is None else np.array([self.positive])
+        return (y[:, None] == viewed.astype(y.dtype)[None]).astype(dtype)
+
+
+class Statistic(Module):
+    """Numbers that a row gives, whose means make up a metric."""
+
+    @property
+    def needs_null(self) -> bool:
+        """Whether `moving` reads the null learner's prediction."""
+        return False
+
+    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+        """Those that depend on a prediction, as a vector. `null` is the kept rows' mean target."""
+        raise NotImplementedError
+
+    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
+        """The units' totals of those that do not: of shape (units, count)."""
+        return jnp.zeros((units.count, 0), units.share.dtype)
+
+    def split(self, decoder: Decoder, y: PyTree) -> "tuple[Statistic, Array] | None":
+        """If y decides which one of `moving` may not be 0: their sum, and for all rows which one that is."""
+        return None
+
+
+# Two scores of one fit tie if they are closer than this share of the range of its scores.
+_TIED_SHARE = 1e-5
+
+
+class FirstPass(NamedTuple):
+    """What one learner's leave-one-out pass gave."""
+
+    values: Array  # (rows, moving statistics)
+    moving: tuple[Array, ...]  # the units' own means, for each statistic: (units, count)
+    fixed: tuple[Array, ...]
+    scores: Array  # (rows, views)
+    tie: Array | None
+    rank_tie: Array | None  # between two scores of one fit
+    # For each set left out, the weighted sum of its targets, and then their weight; and the same of all.
+    null: tuple[Array, Array] | None
+
+
+class PairScores(NamedTuple):
+    """Of the fit without units i and j."""
+
+    on_j: Array  # the changes in the statistics
+    on_i: Array
+    concordance: Array  # for each view, the weight of the partners ranked rightly; then that of all
+    scores_j: Array  # (kept rows, views). A fold's are among zeros for the other rows
+    scores_i: Array
+    scale: Array  # (2, views): the mean and the standard deviation of the scores on the reference rows
+
+
+def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
+    """1, ½ or 0 as a `lead` in score agrees with the sign `order`, is a tie, or disagrees."""
+    return jnp.where(jnp.abs(lead) <= tie, 0.5, (lead * order > 0).astype(lead.dtype))
+
+
+def tie_between(first: Array, second: Array, rounding: Array | None) -> Array:
+    relative = 4 * float(jnp.finfo(first.dtype).eps) * (jnp.abs(first) + jnp.abs(second))
+    return relative if rounding is None else relative + rounding
+
+
+def _mean_of(sums: Array) -> Array:
+    return sums[:-1] / sums[-1]
+
+
+class Scorer(Module):
+    """`ranks` asks for the concordance of the rows of a pair, and `keeps` for their scores."""
+
+    decoder: Decoder
+    statistics: tuple[Statistic, ...]
+    units: Shares
+    y: PyTree
+    ranks: bool
+    keeps: bool
+    reference_shares: Array | None = None
+
+    def entries(self, statistics: int) -> int:
+        """Roughly the numbers that reading one pair holds."""
+        width, views = self.units.width, self.decoder.views
+        references = 0 if self.reference_shares is None else len(self.reference_shares)
+        scores = max(width, self.units.kept_count) * self.keeps + width**2 * self.ranks + references
+        return max(1, width * statistics + views * scores)
+
+    def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
+        decoder = evolve(self.decoder, tie=tie)
+        return [
+            s.moving(decoder, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
+        ]
+
+    def first_pass(self, candidate: Candidate) -> FirstPass:
+        held_out, losses = candidate.held_out, candidate.losses
+        if self.units.grouping is not None:
+            losses = losses[self.units.grouping.codes]
+        first = self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
+        if self.ranks and self.decoder.classes and first.tie is not None:
+            return first._replace(rank_tie=self._rank_tie(first.tie, held_out.refits))
+        return first
+
+    @staged
+    def _rank_tie(self, rounding: Array, refits: Refits) -> Array:
+        """A fast path's `rounding` is that of an intercept of size 1, which two scores of one fit share."""
+        scores = jax.vmap(self.decoder.scores)(jax.lax.stop_gradient(refits.fitted()))
+        spread = jnp.max(jnp.ptp(scores, axis=0))
+        least = 32 * float(jnp.finfo(rounding.dtype).eps)
+        return jnp.where(spread > least, jnp.clip(_TIED_SHARE * spread, least, rounding), rounding)
+
+    @staged
+    def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
+        dtype = self.units.share.dtype
+        null = nulls = None
+        if not self.decoder.classes and self.keeps:
+            least = 16 * float(jnp.finfo(dtype).eps)
+            tie = jnp.maximum(least if tie is None else tie, least) * jnp.max(jnp.abs(self.y)).astype(dtype)
+        if any(each.needs_null for each in self.statistics):
+            targets = jnp.pad(self.decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
+            sums: Array = targets * self.units.in_fit[:, None]
+            own = sums
+            if (sets := self.units.left_out) is not None:
+                sums = sets.reduce(sums, "sum")
+                own = sums[sets.codes]
+            null = sums, jnp.sum(sums, axis=0)
+            nulls = jax.vmap(_mean_of)(null[1][None] - own)
+        failed = jnp.isnan(losses).astype(np.int32)
+        values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
+        values = [mark_failed(each, failed) for each in values]
+        none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.decoder.classes
+        tie = jax.lax.stop_gradient(tie)
+        return FirstPass(
+            jnp.concatenate([none, *values], axis=1),
+            tuple(self.units.mean_within(self.units.total(each)) for each in values),
+            tuple(
+                self.units.mean_within(s.fixed(self.decoder, predictions, self.y, self.units))
+                for s in self.statistics
+            ),
+            mark_failed(jax.vmap(self.decoder.scores)(predictions), failed) if scored else none,
+            tie,
+            tie,
+            null,
+        )
+
+
+class PairScorer(PairStatistic):
+    """What a scorer takes from the refit without two units, given its `first` pass."""
+
+    scorer: Scorer
+    first: FirstPass
+
+    def _with_rows(self, side: Side) -> Side:
+        """A single row as a set of one."""
+        if side.is_row is not None:
+            return side
+        rows, y, after = take((side.rows, side.y, side.after), None)
+        return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
+
+    def _shares(self, side: Side) -> Array:
+        return jnp.where(known(side.is_row), self.scorer.units.share[side.rows], 0)
+
+    def _change(self, side: Side, null: Array | None) -> Array:
+        if not self.scorer.statistics:
+            return jnp.zeros(0, self.scorer.units.share.dtype)
+        values = jax.vmap(self.scorer.values, (None, 0, None, 0))
+        after = values(self.first.tie, known(side.after), null, side.y)
+        changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
+        units = self.scorer.units
+        total = jnp.sum(changes if units.plain else changes * self._shares(side)[:, None], axis=0)
+        return total if units.folds is None else total * units.fold_scale
+
+    def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
+        of_j, of_i = (self.scorer.decoder.outcomes(side.y, scores_j.dtype) for side in (j, i))
+        order = jnp.sign(of_j[:, None] - of_i[None])
+        first, second = scores_j[:, None], scores_i[None]
+        partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
+        tie = tie_between(first, second, self.first.rank_tie)
+        wins = partners * rightly_ranked(first - second, order, tie)
+        return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
+
+    def _kept(self, side: Side, scores: Array) -> Array:
+        units = self.scorer.units
+        if units.folds is not None:
+            zeros = jnp.zeros((units.kept_count, scores.shape[1]), scores.dtype)
+            return zeros.at[jnp.where(known(side.is_row), side.rows, len(zeros))].set(scores, mode="drop")
+        if units.grouping is None:
+            return scores
+        return scores[jnp.minimum(units.kept_places()[side.unit], len(scores) - 1)]
+
+    def _scale(self, predictions: Array) -> Array:
+        shares = known(self.scorer.reference_shares)
+        scores = jax.vmap(self.scorer.decoder.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
+        origin = scores[jnp.argmax(shares)]  # so that a constant has no spread
+        scores -= origin[None]
+        mean = shares @ scores
+        size = unit_scale(scores, axis=0)
+        deviation = size * safe_sqrt(shares @ ((scores - mean[None]) / size[None]) ** 2)
+        return jnp.stack([origin + mean, deviation])
+
+    def of_pair(self, j: Side, i: Side) -> tuple[PairScores, Array]:
+        scorer = self.scorer
+        j, i = self._with_rows(j), self._with_rows(i)
+        null = None
+        if self.first.null is not None:
+            own, total = self.first.null
+            null = _mean_of(total - own[j.unit] - own[i.unit])
+        none = jnp.zeros(0, scorer.units.share.dtype)
+        found = PairScores(self._change(j, null), self._change(i, null), none, none, none, none)
+        if j.at_points is not None:
+            found = found._replace(scale=self._scale(j.at_points))
+        if scorer.ranks or scorer.keeps:
+            scores_j, scores_i = (
+                jax.vmap(scorer.decoder.scores)(known(side.after)).astype(none.dtype) for side in (j, i)
+            )
+        if scorer.ranks:
+            found = found._replace(concordance=self._concordance(j, i, scores_j, scores_i))
+        if scorer.keeps:
+            found = found._replace(scores_j=self._kept(j, scores_j), scores_i=self._kept(i, scores_i))
+        return found, jnp.int32(0)
