@@ -28,7 +28,7 @@ from jaxstab._core.hyperparameters import float_parameters, with_leaves
 from jaxstab._core.pytree import Array, Module, PyTree, is_float, is_tracing, row_count, take
 from jaxstab._data.problem import Problem, prepare
 from jaxstab._results.record import Record
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import HostData, cast, computing_in
 
 _PAIRS = 12
@@ -62,7 +62,7 @@ class _Failed(Exception):
     pass
 
 
-@staged
+@cached_jit
 def _probe(
     learner: Learner, X: PyTree, y: PyTree, i: Array, j: Array, extras: Metadata | None = None
 ) -> dict[str, Array]:
@@ -95,7 +95,7 @@ def _probe(
     return found
 
 
-@staged
+@cached_jit
 def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Any]:
     """What the refits give without the rows `removed`, on those and at the `new` points."""
     refits, sets = learner.refits(X, y), RowSets.of(removed, row_count(X))
@@ -231,7 +231,7 @@ class _Checks:
         if not serves(self.learner.fit_weighted, others):
             raise _Skipped("fit_weighted takes no offset, so it is not called with one")
 
-        @staged
+        @cached_jit
         def weighted(learner: Learner, X: PyTree, y: PyTree, weights: Array) -> Array:
             return predict_rows(
                 learner, learner.fit_weighted(X, y, weights, **others), with_offset(X, others)
@@ -301,7 +301,7 @@ class _Checks:
             (_scaled(self.learner, 0.9), take(self.X, order), take(self.y, order)),
         ]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-        batch = staged(jax.vmap(lambda m, X, y: _probe(m, X, y, self.i, self.j)["without_two"]))(*stacked)
+        batch = cached_jit(jax.vmap(lambda m, X, y: _probe(m, X, y, self.i, self.j)["without_two"]))(*stacked)
         for found, member in zip(np.asarray(batch), members, strict=True):
             self._require_close(found, self._found(*member)["without_two"], "vmap", "a loop")
         return ""
@@ -321,7 +321,7 @@ class _Checks:
             return values @ _weights(values.size).astype(values.dtype)
 
         checked = []
-        for name, slope in jax.device_get(staged(jax.grad(summary))(floats)).items():
+        for name, slope in jax.device_get(cached_jit(jax.grad(summary))(floats)).items():
             leaf = np.asarray(floats[name])
             if not np.isfinite(slope).all():
                 raise _Failed(f"the gradient in {name} is not finite")

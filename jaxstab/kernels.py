@@ -12,7 +12,7 @@ from jaxstab._contracts.kernel import Kernel
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE
 from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import Array, field
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import evaluate
 
 __all__ = ["RBF", "Kernel", "Linear", "Matern", "Polynomial"]
@@ -21,7 +21,7 @@ __all__ = ["RBF", "Kernel", "Linear", "Matern", "Polynomial"]
 _FEW_COLUMNS = 4
 
 
-@staged
+@cached_jit
 def _value(kernel: "_BuiltIn", x: Array, x2: Array) -> Array:
     return kernel._value(jnp.ravel(x), jnp.ravel(x2))
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxstab import bounds
-from jaxstab._core.pytree import Numeric, known
+from jaxstab._core.pytree import Numeric, not_none
 from jaxstab._results import text
 from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval
@@ -267,7 +267,7 @@ def forest(report: Evaluation, *, metrics: Sequence[Any] | None = None, ax: Any 
     """An evaluation's table as a forest plot, with the baselines. Name `metrics` that share a scale."""
     metrics = report.names if metrics is None else metrics
     shown = [report[each] for each in metrics]
-    places = [known(report._position(each)) for each in metrics]
+    places = [not_none(report._position(each)) for each in metrics]
     ax, cells = _axes(ax, height=1.3 + 0.4 * len(shown)), report._cells()[1:]
     for row, interval in enumerate(shown):
         if interval.ok and np.isfinite([interval.lower, interval.upper]).all():
@@ -302,7 +302,7 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
     _, estimate, limits, *_ = report._cells()[1 + place]
     wins, partners = np.split(report._contests, 2, axis=1)
     for view, name in enumerate(report._viewed):
-        rows = known(report._outcomes)[:, view] & (partners[:, view] > 0)
+        rows = not_none(report._outcomes)[:, view] & (partners[:, view] > 0)
         rates, weights = 1 - wins[rows, view] / partners[rows, view], partners[rows, view]
         order = np.argsort(rates)
         heights = np.cumsum(weights[order]) / weights.sum()
@@ -324,9 +324,9 @@ def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
         raise ValueError(f"bins must be a positive integer; got {bins!r}.")
     if not np.isfinite(report._probabilities).all():
         report.check()
-    ax, shares = _axes(ax, height=4.8), known(report._shares)
+    ax, shares = _axes(ax, height=4.8), not_none(report._shares)
     for view, name in enumerate(report._viewed):
-        predicted, observed = report._probabilities[:, view], known(report._outcomes)[:, view]
+        predicted, observed = report._probabilities[:, view], not_none(report._outcomes)[:, view]
         place = np.searchsorted(np.quantile(predicted[shares > 0], np.arange(1, bins) / bins), predicted)
         mass, *sums = (np.bincount(place, shares * each) for each in (1, predicted, observed))
         means = [each[mass > 0] / mass[mass > 0] for each in sums]

@@ -15,10 +15,10 @@ from scipy.stats import binom
 
 import jaxstab as js
 from jaxstab import examples as ex
-from jaxstab._runtime.compilation import QUICK, supported
+from jaxstab._runtime.compilation import XLA_UNOPTIMISED, supported
 from jaxstab.bounds import kutin_niyogi as kn
 
-quick_jit = functools.partial(jax.jit, compiler_options=supported(QUICK))
+quick_jit = functools.partial(jax.jit, compiler_options=supported(XLA_UNOPTIMISED))
 
 POOL = 400_000
 CUTS = np.array([0.0, 0.25, 0.5, 0.75, 1.0], np.float32)

@@ -20,7 +20,7 @@ from jaxstab._data.checks import per_group
 from jaxstab._data.problem import Problem
 from jaxstab._results import text
 from jaxstab._results.record import stated_range
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, cast
 from jaxstab.bounds._constants import Premises
@@ -200,7 +200,7 @@ def _rounding(box: Box, weights: Array) -> Array:
     return eps**0.5 * jnp.sum(jnp.abs(weights), axis=-1) + 16 * eps * jnp.abs(weights[..., 1:]) @ offsets
 
 
-@staged
+@cached_jit
 def _with_weights(scores: Scored, box: Box, table: Array, outputs: Array, probed: Array) -> LinearScored:
     weights = jnp.concatenate([probed[:1], probed[1:] - probed[0]])
     misfit = jnp.abs(outputs - box.outputs(table, weights))
@@ -244,7 +244,7 @@ def _second_moments(features: Array, units: Segments | None, failure: Array) -> 
     return (sums + d * jnp.log(d / failure) * jnp.eye(d, dtype=sums.dtype)) / (count * (1 - math.exp(-1)))
 
 
-@staged
+@cached_jit
 def distances_of(
     weights: Array, box: Box, table: Array, units: Segments | None, slope: Array, failure: Array
 ) -> Distances:
@@ -255,7 +255,7 @@ def distances_of(
     return Distances(largest, jnp.minimum(largest, slope * safe_sqrt(squares)))
 
 
-@staged
+@cached_jit
 def steepness_flags(
     found: LinearScored, box: Box, table: Array, units: Segments | None, slope: Array
 ) -> Flags:

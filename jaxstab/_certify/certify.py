@@ -23,7 +23,7 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.keys import is_too_wide_to_trace, key_or_fresh, storable
 from jaxstab._core.numerics import expand_to, namespace, unless_failed
-from jaxstab._core.pytree import Array, evolve, field, is_concrete, is_tracing, known, take
+from jaxstab._core.pytree import Array, evolve, field, is_concrete, is_tracing, not_none, take
 from jaxstab._data.problem import Problem, open_each
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._engine.entry import proved_entry_point
@@ -248,7 +248,7 @@ class _Sample:
                 'An offset is certified only for a learner in JAX, and not by method="bridge", whose '
                 "premises do not bound it."
             )
-        self.loss = known(self.problems[0].loss)
+        self.loss = not_none(self.problems[0].loss)
         require_bounded(self.loss)
         self.dtype, self.method, self.side = self.problems[0].dtype, method, side
         self.classes_stated = [

@@ -47,13 +47,13 @@ from jaxstab._contracts.learner import NOT_FINITE, OUT_OF_RANGE, Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, PyTree, evolve, known
+from jaxstab._core.pytree import Array, PyTree, evolve, not_none
 from jaxstab._data.categories import layout_before, recoded, unlisted_columns
 from jaxstab._data.checks import LONE_CLASS, per_group
 from jaxstab._data.problem import Problem
 from jaxstab._engine.faults import certified_flags
 from jaxstab._engine.job import Options, run
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab.bounds._constants import Premises
 
@@ -127,7 +127,7 @@ def _intersected(first: Limits, second: Limits) -> Limits:
     )
 
 
-@functools.partial(staged, static_argnames=("plan",))
+@functools.partial(cached_jit, static_argnames=("plan",))
 def conclude(
     tables: tuple[Array, ...], distances: tuple[Distances, ...], delta: Array, plan: Plan
 ) -> Conclusion:
@@ -183,7 +183,7 @@ class Evidence(NamedTuple):
     distances: Distances | None = None
 
 
-@staged
+@cached_jit
 def _input_flags(learner: Learner, X: PyTree, y: PyTree) -> Flags:
     return learner.input_flags(X, y)
 
@@ -220,7 +220,7 @@ def _fit_by_layout(
     request: Request,
 ) -> PrefixFits:
     """The plan's fits, scored on the later rows. Fits with the same categories share a program."""
-    plan, order, loss = request.plan, request.order, known(problem.loss)
+    plan, order, loss = request.plan, request.order, not_none(problem.loss)
     ends = tuple(map(order.row_count, plan.sizes))
     later, units = slice(ends[0], None), order.units_from(plan.sizes[0])
     offset = {name: pick(value, order.rows) for name, value in problem.metadata.items() if name == "offset"}
@@ -245,7 +245,7 @@ def _fit_by_layout(
 
 def gather(problem: Problem, classes_stated: bool, request: Request) -> Evidence:
     """Run the plan's fits."""
-    (plan, order, premises, failure, options), loss = request, known(problem.loss)
+    (plan, order, premises, failure, options), loss = request, not_none(problem.loss)
     if isinstance(problem.learner, HostLearner):
         problem = evolve(problem, learner=problem.learner.for_loss(loss))
     learner, dtype = problem.learner, problem.dtype

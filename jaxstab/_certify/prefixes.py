@@ -24,15 +24,15 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.wrapper import HostLearner, rows_of
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, expand_to, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, Span, field, is_concrete, known, row_count, take
+from jaxstab._core.pytree import Array, Module, PyTree, field, is_concrete, not_none, row_count, take
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem
 from jaxstab._engine.faults import loss_status
 from jaxstab._engine.job import Job, Options
 from jaxstab._engine.plans import shuffled
+from jaxstab._engine.points import predict_in_batches
 from jaxstab._results import text
-from jaxstab._runtime.compilation import CompilerOptions, staged
-from jaxstab._runtime.device import batch_size, cost_of
+from jaxstab._runtime.compilation import CompilerOptions, cached_jit
 from jaxstab._runtime.precision import HostData, to_host
 from jaxstab.losses import Loss
 
@@ -62,20 +62,7 @@ def pick(data: PyTree, rows: Array | slice) -> PyTree:
     return jax.tree.map(lambda leaf: namespace(leaf, rows).take(leaf, rows, axis=0), data)
 
 
-def predict_in_batches(learner: Learner, model: PyTree, X: PyTree, size: int | None = None) -> Array:
-    """A model that keeps its rows would otherwise hold a number for every pair of rows."""
-    n = row_count(X)
-    size = size or batch_size(cost_of(predict_rows, learner, model, take(X, slice(1))))
-    if size >= n:
-        return predict_rows(learner, model, X)
-    # The last batch is moved back to end at the last row, so that all have one shape.
-    starts = np.minimum(np.arange(0, n, size), n - size)
-    batches = jax.lax.map(lambda start: predict_rows(learner, model, take(X, Span(start, size))), starts)
-    whole = batches[:-1].reshape(-1, *batches.shape[2:])
-    return jnp.concatenate([whole, batches[-1, len(whole) - starts[-1] :]])
-
-
-@staged
+@cached_jit
 def _fit_and_read(
     learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, end: Array | None, reader: Any
 ) -> PyTree:
@@ -250,7 +237,7 @@ def metadata_of(problem: Problem, order: Order, units: int) -> Metadata:
     if "rows" in problem.metadata:
         metadata["rows"] = RowNumbers.of_all(order.row_count(units))
     if "groups" in problem.metadata:
-        codes = np.repeat(np.arange(units, dtype=np.int32), known(order.sizes)[:units])
+        codes = np.repeat(np.arange(units, dtype=np.int32), not_none(order.sizes)[:units])
         metadata["groups"] = Grouping.of(codes).row_groups
     if "offset" in problem.metadata:
         metadata["offset"] = pick(problem.metadata["offset"], order.rows[: order.row_count(units)])
@@ -291,7 +278,7 @@ def require_bounded(loss: Loss) -> None:
     )
 
 
-@staged
+@cached_jit
 def score(loss: Loss, outputs: Array, y: PyTree, units: Segments | None) -> Scored:
     """A row without a finite loss counts as the worst, so that a poor early model only costs width."""
     losses, (low, high) = jax.vmap(loss)(outputs, y).astype(outputs.dtype), loss.limits

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import Constrained
 from jaxstab._core.pytree import Array, reset_if_stale
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import evaluate
 
 
@@ -39,7 +39,7 @@ class Kernel(Constrained):
         return self._constraint_flags()
 
 
-@staged
+@cached_jit
 def _matrix(kernel: Kernel, X: Array, X2: Array) -> Array:
     dtype = jnp.result_type(X, X2, 1.0)
     X, X2 = (jnp.asarray(rows[:, None] if rows.ndim == 1 else rows, dtype) for rows in (X, X2))

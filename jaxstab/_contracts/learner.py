@@ -36,12 +36,12 @@ from jaxstab._core.pytree import (
     evolve,
     field,
     is_built_in,
-    known,
+    not_none,
     reset_if_stale,
     row_count,
     take,
 )
-from jaxstab._runtime.compilation import WIDE, CompilerOptions, staged
+from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, CompilerOptions, cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import HostData
 
@@ -172,7 +172,7 @@ class Learner(Module):
     @property
     def compiler_options(self) -> CompilerOptions:
         """Pairs of an XLA:CPU option and its value, with which long runs of real refits are compiled."""
-        return WIDE
+        return XLA_WIDE_VECTORS
 
     @property
     def refits_are_fits(self) -> bool:
@@ -239,7 +239,7 @@ def fit_rows(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata | None =
         return learner.fit(X.table, y, **{name: value.table for name, value in keywords.items()})
     if "weights" in (metadata or {}).keys() - learner.fit_metadata:
         # These only mask rows, since a user's weights have been refused.
-        return learner.fit_weighted(X, y, known(metadata)["weights"], **keywords)
+        return learner.fit_weighted(X, y, not_none(metadata)["weights"], **keywords)
     return learner.fit(X, y, **keywords)
 
 
@@ -266,7 +266,7 @@ def predict_rows(learner: Learner, model: PyTree, X: PyTree) -> Array:
     return predictions.astype(float_dtype(X, learner))
 
 
-@staged
+@cached_jit
 def fit_and_predict(
     learner: Learner, X: PyTree, y: PyTree, at: PyTree, metadata: Metadata | None = None
 ) -> tuple[Array, Array]:
@@ -299,7 +299,7 @@ class Work(NamedTuple):
     pair_flops: float
     # What a refit without one row costs, in refits without two.
     single_cost: float = 1.0
-    options: CompilerOptions = WIDE
+    options: CompilerOptions = XLA_WIDE_VECTORS
 
 
 class Refits(Module):

@@ -18,7 +18,7 @@ def namespace(*trees: PyTree) -> Any:
     return jnp if arrays and (is_tracing() or not is_concrete(arrays)) else np
 
 
-def held(tree: PyTree) -> PyTree:
+def stop_gradient(tree: PyTree) -> PyTree:
     """`stop_gradient` in either namespace."""
     return tree if is_concrete(tree) else jax.lax.stop_gradient(tree)
 
@@ -46,7 +46,7 @@ def safe_divide(numerator: Numeric, denominator: Numeric) -> Array:
 def unit_scale(x: Array, axis: int | None = None) -> Array:
     """The largest magnitude in `x` (1 if none), held constant: divide by it before taking powers."""
     xp = namespace(x)
-    largest = held(xp.max(xp.abs(x), axis=axis))
+    largest = stop_gradient(xp.max(xp.abs(x), axis=axis))
     return xp.where(largest > 0, largest, 1)
 
 
@@ -153,7 +153,7 @@ def settle_ties(scores: Array, width: Numeric, *, lone: bool) -> Array:
 
     Otherwise rounding, and so the order of the rows, would choose the class. Gradients are unchanged.
     """
-    xp, fixed = jnp if isinstance(scores, jax.Array) else np, held(scores)
+    xp, fixed = jnp if isinstance(scores, jax.Array) else np, stop_gradient(scores)
     best = 0 if lone else xp.max(fixed, axis=-1, keepdims=True)
     return xp.where(abs(fixed - best) < width, best + (scores - fixed), scores)[()]
 
@@ -161,7 +161,9 @@ def settle_ties(scores: Array, width: Numeric, *, lone: bool) -> Array:
 def linear_scores(x: Array, coef: Array, level: Array, intercept: bool) -> Array:
     """A linear classifier's `x @ coef + level`, with its ties settled."""
     scores = x @ coef + level
-    width = tie_width(scores.dtype) * held(namespace(x).abs(x) @ namespace(coef).abs(coef) + int(intercept))
+    width = tie_width(scores.dtype) * stop_gradient(
+        namespace(x).abs(x) @ namespace(coef).abs(coef) + int(intercept)
+    )
     return settle_ties(scores, width, lone=coef.ndim == 1)
 
 
@@ -170,7 +172,7 @@ _SAMPLED = 256
 
 
 def _sorted_sample(values: Array) -> Array:
-    return namespace(values).sort(held(values)[:: ceil_div(len(values), _SAMPLED)], axis=0)
+    return namespace(values).sort(stop_gradient(values)[:: ceil_div(len(values), _SAMPLED)], axis=0)
 
 
 def central_row(values: Array) -> Array:
@@ -212,7 +214,7 @@ def weighted_mean(values: Array, weights: Array | None) -> Array:
     xp = namespace(values, weights)
     if weights is None:
         return xp.mean(values)
-    origin = held(xp.asarray(values)[xp.argmax(weights)])
+    origin = stop_gradient(xp.asarray(values)[xp.argmax(weights)])
     return origin + xp.sum(weights * (values - origin)) / xp.sum(weights)
 
 
@@ -223,7 +225,7 @@ def linearised(values: Array, mean: Array, weights: Array | None) -> Array:
 
 def sample_size(n: int, weights: Array | None) -> Any:
     """How many of the n units are in the sample, given weights that add up to that."""
-    return n if weights is None else held(namespace(weights).sum(weights, axis=-1))
+    return n if weights is None else stop_gradient(namespace(weights).sum(weights, axis=-1))
 
 
 @jax.custom_batching.custom_vmap

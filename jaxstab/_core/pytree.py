@@ -299,7 +299,7 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(rows, tree)
 
 
-def known(value: _T | None) -> _T:
+def not_none(value: _T | None) -> _T:
     """An optional value that has been filled in by now."""
     assert value is not None
     return value

@@ -12,7 +12,7 @@ from jaxstab._core.flags import Flags, Kind, RowsError, label_text, name_rows
 from jaxstab._core.numerics import batch_max, namespace
 from jaxstab._core.pytree import Array, PyTree, is_concrete, is_float
 from jaxstab._data.groups import Grouping
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import NeedsFloat64, own_dtype, to_host
 
 DUPLICATES = Kind(
@@ -132,7 +132,7 @@ def blur_flags(data: PyTree, name: str, as_given: bool, columns: list[Any] | Non
     return flags
 
 
-@staged
+@cached_jit
 def _moves_fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, is_asked: Array) -> Array:
     """Whether predictions move if the blurred columns round in step with y, which is the worst case."""
     learner, X, y, metadata = jax.lax.stop_gradient((learner, X, y, metadata))

@@ -14,7 +14,7 @@ from jaxstab._core.flags import RowsError, label_text
 from jaxstab._core.numerics import expand_to, namespace, safe_divide
 from jaxstab._core.pytree import Array, Module, evolve, field, is_concrete, plain_values
 from jaxstab._data.arrays import Column, Table, is_pytree, refuse_numbers_as_text, refuse_respelled
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 
 # Rows in groups, held in classes of like size, so that one large group does not pad all the others.
@@ -245,7 +245,7 @@ def _counts(pattern: np.ndarray) -> tuple[int, ...]:
     return tuple(np.unique(np.bincount(pattern)).tolist())
 
 
-@functools.partial(staged, static_argnames=("count",))
+@functools.partial(cached_jit, static_argnames=("count",))
 def _uniform(key: Array, count: int) -> Array:
     return jax.random.uniform(key, (count,), np.float32)
 

@@ -17,8 +17,8 @@ from jaxstab._contracts.learner import (
 )
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import held, namespace, safe_divide
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, known, take
+from jaxstab._core.numerics import namespace, safe_divide, stop_gradient
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, not_none, take
 from jaxstab._data.problem import Problem
 from jaxstab._engine.faults import (
     ALL_TIES,
@@ -36,7 +36,7 @@ from jaxstab._engine.job import Options, compiled_if_eager
 from jaxstab._engine.plans import Tile
 from jaxstab._engine.singles import leave_each_out
 from jaxstab._engine.units import Shares, Units
-from jaxstab._runtime.compilation import WIDE, staged, summary
+from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, cached_jit, numpy_or_jit
 from jaxstab._runtime.precision import on_host, to_host
 
 # Every interval is about the fit to all rows, so that fit is compared with the refits.
@@ -73,7 +73,7 @@ def _spread(count: int, n: int) -> np.ndarray:
     return np.unique(np.linspace(0, n - 1, min(count, n)).astype(np.int32))
 
 
-@staged
+@cached_jit
 def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, Array | None]:
     """Of the full fit on all rows, with its status, and of a few refits on the probes."""
     status: Array
@@ -87,7 +87,7 @@ def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, A
     return fitted, status, None if singles is None else refits.predict_without(singles, removed, probes)
 
 
-@staged
+@cached_jit
 def _with_findings(
     flags: Flags, loss: Loss, y: PyTree, held_out: Array, fitted: Array, status: Array, few: Array | None
 ) -> Flags:
@@ -112,7 +112,7 @@ def with_full_fit(flags: Flags, held_out: HeldOut, loss: Loss) -> Flags:
     # These refits are steps from the full fit, or leave most of its predictions as they are.
     if held_out.refits.changes or isinstance(held_out.refits, SparseRefits):
         return flags
-    refits, singles, loss = held((held_out.refits, held_out.singles, loss))
+    refits, singles, loss = stop_gradient((held_out.refits, held_out.singles, loss))
     operands = (refits, singles if held_out.partition is None else None)
     # A few fits among many are not worth optimising.
     found = _predictions.program(operands, runs=0.01)(*operands)
@@ -175,12 +175,12 @@ class Candidate(Candidates):
         return _sensitivities.program(operands, runs=float(self.held_out.has_shortcut))(*operands)
 
 
-@staged
+@cached_jit
 def _deviations(losses: Array) -> Array:
     return jnp.abs(losses - jnp.mean(losses))
 
 
-@staged
+@cached_jit
 def _sensitivities(refits: Refits, held_out: Array, loss: Loss) -> Array:
     return _sensitivity_of_rows(loss, held_out, refits.fitted(), refits.y)
 
@@ -190,7 +190,7 @@ def _sensitivity_of_rows(loss: Loss, held_out: Array, fitted: Array, y: PyTree) 
     return jax.vmap(loss._sensitivity)(held_out, fitted, y)
 
 
-@staged
+@cached_jit
 def _score(
     y: PyTree, singles: Singles, loss: Loss, units: Units, sparse: SparseRefits | None
 ) -> tuple[Array, Flags, PyTree]:
@@ -211,7 +211,7 @@ def _score(
 def scored(problem: Problem, held_out: HeldOut) -> Candidate:
     """The leave-one-out pass of `problem`, scored by its loss."""
     refits = held_out.refits
-    loss = held_out.scored_by(known(problem.loss))
+    loss = held_out.scored_by(not_none(problem.loss))
     units = Units.of(problem)
     is_sparse = held_out.has_shortcut and isinstance(refits, SparseRefits)
     losses, flags, changing = _score(refits.y, held_out.singles, loss, units, refits if is_sparse else None)
@@ -236,7 +236,12 @@ def candidate_of(
 
 def combined_work(works: list[Work]) -> Work:
     singles, pairs, flops, _, options = zip(*works, strict=True)
-    return Work(min(singles), min(pairs), sum(flops), options=options[0] if len(set(options)) == 1 else WIDE)
+    return Work(
+        min(singles),
+        min(pairs),
+        sum(flops),
+        options=options[0] if len(set(options)) == 1 else XLA_WIDE_VECTORS,
+    )
 
 
 def common_block_outputs(candidates: list[Candidate]) -> int:
@@ -244,7 +249,7 @@ def common_block_outputs(candidates: list[Candidate]) -> int:
     return max(outputs) if all(outputs) else 0
 
 
-@staged
+@cached_jit
 def combined_sensitivities(parts: list[Array]) -> Array:
     """The sum over the candidates, each relative to its own mean. A part has one candidate's, or a stack."""
     stack = jnp.vstack(parts)
@@ -274,7 +279,7 @@ class Difference(Candidates):
         return combined_sensitivities([self.first.sensitivities(), self.second.sensitivities()])
 
 
-@summary
+@numpy_or_jit
 def _minus(first: Array, second: Array, first_flags: Flags, second_flags: Flags) -> tuple[Array, Flags]:
     return first - second, first_flags | second_flags
 

@@ -10,7 +10,7 @@ from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, expand_to, namespace
 from jaxstab._core.pytree import Array
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 
 # In order of precedence: a fit that is undetermined is often not finite as well.
 _FAULTS = {
@@ -81,7 +81,7 @@ def loss_status(losses: Array, loss: Loss, check_range: bool = True) -> Array:
     return status.astype(jnp.int32)
 
 
-@staged
+@cached_jit
 def prediction_status(status: Array, *predictions: Array) -> Array:
     """`status`, with a bit for predictions that are not finite, which a 0-1 loss would score as a class."""
     finite = functools.reduce(jnp.logical_and, [all_finite(p, status.ndim) for p in predictions])

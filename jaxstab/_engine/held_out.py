@@ -21,13 +21,13 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import expand_to, map_where, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, field, indices, known, take
+from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, field, indices, not_none, take
 from jaxstab._data.groups import Grouping
 from jaxstab._engine.faults import loss_status, mark_failed, prediction_status
 from jaxstab._engine.job import compiled_if_eager
 from jaxstab._engine.plans import Tile
 from jaxstab._engine.units import Units
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 
 _T = TypeVar("_T")
 # A tile's pairs of a rare size are run in at most about this many chunks.
@@ -113,7 +113,7 @@ class Partition(Module):
             found = map_where(belongs, functools.partial(at, tier), found, chunk)
         return found
 
-    @staged
+    @cached_jit
     def by_row(self, parts: list[Array]) -> Array:
         """An array over the rows, from one of the shape (sets, width, ...) for each class."""
         values = jnp.zeros((len(self.sets.rows), *parts[0].shape[2:]), parts[0].dtype)
@@ -162,7 +162,7 @@ class Prediction(PairStatistic):
     """The prediction on each row of a pair."""
 
     def of_side(self, side: Side) -> tuple[Array, Array]:
-        return known(side.after), jnp.int32(0)
+        return not_none(side.after), jnp.int32(0)
 
 
 def change_in_loss(
@@ -170,7 +170,7 @@ def change_in_loss(
 ) -> Array:
     """How one row's loss changes with its prediction, which is given `after`, as its `change`, or both."""
     if after is None:
-        return loss.change(before, known(change), y)
+        return loss.change(before, not_none(change), y)
     subtracted = jnp.where(jnp.all(after == before), 0, loss(after, y) - loss_before)
     if change is None:
         return subtracted
@@ -186,7 +186,7 @@ class LossAfter(PairStatistic):
     units: Units
 
     def _of_row(self, side: Side, loss_before: Array) -> tuple[Array, Array]:
-        value = self.loss(known(side.after), side.y).astype(self.losses.dtype)
+        value = self.loss(not_none(side.after), side.y).astype(self.losses.dtype)
         return value, loss_status(value, self.loss, check_range=self.loss.range is not None)
 
     def of_side(self, side: Side) -> tuple[Array, Array]:
@@ -270,7 +270,7 @@ class HeldOut(Prepared):
             found = jax.vmap(functools.partial(self._read_block, statistic))(tile.i, tile.j)
         return found.masked(tile.valid)
 
-    @staged
+    @cached_jit
     def _read_list(self, statistic: PairStatistic, i: Array, j: Array) -> TileValues:
         if self.partition is not None:
             return self.partition.map_pairs(functools.partial(self._read_sets, statistic), i, j)
@@ -340,7 +340,7 @@ def _read_each(
         if rows.ndim > unit.ndim:
             # Padding repeats the first row, so that it adds no NaN to a value or a gradient.
             is_row = rows < len(held_out)
-            rows, after = (jnp.where(expand_to(is_row, x), x, x[:, :1]) for x in (rows, known(after)))
+            rows, after = (jnp.where(expand_to(is_row, x), x, x[:, :1]) for x in (rows, not_none(after)))
         return Side(unit, rows, take(y, rows), take(held_out, rows), after, change, is_row, at_points)
 
     j, i = (side(*each) for each in sides)

@@ -20,7 +20,13 @@ from jaxstab._core.keys import key_or_fresh, storable
 from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, take
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import UNSPLIT, WIDE, CompilerOptions, executable, staged
+from jaxstab._runtime.compilation import (
+    XLA_ONE_THREAD,
+    XLA_WIDE_VECTORS,
+    CompilerOptions,
+    cached_jit,
+    executable,
+)
 from jaxstab._runtime.device import ASSUMED_ITERATIONS, Device
 from jaxstab._runtime.precision import on_host, transfers_meant
 
@@ -53,7 +59,7 @@ class Job(Module):
 
     @property
     def compiler_options(self) -> CompilerOptions:
-        return WIDE
+        return XLA_WIDE_VECTORS
 
     @property
     def tiles(self) -> int:
@@ -121,7 +127,7 @@ def add_tiles(job: Job, carry: PyTree, first: Array, count: Array, stride: Numer
 
 def compiled_if_eager(function: Callable[..., _T]) -> Callable[..., _T]:
     """A part of a step. A host learner's steps run eagerly, so it is then compiled on its own."""
-    stage = staged(function)
+    stage = cached_jit(function)
 
     @functools.wraps(function)
     def call(*args: Any) -> _T:
@@ -157,7 +163,7 @@ def _merge_devices(job: Job, carry: PyTree, mesh: Mesh) -> PyTree:
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), jax.lax.psum(carry, axes), carry)
 
 
-@functools.partial(staged, static_argnames=("mesh",))
+@functools.partial(cached_jit, static_argnames=("mesh",))
 def _spread(job: Job, mesh: Mesh) -> PyTree:
     """Device k takes tiles k, k + devices, ..., in a scan that can be differentiated."""
 
@@ -174,12 +180,12 @@ def _spread(job: Job, mesh: Mesh) -> PyTree:
     return _on_each_device(on_device, mesh, (False, False))(job)
 
 
-@functools.partial(staged, static_argnames=("mesh",))
+@functools.partial(cached_jit, static_argnames=("mesh",))
 def _empty_on_mesh(job: Job, mesh: Mesh) -> PyTree:
     return _on_each_device(lambda job: take(job.empty(), None), mesh, (False, True))(job)
 
 
-@functools.partial(staged, static_argnames=("mesh",), donate_argnums=(1,))
+@functools.partial(cached_jit, static_argnames=("mesh",), donate_argnums=(1,))
 def _advance_on_mesh(job: Job, carries: PyTree, start: Array, rounds: Array, mesh: Mesh) -> PyTree:
     def on_device(job: Job, carries: PyTree, start: Array, rounds: Array) -> PyTree:
         first = start * mesh.size + jax.lax.axis_index(mesh.axis_names)
@@ -189,7 +195,7 @@ def _advance_on_mesh(job: Job, carries: PyTree, start: Array, rounds: Array, mes
     return _on_each_device(on_device, mesh, (False, True, False, False, True))(job, carries, start, rounds)
 
 
-@functools.partial(staged, static_argnames=("mesh",))
+@functools.partial(cached_jit, static_argnames=("mesh",))
 def _merge_on_mesh(job: Job, carries: PyTree, mesh: Mesh) -> PyTree:
     def on_device(job: Job, carries: PyTree) -> PyTree:
         return _merge_devices(job, take(carries, 0), mesh)
@@ -261,7 +267,7 @@ def run_on_mesh(job: Job, options: Options) -> PyTree:
     return _merge_on_mesh(job, carries, mesh)
 
 
-@functools.partial(staged, static_argnames=("mesh",))
+@functools.partial(cached_jit, static_argnames=("mesh",))
 def _replicated(job: Job, mesh: Mesh) -> Job:
     """Copy the operands to the devices once, not for every chunk."""
     return _on_each_device(lambda job: job, mesh, (False, False))(job)
@@ -334,7 +340,7 @@ def map_indices(
     options: Options,
     flops: float | None = None,
     importance: float = 1.0,
-    compiler_options: CompilerOptions = WIDE,
+    compiler_options: CompilerOptions = XLA_WIDE_VECTORS,
 ) -> PyTree:
     """Run a `MapJob`, of `flops` for each index. Unless `function` is at module level, each call compiles."""
     job = MapJob(function, operand, count, min(size, count), compiler_options, flops, importance=importance)
@@ -357,22 +363,22 @@ def run(job: Job, options: Options) -> PyTree:
         return _run_in_lanes(job, advance)
 
 
-@staged
+@cached_jit
 def _whole(job: Job) -> PyTree:
     return job.whole()
 
 
-@staged
+@cached_jit
 def _empty(job: Job) -> PyTree:
     return job.empty()
 
 
-@staged
+@cached_jit
 def _merge(job: Job, carries: list[PyTree]) -> PyTree:
     return functools.reduce(job.merge, carries)
 
 
-_advance = staged(add_tiles, donate_argnums=(1,))
+_advance = cached_jit(add_tiles, donate_argnums=(1,))
 
 
 def _lane_count(job: Job) -> int:
@@ -390,7 +396,7 @@ def _run_in_lanes(job: Job, advance: Callable[[int], None]) -> PyTree:
     wide = jax.config.read("jax_enable_x64")
     nothing, carries = np.array([0, 0, lanes], np.int32), [_empty(job) for _ in range(lanes)]
     runs = job.importance * job.tiles / ASSUMED_ITERATIONS
-    options = UNSPLIT * (lanes == Device.current().cores) + job.compiler_options
+    options = XLA_ONE_THREAD * (lanes == Device.current().cores) + job.compiler_options
     step = _advance.program((job, carries[0], *nothing), runs=runs, options=options)
     step = step if lanes == 1 else executable(step, job, carries[0], *nothing)
     # An empty chunk runs here, where Ctrl-C works and an error has a plain traceback.

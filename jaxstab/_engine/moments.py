@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import namespace, safe_divide, safe_power
-from jaxstab._core.pytree import Array, Span, evolve, field, known, take
+from jaxstab._core.pytree import Array, Span, evolve, field, not_none, take
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.faults import BITS
 from jaxstab._engine.held_out import TileValues
@@ -146,7 +146,7 @@ class Moments(Accumulator):
         (tiling,) = super().tilings(candidates, plan, options)
         if not (isinstance(tiling, Planned) and candidates.block_outputs and Bands.suit(plan)):
             return [tiling]
-        bands = Bands(plan, known(tiling.is_influential), options.tile or block_side(candidates) ** 2)
+        bands = Bands(plan, not_none(tiling.is_influential), options.tile or block_side(candidates) ** 2)
         return [evolve(tiling, only_influential=True), bands]
 
     def empty(self, candidates: Candidates) -> Sums:
@@ -202,8 +202,8 @@ class Moments(Accumulator):
 
 def _add_influence(influence: jax.Array, tile: Tile, sums: TileSums, weight: Array) -> jax.Array:
     if tile.spans is not None:
-        influence = _add_at(influence, tile.spans[0], known(sums.rows))
-        return _add_at(influence, tile.spans[1], known(sums.columns))
+        influence = _add_at(influence, tile.spans[0], not_none(sums.rows))
+        return _add_at(influence, tile.spans[1], not_none(sums.columns))
     if tile.valid.ndim == 3:
         influence = influence.at[tile.i].add(weight * jnp.sum(sums.on_j, axis=2))
         return influence.at[tile.j].add(weight * jnp.sum(sums.on_i, axis=1))

@@ -17,7 +17,7 @@ from jaxstab._engine.held_out import TileValues
 from jaxstab._engine.job import Job, Options, run
 from jaxstab._engine.plans import Blocks, Listed, Tile, Tiling, pairs_in, planned
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import CompilerOptions, staged
+from jaxstab._runtime.compilation import CompilerOptions, cached_jit
 from jaxstab._runtime.device import Device
 
 
@@ -102,7 +102,7 @@ def sum_over_pairs(candidates: Any, plan: Pairs, accumulator: Accumulator, optio
     return carries[0] if len(carries) == 1 else _merged(accumulator, *carries)
 
 
-@staged
+@cached_jit
 def _merged(accumulator: Accumulator, first: PyTree, second: PyTree) -> PyTree:
     return accumulator.merge(first, second)
 
@@ -149,7 +149,7 @@ class _Table(Accumulator):
         return _enter(carry, tile, candidates.read_pairs(tile, self.statistic))
 
 
-@functools.partial(staged, donate_argnums=(0,))
+@functools.partial(cached_jit, donate_argnums=(0,))
 def _enter(carry: PyTree, tile: Tile, found: TileValues) -> PyTree:
     table, failures, causes = map(jnp.asarray, carry)
     on_j, on_i = (values.astype(table.dtype) for values in found.values)
@@ -157,7 +157,7 @@ def _enter(carry: PyTree, tile: Tile, found: TileValues) -> PyTree:
     return table, *count_failures(failures, causes, tile, found.status)
 
 
-@functools.partial(staged, donate_argnums=(0,))
+@functools.partial(cached_jit, donate_argnums=(0,))
 def _finish(table: jax.Array, failures: Array, causes: Array, diagonal: Array) -> tuple[Array, Flags]:
     units = jnp.arange(len(table))
     # A failed single fit takes all its pairs with it, and is the thing to report.

@@ -12,7 +12,7 @@ from jaxstab._core.numerics import ceil_div
 from jaxstab._core.pytree import Array, Module, Numeric, Span, indices
 from jaxstab._engine.job import compiled_if_eager
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 
 # "auto" takes all pairs while they cost fewer operations than this: about a second on a laptop.
@@ -55,14 +55,14 @@ def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool) -> int:
     return min(int(pairs), total)
 
 
-@functools.partial(staged, static_argnames=("count",))
+@functools.partial(cached_jit, static_argnames=("count",))
 def _largest(scores: Array, count: int) -> Array:
     # top_k is a hundred times slower in float64 on a CPU.
     scores = jnp.nan_to_num(jax.lax.stop_gradient(scores).astype(jnp.float32))
     return jax.lax.top_k(scores, count)[1].astype(jnp.int32)
 
 
-@functools.partial(staged, static_argnames=("n",))
+@functools.partial(cached_jit, static_argnames=("n",))
 def _shuffled(key: Array, n: int) -> Array:
     return jax.random.permutation(key, n).astype(jnp.int32)
 
@@ -256,7 +256,7 @@ class Bands(Module):
         )
 
 
-@staged
+@cached_jit
 def _mark_influential(plan: Pairs) -> Array:
     return jnp.zeros(plan.n, bool).at[plan.influential].set(True)
 

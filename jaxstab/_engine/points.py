@@ -5,18 +5,19 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import Refits, Work, fits_at_once
+from jaxstab._contracts.learner import Learner, Refits, Work, fits_at_once, predict_rows
 from jaxstab._core.numerics import ceil_div, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, take
+from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, field, row_count, take
 from jaxstab._engine.faults import prediction_status
 from jaxstab._engine.held_out import Partition, Prepared, TileValues
 from jaxstab._engine.job import Options, map_indices
 from jaxstab._engine.plans import Tile
-from jaxstab._runtime.compilation import staged
-from jaxstab._runtime.device import Device
+from jaxstab._runtime.compilation import cached_jit
+from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import HostData, to_host
 
 # What is held for all the points of one turn may take this many tiles' memory.
@@ -65,12 +66,12 @@ class AtPoints(Module):
         return read(RowSets.of(rows, self.refits.n), tile.i, tile.j).masked(tile.valid)
 
 
-@staged
+@cached_jit
 def _apply(statistic: PointStatistic, removed: RowSets, found: Predicted, at: Points) -> PointValues:
     return statistic(removed, found, at)
 
 
-@staged
+@cached_jit
 def _at_points(refits: Refits, X: PyTree, widest: RowSets) -> AtPoints:
     points = Points(*refits.read_points(X, widest.sizes))
     fitted, device = points.fitted, Device.current()
@@ -148,3 +149,16 @@ def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
     if (partition := prepared.partition) is None:
         return _ready(prepared, X, RowSets.of(np.stack([first, second], axis=1), prepared.refits.n))
     return _ready(prepared, X, partition.pairs(partition.tiers[-1]._replace(above=0), first, second))
+
+
+def predict_in_batches(learner: Learner, model: PyTree, X: PyTree, size: int | None = None) -> Array:
+    """`predict_rows` in batches, or a model that keeps its rows would hold a number for every pair."""
+    n = row_count(X)
+    size = size or batch_size(cost_of(predict_rows, learner, model, take(X, slice(1))))
+    if size >= n:
+        return predict_rows(learner, model, X)
+    # The last batch is moved back to end at the last row, so that all have one shape.
+    starts = np.minimum(np.arange(0, n, size), n - size)
+    batches = jax.lax.map(lambda start: predict_rows(learner, model, take(X, Span(start, size))), starts)
+    whole = batches[:-1].reshape(-1, *batches.shape[2:])
+    return jnp.concatenate([whole, batches[-1, len(whole) - starts[-1] :]])

@@ -22,7 +22,7 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.wrapper import HOST_FLOPS, HostLearner
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import bulk_size, central_row, expand_to, held, namespace
+from jaxstab._core.numerics import bulk_size, central_row, expand_to, namespace, stop_gradient
 from jaxstab._core.pytree import Array, PyTree, evolve, is_tracing, take
 from jaxstab._data.checks import per_group, without_harmless_blur
 from jaxstab._data.groups import Folds, Grouping
@@ -33,7 +33,7 @@ from jaxstab._engine.job import Options, compiled_if_eager, map_indices, require
 from jaxstab._engine.plans import pair_count, require_listable
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import Runs, staged, summary
+from jaxstab._runtime.compilation import Runs, cached_jit, numpy_or_jit
 from jaxstab._runtime.linalg import tolerance
 from jaxstab._runtime.precision import interruptibly, on_host, to_host
 from jaxstab.losses import Absolute, Huber, Squared, _predicted_class
@@ -48,7 +48,7 @@ DEPENDENT = Kind(
 _LEAST_CORRELATION, _FAR = 0.25, 3.5
 
 
-@functools.partial(staged, static_argnames=("output", "class_count"))
+@functools.partial(cached_jit, static_argnames=("output", "class_count"))
 def _is_correlated(predictions: Array, y: Array, rows: Array, output: str, class_count: int) -> Array:
     predictions, y = take((predictions, y), rows)
     if class_count:
@@ -111,9 +111,9 @@ def _culprits(blur: _Blur, y: Array, rounding: Array) -> Array:
     return blur.outliers & _by_row(is_large | (sizes == xp.max(sizes, axis=0)[None]))
 
 
-@summary
+@numpy_or_jit
 def in_predictions(held_out: Array, y: Array, rounding: Array, own: bool, pairs: bool) -> Array:
-    held_out, y = held((held_out, y.reshape(held_out.shape)))
+    held_out, y = stop_gradient((held_out, y.reshape(held_out.shape)))
     blur, allowed = _blur(held_out, y, rounding), tolerance(y.dtype)
     # Where all other targets are equal, they alone give a scale.
     spread = namespace(y).where(blur.spread > 0, blur.spread, np.inf)
@@ -121,7 +121,7 @@ def in_predictions(held_out: Array, y: Array, rounding: Array, own: bool, pairs:
     return alone | (_culprits(blur, y, rounding) & (blur.shared > allowed * spread).any() & pairs)
 
 
-@staged
+@cached_jit
 def in_losses(held_out: Array, y: Array, rounding: Array, loss: Loss) -> Array:
     """The rows to blame if a blur moves a loss, held out or where a pair may bring it: near its target."""
     held_out, y, loss = jax.lax.stop_gradient((held_out, y, loss))
@@ -143,7 +143,7 @@ def may_swamp(held_out: Array, y: PyTree, loss: Loss | None) -> bool:
     return getattr(y, "size", None) == held_out.size and not grows
 
 
-@staged
+@cached_jit
 def _prepare(
     learner: Learner,
     X: PyTree,

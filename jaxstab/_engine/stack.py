@@ -28,7 +28,7 @@ from jaxstab._engine.moments import Moments, Sums
 from jaxstab._engine.pairs import Accumulator, sum_over_pairs
 from jaxstab._engine.plans import Tile
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import to_host
 
@@ -40,7 +40,7 @@ def stacked(trees: Sequence[PyTree], xp: Any) -> PyTree:
     return jax.tree.map(lambda *leaves: xp.stack([xp.asarray(leaf) for leaf in leaves]), *trees)
 
 
-@functools.partial(staged, static_argnames=("function",))
+@functools.partial(cached_jit, static_argnames=("function",))
 def _vmapped(function: Callable[..., PyTree], own: tuple[PyTree, ...], shared: tuple[PyTree, ...]) -> PyTree:
     return jax.vmap(lambda own: function(*own, *shared))(own)
 
@@ -125,7 +125,7 @@ class Family(Module):
         return jax.vmap(function)(self.members, *others)
 
 
-@functools.partial(staged, static_argnames=("options", "in_turn"))
+@functools.partial(cached_jit, static_argnames=("options", "in_turn"))
 def _members(
     problem: Problem, learners: Learner, shared: PyTree, options: Options, in_turn: bool
 ) -> Candidate:
@@ -161,7 +161,7 @@ def _joined(parts: list[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
 
 
-@staged
+@cached_jit
 def _gathered(families: tuple[Family, ...]) -> tuple[Array, Flags]:
     losses = _joined([family.each(lambda member: member.losses) for family in families])
     # Every candidate gets every kind of flag, so that they stack.
@@ -197,7 +197,7 @@ class Stack(Candidates):
     def block_outputs(self) -> int:
         return common_block_outputs([family.members for family in self.families])
 
-    @staged
+    @cached_jit
     def sensitivities(self) -> Array:
         return combined_sensitivities([family.each(Candidate.sensitivities) for family in self.families])
 
@@ -348,7 +348,7 @@ class _Stages(Family):
         return jax.vmap(at)(jnp.arange(self.size, dtype=jnp.int32), self.members, *others)
 
 
-@functools.partial(staged, static_argnames=("steps", "options"))
+@functools.partial(cached_jit, static_argnames=("steps", "options"))
 def _at_each_step(problem: Problem, steps: tuple[int, ...], options: Options) -> Candidate:
     def stage(index: Array) -> Candidate:
         return _with_refits(candidate_of(_stopped(problem, steps, index), options), None)

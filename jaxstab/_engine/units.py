@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import expand_to, held, namespace, safe_divide
-from jaxstab._core.pytree import Array, Module, known, row_count
+from jaxstab._core.numerics import expand_to, namespace, safe_divide, stop_gradient
+from jaxstab._core.pytree import Array, Module, not_none, row_count
 from jaxstab._data.groups import Folds, Grouping
 from jaxstab._data.problem import Problem
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import to_host
 
 # The rows of a group whose scores are kept for the terms that need three units at once.
@@ -59,7 +59,7 @@ class Shares(Units):
 
     def in_folds(self) -> Units:
         """The folds as units. The mean over a fold's rows is its part in the risk, times their number."""
-        folds = known(self.folds).rows
+        folds = not_none(self.folds).rows
         sizes = namespace(folds).asarray(folds.counts, self.share.dtype)[folds.codes]
         return Units(folds, None, self.share * sizes * self.fold_scale)
 
@@ -85,7 +85,7 @@ class Shares(Units):
     @property
     def fold_scale(self) -> Array:
         """From a fold's total over `share` to its part in a mean, times the number of folds."""
-        return known(self.folds).count / self.share.sum()
+        return not_none(self.folds).count / self.share.sum()
 
     def sum(self, values: Array) -> Array:
         return values if self.grouping is None else self.grouping.reduce(values, "sum")
@@ -117,12 +117,12 @@ class Shares(Units):
         return rows, shares * safe_divide(self.sum(self.share), jnp.sum(shares, axis=1))[:, None]
 
 
-@summary
+@numpy_or_jit
 def _scaled_weights(
     weights: Array, grouping: Grouping | None, keeps_all: Array
 ) -> tuple[Array, Array | None]:
     xp = namespace(weights)
-    weights = weights / held(xp.max(weights))
+    weights = weights / stop_gradient(xp.max(weights))
     within = None
     if grouping is not None:
         means = grouping.mean(weights)

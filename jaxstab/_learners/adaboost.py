@@ -13,7 +13,7 @@ from jaxstab._core.hyperparameters import COUNT, POSITIVE
 from jaxstab._core.numerics import read_weights, settle_ties, tie_width
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.base import BuiltInLearner
-from jaxstab._runtime.compilation import BRISK
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE
 from jaxstab._runtime.device import Device
 
 _CPU_TILE = 32
@@ -241,4 +241,4 @@ class _BoostedRefits(Refits):
         fits = device.tile_bytes // self.learner._bytes(self.X, self.y)
         tile = max(1, min(fits, _CPU_TILE if device.is_cpu else 4096))
         flops = 10.0 * self.learner.rounds * self.X.size * self.learner.class_count(self.y)
-        return Work(tile, tile, flops, options=BRISK)
+        return Work(tile, tile, flops, options=XLA_FAST_COMPILE)

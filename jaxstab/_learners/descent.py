@@ -22,7 +22,7 @@ from jaxstab._core.pytree import (
     field,
     is_concrete,
     is_float,
-    known,
+    not_none,
     row_count,
     take,
 )
@@ -160,7 +160,7 @@ class TrainedModel(Module):
 
     def _holding(self, params: PyTree) -> "TrainedModel":
         """The same record of training, for the same parameters in another layout."""
-        return TrainedModel.of(params, known(self.final).dtype).replace(
+        return TrainedModel.of(params, not_none(self.final).dtype).replace(
             initial=self.initial, final=self.final
         )
 
@@ -221,7 +221,7 @@ class _Batch(NamedTuple):
 
 
 def has_descended(model: TrainedModel) -> Array:
-    initial, final = known(model.initial), known(model.final)
+    initial, final = not_none(model.initial), not_none(model.final)
     return jnp.isfinite(final) & (final <= initial + _RISE_ALLOWED * namespace(initial).abs(initial))
 
 
@@ -323,7 +323,7 @@ class GradientLearner(Descent):
                 return batch
             key, numbers = jax.random.fold_in(steps_key, t), jnp.asarray(rows.numbers)
             if urn is not None:
-                drawn = urn.draw(key, known(self.batch_size))
+                drawn = urn.draw(key, not_none(self.batch_size))
                 # Each draw stands for its share of the rows kept.
                 scaled = None if weights is None else weights[drawn] * urn.count.astype(dtype) / len(drawn)
                 batch, numbers = _Batch(take(X, drawn), take(y, drawn), None, scaled), numbers[drawn]

@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Doubles, Refits
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
 from jaxstab._core.numerics import linear_scores, safe_divide, tie_width, unit_weights
-from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, known, take
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
 from jaxstab._learners.base import (
     Balance,
     ClassWeighted,
@@ -34,7 +34,7 @@ from jaxstab._learners.glm_removal import Geometry, Removal, curvature_roots, in
 from jaxstab._learners.glm_solver import ClassBlocks, Solution, is_large, minimize
 from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_classifier
 from jaxstab._learners.ridge import centre
-from jaxstab._runtime.compilation import BRISK, staged
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance, whiten
 
@@ -122,7 +122,7 @@ class SetRefits(Refits):
         flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.theta) + 32)
         room = Device.current().tile_bytes // (targets.size * targets.dtype.itemsize)
         tile = max(1, min(max(removal.width, _SETS_PER_PASS), room))
-        return Work(tile, tile, flops, options=BRISK)
+        return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
 
 class LinearModelRefits(SetRefits):
@@ -159,7 +159,7 @@ class LinearModelRefits(SetRefits):
             )
             growth = in_chunks(lambda i: removal.class_growth(i[:, None]).T, removal.width, i)
             pulls -= growth @ by_class.reshape(pulls.shape[1], -1).T
-        steps = known(removal.geometry).preconditioner(i[:, None])(pulls.T).T
+        steps = not_none(removal.geometry).preconditioner(i[:, None])(pulls.T).T
         return steps, jnp.sqrt(jnp.abs(jnp.sum(pulls * steps, axis=1)))
 
     def _solve(
@@ -167,7 +167,7 @@ class LinearModelRefits(SetRefits):
     ) -> tuple[Array, Array]:
         """Shifts and statuses. `sizes` holds the norm of each removed row's own step."""
         removal = self.removal
-        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(known(removal.geometry).condition))
+        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(not_none(removal.geometry).condition))
         arguments = (removed, start, jnp.maximum(threshold, rounding * jnp.sum(sizes, axis=1)), status == 0)
         if len(removed) < _FEWEST_CHUNKS_SORTED * removal.width:
             shifts, solved = removal.shifts(*arguments)
@@ -233,7 +233,7 @@ class LinearModelRefits(SetRefits):
         if Device.current().is_cpu:
             chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
         tile = max(1, chunks) * removal.width
-        return Work(tile, tile, flops, options=BRISK)
+        return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
 
 class LogitRefits(LinearModelRefits):
@@ -242,7 +242,7 @@ class LogitRefits(LinearModelRefits):
         removal = jax.lax.stop_gradient(self.removal)
         size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.theta))), 1)
         size = jnp.maximum(size, int(self.learner.intercept))  # type: ignore[attr-defined]
-        reach = known(removal.geometry).reach
+        reach = not_none(removal.geometry).reach
         return jnp.minimum(self.threshold * reach, 1e-6) + tie_width(size.dtype) * size
 
 
@@ -276,7 +276,7 @@ class _Fit(NamedTuple):
     weights: Array | None = None
 
 
-@functools.partial(staged, static_argnames=("intercept", "max_iter"))
+@functools.partial(cached_jit, static_argnames=("intercept", "max_iter"))
 def _solve(
     family: Family,
     alpha: Array,
@@ -355,7 +355,7 @@ class _LinearModelLearner(LinearLearner):
     tol: float = field(static=True, default=1e-8, repr=False)
     max_iter: int = field(default=100, repr=False)
 
-    compiler_options = BRISK
+    compiler_options = XLA_FAST_COMPILE
     fit_metadata = ("weights", "offset")
 
     _constraints: ClassVar = {"alpha": NON_NEGATIVE, "tol": POSITIVE, "max_iter": COUNT}

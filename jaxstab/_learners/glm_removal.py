@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import RowSets
 from jaxstab._core.numerics import ceil_div, expand_to
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, known
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, not_none
 from jaxstab._learners.base import Balance
 from jaxstab._learners.glm_families import Objective
 from jaxstab._learners.glm_solver import (
@@ -144,11 +144,11 @@ class Removal(Module):
 
     def class_growth(self, removed: Array) -> Array:
         """With a `balance`: the relative change in each class's weight, of shape (classes, refits)."""
-        return known(self.balance).growth(_is_kept(len(self.objective.design), removed)[:, 0])
+        return not_none(self.balance).growth(_is_kept(len(self.objective.design), removed)[:, 0])
 
     def _growth(self, removed: Array) -> Array:
         """The same for each row, of shape (rows, 1, refits)."""
-        return (known(self.balance).members @ self.class_growth(removed))[:, None]
+        return (not_none(self.balance).members @ self.class_growth(removed))[:, None]
 
     def weights_without(self, removed: Array) -> Array:
         """Of shape (rows, 1, refits)."""
@@ -190,7 +190,7 @@ class Removal(Module):
         return shifts.reshape(*self.theta.shape, -1)
 
     def _iterate(self, removed: Array, start: Array, threshold: Array) -> tuple[Array, Array]:
-        objective, geometry, family = self.objective, known(self.geometry), self.objective.family
+        objective, geometry, family = self.objective, not_none(self.geometry), self.objective.family
         scores = objective.scores(self.theta)[..., None]
         residuals, growth = self.residuals(), None if self.balance is None else self._growth(removed)
         lost = -residuals[removed]
@@ -220,7 +220,7 @@ class Removal(Module):
         a Newton step would move any score. If that is well below 1, a minimum lies about that near (Bach,
         Self-concordant analysis for logistic regression, Electron. J. Stat. 2010).
         """
-        objective, geometry = self.objective, known(self.geometry)
+        objective, geometry = self.objective, not_none(self.geometry)
         eps, slack = float(jnp.finfo(norm.dtype).eps), geometry.slack(objective.design, removed)
         inflation = 1 + jnp.sum(geometry.inflation[removed], axis=1)
         if self.balance is not None:

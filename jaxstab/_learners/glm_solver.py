@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.glm_families import Family, Objective
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, tolerance
 
 Operator = Callable[[Array], Array]
@@ -263,7 +263,7 @@ def _step_length(objective: Objective, weights: Array, theta: Array, step: Array
     return jax.lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), theta.dtype))
 
 
-@staged
+@cached_jit
 def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) -> Solution:
     """The minimum, to rounding.
 

@@ -19,7 +19,7 @@ from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.base import LinearLearner, LinearModel
 from jaxstab._learners.lasso_solver import Gaussian, Penalty, SparseFit, differentiable, fit_sparse, violation
 from jaxstab._learners.ridge import centre
-from jaxstab._runtime.compilation import LEAN, staged
+from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, one_at_a_time, tolerance
 
@@ -304,7 +304,7 @@ _CHUNKS_IN_TILE = 8
 _MOST_REMOVED = 64
 
 
-@staged
+@cached_jit
 def fit_least_squares(
     penalty: Penalty, X: Array, y: Array, weights: Array, near: Array | None = None
 ) -> tuple[LinearModel, SparseFit]:
@@ -438,7 +438,7 @@ class LassoRefits(Refits):
         bends = width + 2 + min(size, self.n) // 4
         flops = bends * size * (bends + 100) + 2 * sum(factor.size for factor in self.downdate.gram)
         # A low cost leaves the few singles unoptimised, which saves seconds of compiling.
-        return Work(tile, tile, float(flops), single_cost=0.1, options=LEAN)
+        return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)
 
 
 _MOST_STEPS = 200
@@ -447,7 +447,7 @@ _MOST_STEPS = 200
 class _SparseRegression(LinearLearner):
     alpha: float = 1.0
 
-    compiler_options = LEAN
+    compiler_options = XLA_FAST_LEVEL_1
 
     _constraints: ClassVar = {"alpha": POSITIVE}
 

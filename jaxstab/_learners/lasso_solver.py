@@ -19,7 +19,7 @@ from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve
 from jaxstab._learners.glm_families import Family
 from jaxstab._learners.glm_solver import implicit_tangent
 from jaxstab._learners.ridge import centre
-from jaxstab._runtime.compilation import LEAN, staged
+from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, one_at_a_time, tolerance
 
@@ -261,7 +261,7 @@ def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tupl
     return theta, status
 
 
-@staged
+@cached_jit
 def minimize(objective: Objective, near: Array | None, max_iter: Array) -> tuple[Array, Array]:
     """The optimal θ, as a constant, and its status: 0 if it meets the conditions of optimality.
 
@@ -435,4 +435,4 @@ class WarmRefits(Refits):
         tile = max(1, device.tile_bytes // (8 * rows * columns * self.theta.dtype.itemsize))
         tile = min(tile, _CPU_TILE if device.is_cpu else 2**12)
         flops = _TYPICAL_STEPS * (20 * rows * columns + rows * side**2 + 3 * side**3)
-        return Work(tile, tile, float(flops), single_cost=0.1, options=LEAN)
+        return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)

@@ -24,7 +24,7 @@ from jaxstab._learners.descent import (
     keys,
 )
 from jaxstab._learners.preprocessing import Scaling, scaling_of
-from jaxstab._runtime.compilation import BRISK, staged
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab.losses import Log, Loss, Squared
 
@@ -91,7 +91,7 @@ class NetworkRefits(Refits):
             values = block[:, :-1] @ jax.vmap(self.learner.activation, 1, 1)(values) + block[:, -1:]
         return values.T
 
-    @staged
+    @cached_jit
     def _model(self, rows: Array) -> Any:
         """The fit without the first and the last of `rows`, which may be the same."""
         index = jnp.arange(self.n, dtype=rows.dtype)
@@ -116,7 +116,7 @@ class NetworkRefits(Refits):
         if Device.current().is_cpu:
             layer_bytes = self.n * max(map(len, self.start)) * self.columns.dtype.itemsize
             tile = min(tile, max(1, _CPU_LAYER_BYTES // layer_bytes))
-        return Work(tile, tile, cost.flops, options=BRISK)
+        return Work(tile, tile, cost.flops, options=XLA_FAST_COMPILE)
 
 
 class NetworkModel(NamedTuple):

@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Spar
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import bulk_size, central_row, expand_to, read_weights, unit_scale
-from jaxstab._core.pytree import Array, Numeric, known
+from jaxstab._core.pytree import Array, Numeric, not_none
 from jaxstab._learners.base import BuiltInLearner
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
@@ -117,10 +117,10 @@ def table_of(X: Array, present: Array, count: int) -> Table:
 
 def _shortlist(table: Table, queries: Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Candidates for each query from one matrix product, and a floor under the distance to any other row."""
-    points = ((queries - known(table.origin)) / known(table.scale)).astype(jnp.float32)
+    points = ((queries - not_none(table.origin)) / not_none(table.scale)).astype(jnp.float32)
     width, wanted = _run_width(len(table.X), count), count + _SPARE_CANDIDATES
     extended = jnp.column_stack([points, jnp.ones(len(points), jnp.float32)])
-    closeness = jnp.matmul(known(table.sketch), -extended.T, precision="highest").reshape(
+    closeness = jnp.matmul(not_none(table.sketch), -extended.T, precision="highest").reshape(
         -1, width, len(points)
     )
     runs = jax.lax.top_k(closeness.max(axis=1).T, wanted)[1]
@@ -129,7 +129,7 @@ def _shortlist(table: Table, queries: Array, count: int) -> tuple[jax.Array, jax
     rows = jnp.take_along_axis(runs, places // width, axis=1) * width + places % width
     # Slicing top_k's result would turn it into a full sort on a CPU. 1e-30 covers underflow in the sketch.
     floor = _shrunk_norms(points) - best.min(axis=1) - 1e-30
-    return rows, floor.astype(queries.dtype) * known(table.scale) ** 2
+    return rows, floor.astype(queries.dtype) * not_none(table.scale) ** 2
 
 
 def search(table: Table, queries: Array, excluded: Array, count: int) -> Neighbours:

@@ -11,7 +11,7 @@ from jaxstab._contracts.transform import Transform, TransformRefits
 from jaxstab._contracts.wrapper import HostLearner, Wrapper
 from jaxstab._core.pytree import Array, PyTree, evolve, is_built_in, take
 from jaxstab._learners.preprocessing import Scaling, Standardize  # noqa: F401  (for older pickles)
-from jaxstab._runtime.compilation import WIDE, CompilerOptions
+from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, CompilerOptions
 from jaxstab._runtime.device import Device, batch_size, cost_of
 
 
@@ -107,7 +107,7 @@ class Pipeline(Wrapper):
     @property
     def compiler_options(self) -> CompilerOptions:
         is_plain = all(is_built_in(type(step)) for step in self.transforms)
-        return self.learner.compiler_options if is_plain else WIDE
+        return self.learner.compiler_options if is_plain else XLA_WIDE_VECTORS
 
     @property
     def intake(self) -> Intake:

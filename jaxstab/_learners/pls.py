@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Refits, Work
 from jaxstab._core.hyperparameters import COUNT
-from jaxstab._core.numerics import held, map_where, safe_divide, safe_sqrt, unit_scale, unit_weights
+from jaxstab._core.numerics import map_where, safe_divide, safe_sqrt, stop_gradient, unit_scale, unit_weights
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.base import LinearLearner, LinearModel
 from jaxstab._learners.glm_families import row_space
 from jaxstab._learners.ridge import centre
-from jaxstab._runtime.compilation import LEAN, staged
+from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import one_at_a_time, tolerance
 
@@ -71,7 +71,7 @@ def regress(design: Design, targets: Array, components: int) -> tuple[Array, Arr
     signs, dtype = design.signs, targets.dtype
     eps = float(jnp.finfo(dtype).eps)
     noise = (
-        held(8 * eps * jnp.sqrt(jnp.sum(jnp.abs(signs)[None] * targets**2, axis=1)))[:, None]
+        stop_gradient(8 * eps * jnp.sqrt(jnp.sum(jnp.abs(signs)[None] * targets**2, axis=1)))[:, None]
         * design.norms[None]
     )
 
@@ -85,7 +85,7 @@ def regress(design: Design, targets: Array, components: int) -> tuple[Array, Arr
         directions = jax.lax.dynamic_update_index_in_dim(directions, last[1], k, 0)
         covariances = design.covariances(signs[None] * residuals)
         direction, is_unique = _leading(covariances)
-        direction = safe_divide(direction, held(jnp.abs(direction) @ design.norms))
+        direction = safe_divide(direction, stop_gradient(jnp.abs(direction) @ design.norms))
         score, size = design.scores(direction), jnp.abs(direction) @ design.sizes
         # Two passes keep the scores orthogonal. With one output, only the last has more than rounding in it.
         recent = (last[0][None], last[1][None]) if len(targets) == 1 else (scores, directions)
@@ -125,7 +125,7 @@ def column_sizes(rows: Array, x_mean: Array, weights: Array) -> tuple[Array, Arr
     return norms, norms + jnp.sqrt(jnp.sum(weights)) * jnp.abs(x_mean)
 
 
-@functools.partial(staged, static_argnames=("components",))
+@functools.partial(cached_jit, static_argnames=("components",))
 def fit_pls(X: Array, y: Array, weights: Array, components: int) -> LinearModel:
     rows, targets, x_mean, y_mean = centred(X, y, weights)
     products = (lambda direction: rows @ direction, lambda residuals: residuals @ rows)
@@ -299,7 +299,7 @@ class PLSRefits(Refits):
         tile = min(max(8, room // (held * self.sample.X.dtype.itemsize)), 2**14)
         flops = components * rows * (2 * (outputs + 1) * columns + 20 * components)
         # A low cost leaves the few singles unoptimised, which saves seconds of compiling.
-        return Work(tile, tile, float(flops), single_cost=0.1, options=LEAN)
+        return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)
 
 
 class PLS(LinearLearner):
@@ -314,7 +314,7 @@ class PLS(LinearLearner):
 
     components: int = 2
 
-    compiler_options = LEAN
+    compiler_options = XLA_FAST_LEVEL_1
 
     _constraints: ClassVar = {"components": COUNT}
 

@@ -10,10 +10,10 @@ from jaxstab._contracts.inputs import Points
 from jaxstab._contracts.learner import IMPRECISE, Refits
 from jaxstab._contracts.smoother import WIDEST_CLOSED_FORM, FactoredSmoother, SmootherRefits, StoredSmoother
 from jaxstab._core.hyperparameters import NON_NEGATIVE
-from jaxstab._core.numerics import expand_to, held, linear_scores, namespace, safe_divide, safe_sqrt
+from jaxstab._core.numerics import expand_to, linear_scores, namespace, safe_divide, safe_sqrt, stop_gradient
 from jaxstab._core.pytree import Array, Numeric, is_concrete
 from jaxstab._learners.base import BALANCED, BuiltInLearner, ClassWeighted, class_weight_field
-from jaxstab._runtime.compilation import BRISK
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import (
     Shift,
@@ -207,7 +207,7 @@ class _RidgeBase(LinearSmoother):
     alpha: float = 1.0
     intercept: bool = True
 
-    compiler_options = BRISK
+    compiler_options = XLA_FAST_COMPILE
 
     _constraints: ClassVar = {"alpha": NON_NEGATIVE}
 
@@ -229,7 +229,9 @@ class _RidgeBase(LinearSmoother):
             return centred.T
         # Centring makes `roots` a null vector; lifting it to a typical eigenvalue changes no fit.
         xp = namespace(centred, roots)
-        typical = held(xp.sqrt(xp.sum(centred**2) / xp.sum(roots**2) / xp.sum(roots > 0, dtype=roots.dtype)))
+        typical = stop_gradient(
+            xp.sqrt(xp.sum(centred**2) / xp.sum(roots**2) / xp.sum(roots > 0, dtype=roots.dtype))
+        )
         return xp.concatenate([centred.T, typical * roots[None]])
 
     def _whiten_dual(
@@ -277,7 +279,7 @@ class _RidgeBase(LinearSmoother):
         """One spectrum for all penalties, and whether it may be used, if that is not known yet."""
         self._require_table(X, y)
         dtype, xp = X.dtype, namespace(X, self.alpha)
-        X, alpha = (np.asarray(X, float), self.alpha) if xp is np else held((X, self.alpha))
+        X, alpha = (np.asarray(X, float), self.alpha) if xp is np else stop_gradient((X, self.alpha))
         with np.errstate(all="ignore"):
             A, offsets = X, 0.0
             if self.intercept:

@@ -15,7 +15,7 @@ from jaxstab._core.numerics import batch_max, map_where, safe_divide, settle_tie
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field
 from jaxstab._learners.base import ClassWeighted, KernelLearner, class_weight_field
 from jaxstab._learners.svm_solver import Dual, Iterate, Solution
-from jaxstab._runtime.compilation import LIGHT, staged
+from jaxstab._runtime.compilation import XLA_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 from jaxstab.kernels import Kernel, Linear
@@ -270,7 +270,7 @@ class SVMRefits(Refits):
         if not Device.current().is_cpu:
             return Work(self.n, 64 * self._chunk, flops)
         pairs = int(min(4096, max(256, 2e10 / flops)))
-        return Work(4 * _CPU_CHUNK, pairs, flops, single_cost=4, options=LIGHT)
+        return Work(4 * _CPU_CHUNK, pairs, flops, single_cost=4, options=XLA_LEVEL_1)
 
 
 def _on_rows(machine: Machine, solution: Solution, rows: Array) -> tuple[Array, Array]:
@@ -380,7 +380,7 @@ class SVM(ClassWeighted, KernelLearner):
         return SVMRefits(self, X, y, machines, full, self.status_flags(jnp.max(full.status)))
 
 
-@staged
+@cached_jit
 def _fit_machines(machines: Machine, weights: Array | None) -> tuple[Array, Array, Array]:
     if weights is not None:
         machines = evolve(machines, alpha=machines.alpha / jnp.where(weights == 0, 1, weights))

@@ -20,20 +20,20 @@ from jaxstab._data.weights import clean_offset
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, prediction_status
 from jaxstab._new_rows.jackknife import probabilities
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import cast, computing_in, interruptibly, to_host, working_dtype
 from jaxstab.losses import _predicted_class
 
-_outputs = staged(predict_rows)
+_outputs = cached_jit(predict_rows)
 
 
-@functools.partial(staged, static_argnames=("read", "output"))
+@functools.partial(cached_jit, static_argnames=("read", "output"))
 def _read_each(read: Any, outputs: Array, output: str) -> Array:
     return jax.vmap(lambda each: read(each, output))(outputs)
 
 
-@staged
+@cached_jit
 def _fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata) -> tuple[PyTree, Flags]:
     model = fit_rows(learner, X, y, metadata)
     outputs = _outputs(learner, model, with_offset(X, metadata))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.keys import is_too_wide_to_trace
-from jaxstab._core.numerics import expand_to, held, namespace, tie_width
+from jaxstab._core.numerics import expand_to, namespace, stop_gradient, tie_width
 from jaxstab._core.pytree import Array, Numeric, field, is_concrete
 from jaxstab._data.groups import Folds, Grouping
 from jaxstab._results import text
@@ -62,7 +62,7 @@ def upper_limit(values: Array, votes: Votes, beyond: Numeric) -> Array:
         lines.partition(place)
         found = lines[..., place]
     else:
-        order = xp.argsort(-held(values), axis=0)
+        order = xp.argsort(-stop_gradient(values), axis=0)
         if votes.weights is None:
             place = xp.full(values.shape[1:], xp.floor(beyond)).astype(np.int32)
         else:

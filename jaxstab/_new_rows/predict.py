@@ -11,8 +11,8 @@ from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Learner, require_class_scores
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.keys import storable
-from jaxstab._core.numerics import held, namespace, tie_width, unless_failed
-from jaxstab._core.pytree import Array, PyTree, evolve, is_concrete, is_tracing, known, row_count, take
+from jaxstab._core.numerics import namespace, stop_gradient, tie_width, unless_failed
+from jaxstab._core.pytree import Array, PyTree, evolve, is_concrete, is_tracing, not_none, row_count, take
 from jaxstab._data.categories import unlisted_columns
 from jaxstab._data.groups import deal_blindly, uniform_draws
 from jaxstab._data.problem import Problem, open_problem, read_points
@@ -68,7 +68,7 @@ class _Residuals(PointStatistic):
         held_out, after, status = _checked(removed, found, at)
         targets = self.y[removed.indices].reshape(held_out.shape)
         # Residuals round up, or a limit that should equal a common value of y could fall just short of it.
-        rounding = tie_width(held_out.dtype) * held(jnp.maximum(jnp.abs(targets), jnp.abs(held_out)))
+        rounding = tie_width(held_out.dtype) * stop_gradient(jnp.maximum(jnp.abs(targets), jnp.abs(held_out)))
         return PointValues(after, status, jnp.abs(targets - held_out) + rounding)
 
 
@@ -109,7 +109,7 @@ def _request(
             raise TypeError(f"{name} must be True or False; got {value!r}.")
     if whole_groups and groups is None:
         raise ValueError("whole_groups=True covers all rows of a new group, so it needs groups=.")
-    if weights is not None and known(as_weights(weights)).kind != "frequency":
+    if weights is not None and not_none(as_weights(weights)).kind != "frequency":
         raise ValueError(
             "Sampling weights stand for another population than the rows', but jackknife+ covers only new "
             "rows that are drawn like the old. Leave them out; if they count repeated draws, pass "
@@ -169,7 +169,7 @@ def _jackknife(
     require_same_on_all_hosts(request.options.mesh, points)
     folds = None if problem.folds is None else problem.folds.count
     level = working_level(delta, problem.units, folds) if request.proved else delta
-    beyond = spare(held(level), problem.units)
+    beyond = spare(stop_gradient(level), problem.units)
     votes = Votes.of(grouping, problem.folds, request.whole_groups)
     prepared = prepare_refits(problem, request.options)
     flags = to_host(flags | prepared.flags)
@@ -179,7 +179,7 @@ def _jackknife(
         (table, status, own), at = without_each_unit(prepared, part, statistic(turn), request.options)
         require_class_scores(learner, at.fitted.shape[1:])
         if request.whole_groups:
-            own = known(grouping).reduce(known(own), "max", initial=-np.inf)
+            own = not_none(grouping).reduce(not_none(own), "max", initial=-np.inf)
         if problem.folds is not None:
             status = status[problem.folds.of_unit]
         flags |= fit_flags(at.status).where(flags.ok)

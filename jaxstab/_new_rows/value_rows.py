@@ -14,7 +14,7 @@ from jaxstab._contracts.learner import Learner, require_class_scores
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, unless_failed
-from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, known, take
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
 from jaxstab._data.problem import Problem, Validation, open_problem, read_validation
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import (
@@ -30,7 +30,7 @@ from jaxstab._engine.points import PointStatistic, PointValues, in_turns, ready_
 from jaxstab._engine.singles import prepare_refits
 from jaxstab._results import text
 from jaxstab._results.text import Table, plain_label
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import to_host
 
@@ -102,14 +102,14 @@ class _Effect(PointStatistic):
         is_subtracted = jnp.full((len(total), removed.width), found.change is None, jnp.int32)
         return PointValues(total, status, is_subtracted)
 
-    @staged
+    @cached_jit
     def of_full_fit(self, at: Points) -> PointValues:
         losses = jax.vmap(self.loss)(at.fitted, self.y).astype(at.fitted.dtype)
         return PointValues(losses @ self.shares, at.status | jnp.max(loss_status(losses, self.loss)))
 
 
 def _turns(problem: Problem, prepared: Prepared, valid: Validation) -> Iterator[tuple[PyTree, _Effect]]:
-    loss = prepared.scored_by(known(problem.loss))
+    loss = prepared.scored_by(not_none(problem.loss))
     for turn, points in in_turns(prepared, valid.points):
         yield points, _Effect(loss, *take((valid.y, valid.shares), turn))
 
@@ -201,7 +201,7 @@ def value_rows(
     flags |= fit_flags(full.status).where(flags.ok)
     sound = flags.ok
     flags |= single_flags(alone.status).where(sound)
-    flags = flags.add(NEAR_ROUNDING, known(alone.of_rows).any() & _is_noise(full.values, alone.values))
+    flags = flags.add(NEAR_ROUNDING, not_none(alone.of_rows).any() & _is_noise(full.values, alone.values))
     values = unless_failed(sound & (alone.status == 0), alone.values, np.nan)
     table = None
     if interactions:

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import for_each_row, namespace, normal_quantile, safe_power, unless_failed
-from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, known
+from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, not_none
 from jaxstab._results.interval import check_delta, check_side
 from jaxstab._results.record import Claim
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import working_dtype
 
 _NEWTON_STEPS = 8
@@ -37,7 +37,7 @@ def weighted_norm(values: Array, weights: Numeric, q: Numeric) -> Array:
     return xp.where(q == math.inf, largest, scale * safe_power(total, 1 / order))
 
 
-@staged
+@cached_jit
 def _traced_beta_quantile(a: Array, b: Array, level: Array) -> Array:
     # betainc's logarithm is off by about eps·n·log n, which shows in float32: err on the wide side.
     level = level * jnp.exp(-jnp.finfo(level.dtype).eps * (a + b) * jnp.log(a + b))
@@ -268,7 +268,7 @@ class Curve(Claim):
     def _rate_limit(self, count: Array, delta: Array, side: str) -> Array:
         # Only a lower limit on a maximum pays for both rates: an upper one need only cover the larger.
         rates = 2 if self.notion == "training" and side == "lower" else 1
-        return binomial_limit(count, known(self.trials), delta / rates, side)
+        return binomial_limit(count, not_none(self.trials), delta / rates, side)
 
     def _independent_trials(self) -> int:
         if self.notion == "uniform_hypothesis":

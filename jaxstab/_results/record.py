@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jaxstab._core.flags import Flagged, Flags, Kind, Wording, for_console
-from jaxstab._core.numerics import held, namespace
+from jaxstab._core.numerics import namespace, stop_gradient
 from jaxstab._core.pytree import (
     Array,
     Module,
@@ -295,7 +295,7 @@ def _parts(value: Any) -> Iterator[Any]:
 
 def _digest(value: Any) -> Array:
     parts = list(_parts(value))
-    floats = held([part for part in parts if not isinstance(part, str)])
+    floats = stop_gradient([part for part in parts if not isinstance(part, str)])
     xp = namespace(floats)
     words = " ".join(part for part in parts if isinstance(part, str))
     with np.errstate(over="ignore"):

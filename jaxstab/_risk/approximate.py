@@ -5,11 +5,18 @@ import math
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import held, incomplete_beta, namespace, safe_divide, safe_sqrt, student_quantile
+from jaxstab._core.numerics import (
+    incomplete_beta,
+    namespace,
+    safe_divide,
+    safe_sqrt,
+    stop_gradient,
+    student_quantile,
+)
 from jaxstab._core.pytree import Array, Numeric, evolve
 from jaxstab._results.interval import Interval, make_interval, weakest
 from jaxstab._results.moments import Stability, shift_of_folds
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 
 NO_SPREAD = Kind(
     "no-spread",
@@ -254,7 +261,7 @@ def _quantile(s: Stability, delta: Array) -> Array:
         return student_quantile(delta, dof).astype(dtype)
 
 
-@summary
+@numpy_or_jit
 def _default_interval(s: Stability, delta: Array, t: Array) -> Interval:
     interval = _interval("default", s, delta, _limits(s, t), _diagnostics(s))
     if math.isfinite(s.range[1]) or not _has_floor(s):
@@ -268,7 +275,7 @@ def default_interval(s: Stability, delta: Array) -> Interval:
     return _default_interval(s, delta, _quantile(s, delta))
 
 
-@summary
+@numpy_or_jit
 def basic_interval(s: Stability, delta: Array) -> Interval:
     """The default interval with `se² = s²/n + max(cross, 0)` and none of its corrections."""
     limits = _basic_limits(s, _quantile(s, delta), namespace(s.cross).maximum(s.cross, 0))
@@ -293,7 +300,7 @@ def student_p_value(estimate: Array, square: Array, dof: Numeric) -> Array:
     """Student's distribution function at the t that has this `square`, and the sign of `estimate`."""
     xp = namespace(square, dof)
     # betainc has no derivative in this.
-    dof = held(dof)
+    dof = stop_gradient(dof)
     # betainc is not differentiable at its ends, and loses the small argument's digits in float32.
     inside = xp.where(square > 0, square, 1)
     central = incomplete_beta(0.5, dof / 2, inside / (dof + inside))

@@ -25,11 +25,11 @@ from jaxstab._results.text import Table
 from jaxstab._risk.approximate import basic_interval, default_interval, standard_error
 from jaxstab._risk.proved import constants_of, narrowest_interval
 from jaxstab._risk.stability import describe, measure_problem, plan_pairs, summarize
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast, evaluate, to_host
 from jaxstab.bounds._constants import read_constants
 
-_standard_error = summary(standard_error)
+_standard_error = numpy_or_jit(standard_error)
 
 
 class _LazyIntervals(Mapping[str, Interval]):

@@ -17,7 +17,7 @@ from jaxstab._data.problem import Problem, bind_loss, check_learner_type, open_p
 from jaxstab._engine.entry import entry_point
 from jaxstab._results.interval import Interval
 from jaxstab._results.record import Basis, stated_range
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import NeedsFloat64, evaluate
 from jaxstab.bounds._choice import Narrowest
 from jaxstab.bounds._constants import Constants, Premises, capped, centring_norm
@@ -159,7 +159,7 @@ def _sample_flags(family: str, learner: Any, premises: Premises, X: Array, y: Ar
     return flags
 
 
-@functools.partial(staged, static_argnames=("family", "limits"))
+@functools.partial(cached_jit, static_argnames=("family", "limits"))
 def _constants(
     family: str, limits: tuple[float, float], learner: Any, premises: Premises, n: Array, data: Any
 ) -> Constants:

@@ -11,13 +11,13 @@ from jaxstab._contracts.learner import UNDETERMINED, Learner, Singles
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.numerics import (
     expand_to,
-    held,
     linearised,
     mean_norm,
     namespace,
     safe_power,
     safe_sqrt,
     sample_size,
+    stop_gradient,
     unless_failed,
     weighted_mean,
 )
@@ -43,7 +43,7 @@ from jaxstab._engine.singles import announce, leave_each_out
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._results.record import Basis
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import staged, summary
+from jaxstab._runtime.compilation import cached_jit, numpy_or_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import forward_if_scalar, to_host
 from jaxstab.losses import ZeroOne
@@ -113,7 +113,7 @@ def plan_pairs(candidates: Candidates, pairs: Any, key: Any) -> Pairs:
     return sample_pairs(scores, count, key)
 
 
-@summary
+@numpy_or_jit
 def _weighted(scores: Array, weights: Array) -> Array:
     return scores * weights
 
@@ -142,14 +142,14 @@ def _failure_flags(losses: Array, flags: Flags, sums: Sums, plan: Pairs) -> Flag
     return flags | pair_flags(failures, causes).where(xp.all(xp.isfinite(losses)))
 
 
-@summary
+@numpy_or_jit
 def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description: Description) -> Stability:
     xp, weights = namespace(losses), description.weights
     n = sample_size(len(losses), weights)
     sets = plan.folds or n
     pair_total = sets * (sets - 1) / 2
     flags = _failure_flags(losses, flags, sums, plan)
-    unit = held(sums.largest)
+    unit = stop_gradient(sums.largest)
     norms = [
         unit * safe_power(total / (2 * pair_total), 1 / q)
         for q, total in zip(description.moments.orders, xp.sum(sums.powers, axis=0), strict=True)
@@ -168,7 +168,7 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     cross_error, added_by_sampling = _sampling_errors(sums, plan, unit, n)
     v_del = xp.maximum(xp.sum(deleted_changes**2) - added_by_sampling, 0)
 
-    size, limits = held(mean_norm(losses, 2)), np.finfo(losses.dtype)
+    size, limits = stop_gradient(mean_norm(losses, 2)), np.finfo(losses.dtype)
     underflows = (size > 0) & (size < math.sqrt(float(limits.tiny) * len(losses) / float(limits.eps) ** 0.5))
     flags = flags.add(OVERFLOW, flags.ok & (underflows | ~xp.isfinite(variance + cross)))
     if description.subtracts and not description.zero_one and plan.folds is None:
@@ -287,7 +287,7 @@ def stability(
     return measure_problem(problem, orders, pairs, key, options)
 
 
-@staged
+@cached_jit
 def _marked(singles: Singles, grouping: Grouping | None) -> tuple[Array, Flags]:
     status = singles.status if grouping is None else singles.status[grouping.codes]
     return mark_failed(singles.prediction, status), single_flags(singles.status)

@@ -12,7 +12,7 @@ import jax
 import jax.extend.core
 import numpy as np
 
-from jaxstab._core.pytree import is_tracing, known
+from jaxstab._core.pytree import is_tracing, not_none
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.device import Device, jaxpr_cost, require_unforked
 from jaxstab._runtime.precision import on_host, to_host
@@ -24,21 +24,21 @@ CompilerOptions = tuple[tuple[str, Any], ...]
 # How many times a program's work counts, or a function of its result's shapes that says so.
 Runs = float | Callable[[Any], float]
 # Unoptimised machine code compiles three times faster, and runs up to ten times slower.
-QUICK: CompilerOptions = (
+XLA_UNOPTIMISED: CompilerOptions = (
     ("xla_backend_optimization_level", 0),
     ("xla_cpu_parallel_codegen_split_count", 4),
     ("xla_cpu_use_fusion_emitters", False),
 )
 # XLA:CPU uses half of an AVX-512 register unless told otherwise.
-WIDE: CompilerOptions = (("xla_cpu_prefer_vector_width", 512),)
+XLA_WIDE_VECTORS: CompilerOptions = (("xla_cpu_prefer_vector_width", 512),)
 # The older code generator compiles up to twice as fast, but leaves some loops, such as a tanh's, scalar.
-BRISK: CompilerOptions = (*WIDE, ("xla_cpu_use_fusion_emitters", False))
+XLA_FAST_COMPILE: CompilerOptions = (*XLA_WIDE_VECTORS, ("xla_cpu_use_fusion_emitters", False))
 # Enough for long loops of small steps.
-LIGHT: CompilerOptions = (*WIDE, ("xla_backend_optimization_level", 1))
+XLA_LEVEL_1: CompilerOptions = (*XLA_WIDE_VECTORS, ("xla_backend_optimization_level", 1))
 # Both savings, for a program of very many small steps.
-LEAN: CompilerOptions = (*LIGHT, ("xla_cpu_use_fusion_emitters", False))
+XLA_FAST_LEVEL_1: CompilerOptions = (*XLA_LEVEL_1, ("xla_cpu_use_fusion_emitters", False))
 # For a program that already runs on every core, splitting its operations among them only adds waits.
-UNSPLIT: CompilerOptions = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+XLA_ONE_THREAD: CompilerOptions = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # Up to this many array entries, the slower code of each costs about a millisecond.
 _QUICK_ENTRIES, _BRISK_ENTRIES = 2e6, 3e7
 # Beyond this many entries in an array, XLA's fused passes repay their compilation.
@@ -76,7 +76,7 @@ _lock = threading.Lock()
 _returning = _Latest(_RETURNING)
 
 
-class staged(Generic[_T]):
+class cached_jit(Generic[_T]):
     """`jax.jit`, with a bounded number of programs, each optimised only if its work repays that.
 
     JAX keeps every program of a jitted function, and each holds memory mappings, of which Linux allows
@@ -104,7 +104,12 @@ class staged(Generic[_T]):
         return self.program(args, keywords)(*args, **keywords)
 
     def program(
-        self, args: tuple[Any, ...], keywords: Any = None, *, runs: Runs = 1, options: CompilerOptions = WIDE
+        self,
+        args: tuple[Any, ...],
+        keywords: Any = None,
+        *,
+        runs: Runs = 1,
+        options: CompilerOptions = XLA_WIDE_VECTORS,
     ) -> Callable[..., _T]:
         """What to call on such arguments. Its work counts `runs` times; `options` serve if that is large."""
         keywords = keywords or {}
@@ -162,8 +167,8 @@ def _fitting(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptio
     """`options`, or ones that compile faster if the program's work is small."""
     entries = jaxpr_cost(traced.jaxpr.jaxpr).entries * (runs(traced.out_info) if callable(runs) else runs)
     if entries <= _QUICK_ENTRIES:
-        return QUICK
-    return BRISK if entries <= _BRISK_ENTRIES else options
+        return XLA_UNOPTIMISED
+    return XLA_FAST_COMPILE if entries <= _BRISK_ENTRIES else options
 
 
 @jax.tree_util.register_static
@@ -180,7 +185,9 @@ class _Retraced:
     It is traced again if they may have changed, and compiled only if no kept program has that trace.
     """
 
-    def __init__(self, stage: staged, code: tuple[Any, ...], runs: Runs, options: CompilerOptions) -> None:
+    def __init__(
+        self, stage: cached_jit, code: tuple[Any, ...], runs: Runs, options: CompilerOptions
+    ) -> None:
         self._stage, self._code, self._runs, self._options = stage, code, runs, options
         # The variables as they last were, and the programs that were traced with them.
         self._latest: tuple[Snapshot | None, dict[Any, Any]] = (None, {})
@@ -252,12 +259,12 @@ def executable(program: Any, *args: Any) -> Callable[..., Any]:
     if jaxpr is not traced.jaxpr:
         compiled = traced.lower().compile()
         program.latest = traced.jaxpr, compiled
-    return known(compiled)
+    return not_none(compiled)
 
 
-def summary(function: Callable[..., _T], **stage_options: Any) -> Callable[..., _T]:
+def numpy_or_jit(function: Callable[..., _T], **stage_options: Any) -> Callable[..., _T]:
     """A stage written against `namespace`, which runs in NumPy on small arrays when nothing is traced."""
-    stage = staged(function, **stage_options)
+    stage = cached_jit(function, **stage_options)
 
     @functools.wraps(function)
     def call(*args: Any) -> _T:

@@ -17,7 +17,7 @@ from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
 from jaxstab._risk.approximate import default_interval, p_value_of_less, standard_error, student_p_value
 from jaxstab._risk.assess import Estimate
 from jaxstab._risk.stability import NEAR_ROUNDING, describe, measure
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast
 from jaxstab.metrics._means import Metric
 from jaxstab.metrics._moments import JointMoments, quantile
@@ -88,7 +88,7 @@ class Comparison(Estimate):
         return [*lines, *self._surviving_estimate(), f"  {self.verdict}"]
 
 
-@summary
+@numpy_or_jit
 def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Comparison:
     xp = namespace(first)
     interval = default_interval(s, delta)
@@ -97,7 +97,7 @@ def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Compar
     return Comparison(interval, s, p_value, estimates, _flags=interval._flags.without((NEAR_ROUNDING,)))
 
 
-@summary
+@numpy_or_jit
 def _conclude_metric(metric: Metric, joint: JointMoments, delta: Array) -> Comparison:
     xp, members = namespace(joint), [joint.member(k) for k in (0, 1)]
     first, second = map(metric._linear, members)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import held, namespace, sample_size
+from jaxstab._core.numerics import namespace, sample_size, stop_gradient
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, is_tracing, take
 from jaxstab._data.problem import check_learner_type, open_each
 from jaxstab._engine.entry import entry_point
@@ -33,7 +33,7 @@ from jaxstab._results.moments import Pairs, Refitted, Stability
 from jaxstab._results.text import Table
 from jaxstab._risk.approximate import default_interval, degrees_of_freedom, standard_error
 from jaxstab._risk.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._selection.simultaneous import Errors, simultaneous, simultaneous_through_anchors
 from jaxstab.metrics._means import Linear, Metric
@@ -259,7 +259,7 @@ def _pair_count(s: Stability) -> Numeric:
 
 def _jointly(s: Stability, costs: Array, cross: Array, n: Numeric, choice: _Choice) -> tuple[Array, Array]:
     """Each interval's δ, and the contenders. A failed candidate's cost is infinite, and its errors masked."""
-    s, costs, cross, n = held((s, costs, cross, n))
+    s, costs, cross, n = stop_gradient((s, costs, cross, n))
     xp, ok, order = namespace(s, cross), costs < np.inf, choice.order
     terms, influence = (xp.where(ok[:, None], each, 0)[order] for each in (s._terms, s.influence))
     cross = xp.where(ok[:, None] & ok[None], cross, 0)[order][:, order]
@@ -360,8 +360,8 @@ def _conclude_metric(metric: Metric, joint: JointMoments, choice: _Choice) -> Se
     )
 
 
-_conclude_metric_traced = staged(_conclude_metric)
-_conclude_traced = staged(_conclude)
+_conclude_metric_traced = cached_jit(_conclude_metric)
+_conclude_traced = cached_jit(_conclude)
 
 
 @entry_point

@@ -22,7 +22,7 @@ from jaxstab._core.numerics import (
 )
 from jaxstab._core.pytree import Array, Numeric, is_tracing
 from jaxstab._risk.approximate import fold_terms
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 
 _DRAWS = 8192
 _ROWS_AT_ONCE = 32
@@ -57,7 +57,7 @@ def _root(matrix: Array) -> Array:
     return (vectors * safe_sqrt(values)[None]) @ vectors.T
 
 
-@functools.partial(staged, static_argnames=("count", "dtype"))
+@functools.partial(cached_jit, static_argnames=("count", "dtype"))
 def _draw_normals(*, count: int, dtype: np.dtype) -> Array:
     return jax.random.normal(jax.random.key(0), (count, _DRAWS), dtype)
 

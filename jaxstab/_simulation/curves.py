@@ -17,7 +17,7 @@ from jaxstab._contracts.learner import NOT_FINITE, Learner, Refits, Singles, ove
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, ceil_div, namespace, same_rank, unless_failed
-from jaxstab._core.pytree import Array, Module, PyTree, field, known
+from jaxstab._core.pytree import Array, Module, PyTree, field, not_none
 from jaxstab._data.problem import open_problem
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._engine.candidates import _predictions
@@ -36,7 +36,7 @@ from jaxstab._results.curves import (
     uniform_curve,
 )
 from jaxstab._results.record import Basis
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import to_host
 
@@ -230,7 +230,7 @@ class StabilityCurves(Notions):
         return "\n  ".join([head, errors, *(self._curve_lines() if self.ok else map(str, self.findings))])
 
 
-@functools.partial(staged, static_argnames=("probes",))
+@functools.partial(cached_jit, static_argnames=("probes",))
 def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tuple[Any, ...]:
     """The fit to all rows, and each row's held-out loss against it."""
     predictions, status, _ = _predictions(refits, None)
@@ -247,7 +247,7 @@ def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tup
     return fitted, sizes, held_out, own, chosen.astype(jnp.int32), flags
 
 
-@staged
+@cached_jit
 def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners | None) -> dict[str, Array]:
     """Each notion's change for the pairs (i, j) counted, and the largest changes over all pairs."""
     n, rows = len(own), jnp.arange(len(own), dtype=jnp.int32)
@@ -284,7 +284,7 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
     }
 
 
-@staged
+@cached_jit
 def _faults(table: Changes, singles: Singles, loss: Loss, fitted: Array, held_out: Array) -> Flags:
     status = singles.status | loss_status(held_out, loss)
     # A row on which the full fit failed spoils every model's total, and is the thing to report.
@@ -366,7 +366,7 @@ def stability_curves(
     problem = open_problem(learner, X, y, loss, weights=weights, offset=offset, classes=classes, dtype=dtype)
     first_pass = leave_each_out(problem, options)
     refits, singles = first_pass.refits, first_pass.singles
-    loss = first_pass.scored_by(known(problem.loss))
+    loss = first_pass.scored_by(not_none(problem.loss))
     n = refits.n
     probes = n if n <= _ALL_PROBES_ROWS else _PROBES
     fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._certify.prefixes import predict_in_batches
 from jaxstab._contracts.learner import Learner, Refits, Singles, overrides, predict_rows
 from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.wrapper import HostLearner
@@ -31,9 +30,10 @@ from jaxstab._data.checks import NOT_FINITE_DATA, UNKNOWN_LABEL
 from jaxstab._data.problem import Problem, check_learner_type, open_problem, prepare
 from jaxstab._engine.faults import _kinds, first_cause, loss_status
 from jaxstab._engine.job import Options
+from jaxstab._engine.points import predict_in_batches
 from jaxstab._results.curves import beyond_rounding, loss_change, weighted_norm
 from jaxstab._risk.stability import measure_problem
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import cost_of
 from jaxstab._runtime.precision import computing_in, to_host, working_dtype
 from jaxstab._simulation.curves import computed_once, row_losses
@@ -101,7 +101,7 @@ class Population(Module):
         return (problem.X, problem.y), anywhere(problem.flags.without(others), "a drawn row")
 
 
-@functools.partial(staged, static_argnames=("size",))
+@functools.partial(cached_jit, static_argnames=("size",))
 def shared_rows(population: Population, size: int) -> PyTree:
     key = population.key(_SHARED_STREAM)
     try:
@@ -346,12 +346,12 @@ def _one_repeat(experiment: Experiment, rows: PyTree, key: Array) -> tuple[dict[
     return _outcome(values, _in_repeat(flags) | Flags(_FIT_FAULTS, tuple(faults)))
 
 
-@staged
+@cached_jit
 def replacements(experiment: Experiment, repeats: Array) -> tuple[dict[str, Array], Flags]:
     return jax.vmap(functools.partial(_one_repeat, experiment))(*experiment.draw(repeats))
 
 
-@staged
+@cached_jit
 def deletions(experiment: Experiment, repeats: Array) -> tuple[dict[str, Array], Flags]:
     """The deleted estimate and V_DEL on the same samples S, by the learner's fast path."""
 

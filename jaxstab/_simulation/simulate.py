@@ -19,7 +19,7 @@ from jaxstab._engine.plans import pair_count
 from jaxstab._results.curves import ORDER_MATTERS
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
 from jaxstab._results.record import Basis, stated_range
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import cast
 from jaxstab._simulation.repeats import (
@@ -101,7 +101,7 @@ def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, 
     return plan._replace(pairs=pairs, deletion_flops=each * (n + pair_count(pairs, n, each, sparse=False)))
 
 
-@functools.partial(staged, static_argnames=("averaged",))
+@functools.partial(cached_jit, static_argnames=("averaged",))
 def _gather(parts: list[tuple[dict[str, Array], Flags]], flags: Flags, averaged: bool) -> tuple[Any, Flags]:
     values, repeats = dict[str, Array](), len(parts[0][0]["cv"])
     for measured, counts in parts:

@@ -15,7 +15,7 @@ from jaxstab._contracts.inputs import Metadata
 from jaxstab._contracts.learner import Learner, fit_rows, refits_by_weights
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.hyperparameters import float_parameters
-from jaxstab._core.numerics import held, namespace, tie_width, unless_failed, weighted_mean
+from jaxstab._core.numerics import namespace, stop_gradient, tie_width, unless_failed, weighted_mean
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, plain_values
 from jaxstab._data.problem import Problem, bind_loss
 from jaxstab._data.weights import require_taken
@@ -23,7 +23,7 @@ from jaxstab._engine.candidates import scored
 from jaxstab._engine.folds import USUAL_FITS, USUAL_FOLDS, folds_of, is_auto, share_of_budget
 from jaxstab._engine.job import Options
 from jaxstab._engine.singles import leave_each_out
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, on_host
 
 _SILENT = Options(progress=False)
@@ -245,7 +245,7 @@ def first_best(estimates: Array) -> Array:
     return xp.argmax(estimates <= least + tie_width(estimates.dtype) * xp.abs(least)).astype(np.int32)
 
 
-@staged
+@cached_jit
 def _estimates(problem: Problem, grid: Grid, numbers: Array) -> Array:
     def estimate(number: Array) -> Array:
         return estimate_of(evolve(problem, learner=problem.learner.at_grid_point(grid.floats_at(number))))
@@ -258,7 +258,7 @@ def fit_best(problem: Problem, grid: Grid) -> GridModel:
     grid, families = cast((grid, list(grid.families(problem.learner))), problem.dtype)
     places = grid.places()
     by_family = [
-        _estimates(*held((evolve(problem, learner=family), grid)), numbers)
+        _estimates(*stop_gradient((evolve(problem, learner=family), grid)), numbers)
         for family, numbers in zip(families, places, strict=True)
     ]
     position = jnp.asarray(np.argsort(places.ravel()), jnp.int32)

@@ -28,7 +28,7 @@ from jaxstab._risk.approximate import default_interval
 from jaxstab._risk.assess import Estimate
 from jaxstab._risk.stability import measure_problem, plan_pairs
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._tuning.grid import estimate_of
 
@@ -215,13 +215,13 @@ def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | No
     return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
 
 
-@staged
+@cached_jit
 def _begin(problem: Problem, goal: Goal) -> Search:
     start = jnp.zeros(goal.probes(problem.learner).shape[1], problem.dtype)
     return begin(start, goal.optimizer or default_optimizer(), goal.steps)
 
 
-@staged
+@cached_jit
 def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -> Search:
     objective = functools.partial(goal.value, problem=problem, plan=plan)
     probes = jnp.asarray(goal.probes(problem.learner), problem.dtype)
@@ -279,7 +279,7 @@ def minimize(problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner,
     return *_arrive(search.point, problem, goal, plan), search
 
 
-@staged
+@cached_jit
 def _arrive(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner]:
     fitted, reported = _at_optimum(point, problem, goal, plan)
     return goal.learner_at(problem.learner, fitted), goal.learner_at(problem.learner, reported)
@@ -340,7 +340,7 @@ class Tuning(Estimate):
         return "\n".join(lines + text.verdict_lines(self.findings))
 
 
-@staged
+@cached_jit
 def _path(points: Array, start: Learner, goal: Goal) -> dict[str, Array]:
     visited = jax.vmap(lambda point: float_parameters(goal.learner_at(start, point)))(points)
     return {name: visited[name] for name in goal.names}

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind, worded
-from jaxstab._core.numerics import held, namespace, unless_failed
+from jaxstab._core.numerics import namespace, stop_gradient, unless_failed
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, is_built_in, is_concrete
 from jaxstab._results.interval import VACUOUS, Interval, check_delta, check_side, make_interval, weakest
 from jaxstab._results.record import unearned
-from jaxstab._runtime.compilation import staged, summary
+from jaxstab._runtime.compilation import cached_jit, numpy_or_jit
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._constants import Constants, Inputs, read_constants
 
@@ -82,18 +82,20 @@ def _at_optimum_jvp(radius: Radius, smooth: bool, primals: PyTree, tangents: PyT
         return 2 * (above - below) - (far_above - far_below)
 
     slopes = jax.grad(value)
-    slope, curvature = held(slopes(z, constants)), jax.jacfwd(slopes)(z, constants)
-    is_flat = jnp.abs(slope) < _NEAR * held(jnp.diag(curvature))
+    slope, curvature = stop_gradient(slopes(z, constants)), jax.jacfwd(slopes)(z, constants)
+    is_flat = jnp.abs(slope) < _NEAR * stop_gradient(jnp.diag(curvature))
     matrix = jnp.where(is_flat[:, None], curvature, identity)
     drift = jnp.where(is_flat, jax.jvp(functools.partial(slopes, z), (constants,), tangents[1:])[1], 0)
     if not smooth:
         turn = jax.jacfwd(jumps)(z, constants)
-        size, rounding = held(jnp.diag(turn)), step**3 * held(jnp.abs(value(z, constants)))
+        size, rounding = stop_gradient(jnp.diag(turn)), step**3 * stop_gradient(jnp.abs(value(z, constants)))
         # At a minimum on a kink the slope jumps across 0.
-        is_kink = (size > step * jnp.abs(held(jnp.diag(curvature))) + rounding) & (2 * size > jnp.abs(slope))
+        is_kink = (size > step * jnp.abs(stop_gradient(jnp.diag(curvature))) + rounding) & (
+            2 * size > jnp.abs(slope)
+        )
         matrix = jnp.where(is_kink[:, None], turn, matrix)
         drift = jnp.where(is_kink, jax.jvp(functools.partial(jumps, z), (constants,), tangents[1:])[1], drift)
-    scale = held(jnp.diag(matrix))
+    scale = stop_gradient(jnp.diag(matrix))
     inverse = jnp.linalg.inv(matrix / scale[:, None]) / scale[None]
     return optimum, -jnp.sum(inverse * drift[None], axis=1).reshape(optimum.shape)
 
@@ -224,12 +226,12 @@ def _batch_shapes(module: Bound | Inputs) -> list[tuple[int, ...]]:
     ]
 
 
-@functools.partial(summary, static_argnames=("job", "side"))
+@functools.partial(numpy_or_jit, static_argnames=("job", "side"))
 def _over_one(job: Callable[..., Any], side: str, bound: Bound, constants: Inputs, delta: Array) -> PyTree:
     return job(bound, constants, delta, side)
 
 
-@functools.partial(staged, static_argnames=("job", "side"))
+@functools.partial(cached_jit, static_argnames=("job", "side"))
 def _over_batch(job: Callable[..., Any], side: str, bound: Bound, constants: Inputs, delta: Array) -> PyTree:
     leaves, structure = jax.tree.flatten((bound, constants))
     shapes = _batch_shapes(bound) + _batch_shapes(constants)
@@ -250,7 +252,7 @@ def _over_batch(job: Callable[..., Any], side: str, bound: Bound, constants: Inp
 def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path: bool = False) -> _B:
     """Fill the parameters that `bound` leaves out, starting from those of `origin`."""
     # Nothing differentiable enters the search: its result is differentiated implicitly.
-    still, origin, fixed, level = held((bound, origin, given, delta))
+    still, origin, fixed, level = stop_gradient((bound, origin, given, delta))
 
     def radius(z: Array) -> Array:
         placed = still.place(z, fixed, level, side)

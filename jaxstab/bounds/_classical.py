@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import mean_norm
-from jaxstab._core.pytree import Array, evolve, known
+from jaxstab._core.pytree import Array, evolve, not_none
 from jaxstab.bounds._bound import Bound, tail_count
 from jaxstab.bounds._constants import Constants, centring_norm, chaining_factor, top_order
 
@@ -46,11 +46,11 @@ class WithSplit(Bound):
 
     def _shares(self, delta: Array, side: str) -> tuple[Array, Array]:
         """`log(2/δ₁)`, or `log(1/δ₁)` for one side, and δ₂."""
-        split = known(self.split)
+        split = not_none(self.split)
         return jnp.log(tail_count(side) / (split * delta)), (1 - split) * delta
 
     def faults(self, given: Any, delta: Array, side: str) -> Flags:
-        split = known(self.split)
+        split = not_none(self.split)
         return Flags().add(BAD_SPLIT, ~((split > 0) & (split < 1)))
 
     def place(self, z: Array, given: Any, delta: Array, side: str) -> Self:
@@ -91,7 +91,7 @@ class Bernstein(WithSplit):
         remainder = math.sqrt(2) * given._beta(2.0, before=True) + given._beta(2.0)
         return {
             "sampling": given._spread(2.0) * jnp.sqrt(2 * log_term / given.n),
-            "range": known(given._width()) * log_term / (3 * given.n),
+            "range": not_none(given._width()) * log_term / (3 * given.n),
             "stability": remainder / jnp.sqrt(rest),
         }
 
@@ -113,7 +113,7 @@ class Moment(Bound):
         return lacks_moments(constants)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
-        q = known(self.q)
+        q = not_none(self.q)
         n, markov = given.n, delta ** (-1 / q)
         chaining = chaining_factor(q, n)
         return {
@@ -123,7 +123,7 @@ class Moment(Bound):
         }
 
     def faults(self, given: Constants, delta: Array, side: str) -> Flags:
-        q = known(self.q)
+        q = not_none(self.q)
         return Flags().add(BAD_ORDER, ~((q >= 2) & (q <= given._top_order()) & jnp.isfinite(q)))
 
     def starts(self, given: Constants, delta: Array, side: str) -> Array:
@@ -153,4 +153,8 @@ class BousquetElisseeff(Bound):
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
         beta = given._beta(math.inf)
         root = jnp.sqrt(jnp.log(tail_count(side) / delta) / (2 * given.n))
-        return {"shift": beta, "stability": 4 * given.n * beta * root, "range": known(given._width()) * root}
+        return {
+            "shift": beta,
+            "stability": 4 * given.n * beta * root,
+            "range": not_none(given._width()) * root,
+        }

@@ -13,12 +13,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import held, mean_norm, namespace, safe_divide, safe_power, safe_sqrt, same_rank
+from jaxstab._core.numerics import (
+    mean_norm,
+    namespace,
+    safe_divide,
+    safe_power,
+    safe_sqrt,
+    same_rank,
+    stop_gradient,
+)
 from jaxstab._core.pytree import Array, Module, Numeric, _brief, evolve, field, is_concrete
 from jaxstab._results.interval import GUARANTEES, weakest
 from jaxstab._results.moments import Stability
 from jaxstab._results.record import Claim
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import evaluate
 
 Norms = dict[float, Array]
@@ -89,7 +97,7 @@ def measured_proxy(changes: Array, total: Array | None = None) -> Proxy:
     """The plug-in proxy of a statistic that moves by `changes[..., i]` when row i is removed."""
     xp = namespace(changes)
     largest = xp.max(abs(changes), axis=-1)
-    unit = held(xp.where(largest > 0, largest, 1))
+    unit = stop_gradient(xp.where(largest > 0, largest, 1))
     squares, b = (changes / unit[..., None]) ** 2, largest / unit
     mean = xp.sum(squares, axis=-1) if total is None else xp.maximum(total, 0) / unit / unit
     return Proxy(mean, changes.shape[-1] * xp.var(squares, axis=-1), b**2 / 3, b, _unit=unit)
@@ -106,8 +114,8 @@ def in_unit(proxy: Proxy, unit: Array) -> Proxy:
 def normalised(proxy: Proxy, log_term: Array) -> Proxy:
     """The same proxy in the unit that puts the best `a` near 1."""
     xp = namespace(proxy, log_term)
-    mean, v, c, b, unit = held((proxy.mean, proxy.v, proxy.c, proxy.b, proxy._unit))
-    log_term = held(log_term)
+    mean, v, c, b, unit = stop_gradient((proxy.mean, proxy.v, proxy.c, proxy.b, proxy._unit))
+    log_term = stop_gradient(log_term)
     size = xp.maximum(safe_sqrt(xp.maximum(mean / log_term, c)), safe_power(v / log_term, 0.25))
     size = xp.maximum(size, b)
     return in_unit(proxy, unit * xp.where((size > 0) & xp.isfinite(size), size, 1))
@@ -401,7 +409,7 @@ _ALL_EQUAL = Kind(
 )
 
 
-@summary
+@numpy_or_jit
 def _plug_in(sample: Stability) -> Constants:
     xp = namespace(sample.losses)
     deviations = xp.abs(sample._terms - sample.estimate[..., None])

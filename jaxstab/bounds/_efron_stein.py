@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, same_rank
-from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, known
+from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, not_none
 from jaxstab.bounds._bound import REACH, Bound, _run, tail_count
 from jaxstab.bounds._classical import lacks_moments
 from jaxstab.bounds._constants import Constants, Proxy, in_unit, normalised
@@ -228,11 +228,13 @@ class EfronStein(_FromProxies):
     free = ("a", "theta")
 
     def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
-        first, second = deviation(known(self.a), known(self.theta), given.proxy, given.log_term)
+        first, second = deviation(not_none(self.a), not_none(self.theta), given.proxy, given.log_term)
         return {"I": first, "II": second, "III": given.bias}
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        return self._blame(given, OUTSIDE_DOMAIN, in_domain(known(self.a), known(self.theta), given.proxy))
+        return self._blame(
+            given, OUTSIDE_DOMAIN, in_domain(not_none(self.a), not_none(self.theta), given.proxy)
+        )
 
     def _needs_no_descent(self) -> bool:
         # A subclass may have changed the formula.
@@ -316,11 +318,11 @@ class RelaxedEfronStein(_FromProxies):
     free = ("a",)
 
     def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
-        first, second = relaxed_deviation(known(self.a), given.proxy, given.log_term)
+        first, second = relaxed_deviation(not_none(self.a), given.proxy, given.log_term)
         return {"I": first, "II": second, "III": given.bias}
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        return self._blame(given, A_NOT_POSITIVE, known(self.a) > 0)
+        return self._blame(given, A_NOT_POSITIVE, not_none(self.a) > 0)
 
     def starts(self, given: Given, delta: Array, side: str) -> Array:
         return np.zeros((1, 2))

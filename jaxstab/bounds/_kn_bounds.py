@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import mean_norm, safe_power
-from jaxstab._core.pytree import Array, Numeric, evolve, field, known
+from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
 from jaxstab.bounds._bound import Bound, tail_count
 from jaxstab.bounds._classical import WithSplit, root_sum_of_squares
 from jaxstab.bounds._constants import centring_norm, chaining_factor
@@ -233,7 +233,7 @@ class CV(_OnGap):
 
     def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
         m, width, atoms, masses = given
-        q = known(self.q)
+        q = not_none(self.q)
         nu = mean_norm(atoms * safe_power(masses * len(masses), 1 / q), q)
         centring, markov = centring_norm(q), delta ** (-1 / q)
         sampling = centring * width / 2 * jnp.sqrt((q - 1) / m)
@@ -242,7 +242,7 @@ class CV(_OnGap):
         return {"deviation": markov * deviation, "shift": markov * (1 + centring) * nu}
 
     def faults(self, given: Points, delta: Array, side: str) -> Flags:
-        q = known(self.q)
+        q = not_none(self.q)
         return Flags().add(BAD_ORDER, ~((q >= 2) & jnp.isfinite(q)))
 
     def starts(self, given: Points, delta: Array, side: str) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import namespace, unless_failed
-from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, known
+from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, not_none
 from jaxstab._results.curves import Curve, Notions
 from jaxstab._results.interval import check_delta, weakest
 from jaxstab._results.moments import Stability
@@ -156,7 +156,7 @@ class Stable(Inputs):
         if notion != "weak_error" or (is_concrete(alpha) and not np.all(np.asarray(alpha) > 0)):
             raise ValueError(f'alpha must be positive, and is only for "weak_error"; got {alpha!r}.')
         cv, xp = self.implied("cv"), namespace(self, alpha)
-        beta = 2 * cv.beta + 2 * self._each_point(known(self._width()) * alpha)
+        beta = 2 * cv.beta + 2 * self._each_point(not_none(self._width()) * alpha)
         failure = xp.minimum(2 * cv.failure / self._each_point(alpha), 1)
         return evolve(cv, notion=notion, beta=beta, failure=failure)
 
@@ -181,7 +181,7 @@ class Stable(Inputs):
         """Lemma 4.3: the training error is weakly difference-bounded by `(M, β + M/n, η)`."""
         overlap = self.implied("overlap")
         return overlap._differences(
-            overlap.beta + self._each_point(known(self._width()) / self.n), self.estimate
+            overlap.beta + self._each_point(not_none(self._width()) / self.n), self.estimate
         )
 
     def _differences(self, c: Numeric, estimate: Numeric | None) -> DifferenceBounded:

@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
-from jaxstab._core.pytree import Array, Numeric, evolve, field, known
+from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import Bound, _over_batch
 from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
@@ -55,10 +55,10 @@ class _Published(Bound):
         return _Given(normalised(self._proxy(constants, log_term), log_term), log_term, constants)
 
     def terms(self, given: _Given, delta: Array, side: str) -> dict[str, Array]:
-        return _lemma_1(known(self.a) * given.proxy._unit, given.proxy, given.log_term)
+        return _lemma_1(not_none(self.a) * given.proxy._unit, given.proxy, given.log_term)
 
     def faults(self, given: _Given, delta: Array, side: str) -> Flags:
-        return Flags().add(A_NOT_POSITIVE, ~(known(self.a) * given.proxy._unit > 0))
+        return Flags().add(A_NOT_POSITIVE, ~(not_none(self.a) * given.proxy._unit > 0))
 
     def place(self, z: Array, given: _Given, delta: Array, side: str) -> Self:
         return evolve(self, a=jnp.exp(z[0]) / given.proxy._unit)

@@ -15,7 +15,7 @@ from jax.scipy.special import gammaln, logsumexp
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, PyTree, row_count, take
 from jaxstab._results.interval import check_delta, check_side
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import batch_size, cost_of
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import tail_count
@@ -57,7 +57,7 @@ def _map(function: Callable[[Array], Array], count: int, statistic: Statistic, s
     return jax.lax.map(jax.checkpoint(function), jnp.arange(count), batch_size=tile)
 
 
-@functools.partial(staged, static_argnames=("statistic",))
+@functools.partial(cached_jit, static_argnames=("statistic",))
 def _removal(statistic: Statistic, sample: PyTree) -> Proxy:
     n = row_count(sample)
     kept = jnp.arange(n - 1)
@@ -76,7 +76,7 @@ def removal_proxy(statistic: Statistic, sample: PyTree) -> Proxy:
     return evaluate(functools.partial(_removal, statistic), sample)
 
 
-@functools.partial(staged, static_argnames=("statistic",))
+@functools.partial(cached_jit, static_argnames=("statistic",))
 def _replacement(statistic: Statistic, sample: PyTree, fresh: PyTree) -> Replacement:
     n, m = row_count(sample), row_count(fresh)
 
@@ -97,7 +97,7 @@ def replacement_proxies(statistic: Statistic, sample: PyTree, fresh: PyTree) -> 
     return evaluate(functools.partial(_replacement, statistic), sample, fresh)
 
 
-@staged
+@cached_jit
 def _cgf_bound(proxy: Any, lam: Array, theta: Array, b: Array) -> Array:
     rate, inside = lam / theta, (lam > 0) & (theta > 0) & (lam * theta < 1) & (lam * b <= 1)
     if isinstance(proxy, Proxy):
@@ -132,7 +132,7 @@ def deviation(
     return _OneStatistic(a, theta)(constants, delta=delta, side=side).terms["I"]
 
 
-@staged
+@cached_jit
 def _tail(v: Array, c: Array, level: Array) -> Array:
     t = -jnp.log(level)
     return safe_sqrt(2 * v * t) + c * t
@@ -148,7 +148,7 @@ def sub_gamma_tail(v: float, c: float, *, delta: float, side: str = "both") -> A
     return evaluate(_tail, v * 1.0, c * 1.0, check_delta(delta) / tail_count(side))
 
 
-@staged
+@cached_jit
 def _moment(v: Array, c: Array, q: Array) -> Array:
     gaussian = safe_sqrt(8 * v) * jnp.exp(gammaln(q + 1) / (2 * q))
     exponential = 4 * c * jnp.exp(gammaln(2 * q + 1) / (2 * q))

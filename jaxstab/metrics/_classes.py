@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
-from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, known
+from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, not_none
 from jaxstab._engine.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
@@ -117,7 +117,7 @@ class ConfusionMetric(Metric):
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         """A proportion's, at the number of trials that has this variance. `unseen` serves if none shows."""
-        (low, high), trials = self._range, known(linear.trials)
+        (low, high), trials = self._range, not_none(linear.trials)
         span = high - low
         t = quantile(delta, trials if self._is_macro(joint.decoder) else joint.degrees(trials))
         share, unseen = (linear.estimate - low) / span, linear.unseen / span**2
@@ -262,7 +262,7 @@ class _OfTable(ConfusionMetric):
         s = joint.along(direction)
         of_rows = n * s.variance * (s._size - 1) / s._size**2 + s.estimate**2
         variance = (n * of_rows + xp.sum((cells @ direction) ** 2)) / ((n + 4) * (n + 3))
-        t = quantile(delta, joint.degrees(known(linear.trials)))
+        t = quantile(delta, joint.degrees(not_none(linear.trials)))
         reach = t * safe_sqrt(variance + dependence(s))
         limits = xp.minimum(centre - reach, linear.estimate), xp.maximum(centre + reach, linear.estimate)
         return self._finish(linear.estimate, limits, s, delta)
@@ -315,7 +315,7 @@ class _Ranking(_OfScores):
         return super()._linear(joint)._replace(trials=joint.trials, unseen=1 / (4 * joint.size**2))
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
-        trials = known(joint.trials)
+        trials = not_none(joint.trials)
         prior = 1 / (2 * joint.size * trials)
         return effective_limits(
             linear.estimate, standard_error(s) ** 2, quantile(delta, trials), prior, 2 * trials

@@ -23,7 +23,7 @@ from jaxstab._results import text
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Pairs, Refitted
 from jaxstab._results.text import Table
-from jaxstab._runtime.compilation import summary
+from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast
 from jaxstab.losses import ZeroOne
 from jaxstab.metrics._classes import ConfusionMetric, balance_bias
@@ -198,7 +198,7 @@ def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> li
     return [list(range(len(metrics)))]
 
 
-@summary
+@numpy_or_jit
 def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) -> Evaluation:
     xp, both = namespace(moments), list(zip(metrics, moments, strict=True))
     decoder = moments[0].decoder

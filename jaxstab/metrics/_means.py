@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in, known
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in, not_none
 from jaxstab._engine.faults import loss_status, mark_failed
 from jaxstab._engine.units import Shares
 from jaxstab._results import text
@@ -26,7 +26,7 @@ from jaxstab._risk.approximate import (
     default_interval,
     standard_error,
 )
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import Absolute, Brier, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
 from jaxstab.metrics._measuring import Need
@@ -196,7 +196,7 @@ class _BothLosses(Statistic):
         return True
 
     def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        both = (prediction, _as_output(known(null), prediction, decoder))
+        both = (prediction, _as_output(not_none(null), prediction, decoder))
         return jnp.stack([_scored(self.loss, decoder, each, y) for each in both])
 
 
@@ -341,7 +341,7 @@ class Skill(_Ratio):
         return _BothLosses(self._loss_for(decoder)._for_output(decoder.output))
 
 
-@staged
+@cached_jit
 def _value_and_gradient(metric: "OfMeans", means: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(lambda means: jnp.asarray(metric.function(*means)).reshape(()))(means)
 

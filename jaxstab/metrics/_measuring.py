@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, safe_divide
-from jaxstab._core.pytree import Array, PyTree, evolve, known, take
+from jaxstab._core.pytree import Array, PyTree, evolve, not_none, take
 from jaxstab._data.problem import Problem
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.job import Options
@@ -19,7 +19,7 @@ from jaxstab._engine.stack import Family, Stack
 from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
 from jaxstab._risk.stability import plan_pairs
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 from jaxstab.metrics._moments import JointMoments, heavy_count
 from jaxstab.metrics._ranking import (
@@ -86,14 +86,14 @@ NO_PAIRS = Kind(
 
 def _by_fold(scorer: Scorer, changes: Array) -> Array:
     """From each row's part in a change, of shape (folds, rows), to (folds, folds)."""
-    folds = known(scorer.units.folds)
+    folds = not_none(scorer.units.folds)
     totals = jax.vmap(lambda line: folds.rows.reduce(line, "sum"))(changes)
     return jnp.where(jnp.eye(folds.count, dtype=bool), 0, totals) * scorer.units.fold_scale
 
 
 def _ranking(scorer: Scorer, first: FirstPass, scores: Array) -> Terms:
     """Rows are ranked only within a fold, so no two models' scores are ever compared."""
-    units, codes = scorer.units, known(scorer.units.folds).rows.codes
+    units, codes = scorer.units, not_none(scorer.units.folds).rows.codes
     outcomes = scorer.decoder.outcomes(scorer.y, scores.dtype)
     tie = first.rank_tie
 
@@ -146,7 +146,7 @@ def _calibration(slope: bool, scorer: Scorer, first: FirstPass, scores: Array) -
 
 def terms_by_folds(kind: str, scorer: Scorer, first: FirstPass, table: Array) -> Terms:
     """One learner's terms. `kind` names the metric."""
-    codes = known(scorer.units.folds).rows.codes
+    codes = not_none(scorer.units.folds).rows.codes
     scores = jnp.asarray(table)[:, 0].at[codes, jnp.arange(len(codes))].set(first.scores.astype(table.dtype))
     if kind == "ranking":
         return _ranking(scorer, *jax.lax.stop_gradient((first, scores)))
@@ -204,7 +204,7 @@ def _of_means(scored: list[ScoredFamily], sums: CrossSums, k: int) -> tuple[Arra
     return xp.swapaxes(values, 1, 2).reshape(len(index), -1), padded.pick(index)
 
 
-@functools.partial(staged, static_argnames=("kind",))
+@functools.partial(cached_jit, static_argnames=("kind",))
 def _terms_of(kind: str, scorer: Scorer, band: Band | None, first: FirstPass, tables: PyTree) -> Terms:
     """For each of a family's learners, over which the first axes run."""
     if band is None:
@@ -212,7 +212,7 @@ def _terms_of(kind: str, scorer: Scorer, band: Band | None, first: FirstPass, ta
     return jax.lax.map(lambda own: band_terms(kind, scorer, band, *own), (first, *tables))
 
 
-@functools.partial(staged, static_argnames=("kind",))
+@functools.partial(cached_jit, static_argnames=("kind",))
 def _joined(
     kind: str, scorer: Scorer, band: Band | None, parts: list[Terms]
 ) -> tuple[Terms, CrossSums, Array]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import safe_divide, safe_sqrt, tie_width
-from jaxstab._core.pytree import Array, Numeric, known
+from jaxstab._core.pytree import Array, Numeric, not_none
 from jaxstab._engine.units import Shares
 from jaxstab.metrics._moments import effective_count
 from jaxstab.metrics._readings import Decoder, FirstPass, Scorer, rightly_ranked, tie_between
@@ -297,7 +297,7 @@ def band_terms(
 
 def band_sums(kind: str, scorer: Scorer, band: Band, terms: Terms) -> CrossSums:
     """The sums over all pairs, estimated from the band's. The first axis of `terms` is over the learners."""
-    mirror, moves = jax.vmap(band.mirrored)(terms.changes), known(terms.moves)
+    mirror, moves = jax.vmap(band.mirrored)(terms.changes), not_none(terms.moves)
     influence = jnp.mean(moves, axis=2)
     scatter = moves - influence[..., None]
     squares = jnp.einsum("kia,lia->kl", scatter, scatter)

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxstab._contracts.learner import Refits
 from jaxstab._core.numerics import safe_sqrt, unit_scale
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, known, take
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, not_none, take
 from jaxstab._engine.candidates import Candidate
 from jaxstab._engine.faults import mark_failed
 from jaxstab._engine.held_out import PairStatistic, Side
 from jaxstab._engine.units import Shares
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab.losses import _predicted_class
 
 
@@ -179,7 +179,7 @@ class Scorer(Module):
             return first._replace(rank_tie=self._rank_tie(first.tie, held_out.refits))
         return first
 
-    @staged
+    @cached_jit
     def _rank_tie(self, rounding: Array, refits: Refits) -> Array:
         """A fast path's `rounding` is that of an intercept of size 1, which two scores of one fit share."""
         scores = jax.vmap(self.decoder.scores)(jax.lax.stop_gradient(refits.fitted()))
@@ -187,7 +187,7 @@ class Scorer(Module):
         least = 32 * float(jnp.finfo(rounding.dtype).eps)
         return jnp.where(spread > least, jnp.clip(_TIED_SHARE * spread, least, rounding), rounding)
 
-    @staged
+    @cached_jit
     def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
         dtype = self.units.share.dtype
         null = nulls = None
@@ -236,13 +236,13 @@ class PairScorer(PairStatistic):
         return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
 
     def _shares(self, side: Side) -> Array:
-        return jnp.where(known(side.is_row), self.scorer.units.share[side.rows], 0)
+        return jnp.where(not_none(side.is_row), self.scorer.units.share[side.rows], 0)
 
     def _change(self, side: Side, null: Array | None) -> Array:
         if not self.scorer.statistics:
             return jnp.zeros(0, self.scorer.units.share.dtype)
         values = jax.vmap(self.scorer.values, (None, 0, None, 0))
-        after = values(self.first.tie, known(side.after), null, side.y)
+        after = values(self.first.tie, not_none(side.after), null, side.y)
         changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
         units = self.scorer.units
         total = jnp.sum(changes if units.plain else changes * self._shares(side)[:, None], axis=0)
@@ -261,13 +261,13 @@ class PairScorer(PairStatistic):
         units = self.scorer.units
         if units.folds is not None:
             zeros = jnp.zeros((units.kept_count, scores.shape[1]), scores.dtype)
-            return zeros.at[jnp.where(known(side.is_row), side.rows, len(zeros))].set(scores, mode="drop")
+            return zeros.at[jnp.where(not_none(side.is_row), side.rows, len(zeros))].set(scores, mode="drop")
         if units.grouping is None:
             return scores
         return scores[jnp.minimum(units.kept_places()[side.unit], len(scores) - 1)]
 
     def _scale(self, predictions: Array) -> Array:
-        shares = known(self.scorer.reference_shares)
+        shares = not_none(self.scorer.reference_shares)
         scores = jax.vmap(self.scorer.decoder.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
         origin = scores[jnp.argmax(shares)]  # so that a constant has no spread
         scores -= origin[None]
@@ -289,7 +289,7 @@ class PairScorer(PairStatistic):
             found = found._replace(scale=self._scale(j.at_points))
         if scorer.ranks or scorer.keeps:
             scores_j, scores_i = (
-                jax.vmap(scorer.decoder.scores)(known(side.after)).astype(none.dtype) for side in (j, i)
+                jax.vmap(scorer.decoder.scores)(not_none(side.after)).astype(none.dtype) for side in (j, i)
             )
         if scorer.ranks:
             found = found._replace(concordance=self._concordance(j, i, scores_j, scores_i))

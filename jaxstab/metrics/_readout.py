@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Points
 from jaxstab._core.numerics import ceil_div, namespace
-from jaxstab._core.pytree import Array, Module, evolve, known, take
+from jaxstab._core.pytree import Array, Module, evolve, not_none, take
 from jaxstab._engine.candidates import Candidate, Candidates
 from jaxstab._engine.faults import BITS
 from jaxstab._engine.held_out import TileValues
@@ -20,7 +20,7 @@ from jaxstab._engine.points import AtPoints, ready_for_pairs
 from jaxstab._engine.stack import Family
 from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, to_host
 from jaxstab.metrics._readings import FirstPass, PairScorer, PairScores, Scorer
@@ -98,7 +98,7 @@ class Band(Module):
 _SAMPLED_ROWS = 64
 
 
-@staged
+@cached_jit
 def reference_rows(units: Shares, band: Band) -> tuple[Array, Array]:
     """The rows, and their shares of 1."""
     rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
@@ -121,7 +121,7 @@ def _at_rows(candidate: Candidate, rows: Array) -> AtPoints:
     return evolve(ready, refits=None, partition=None)
 
 
-@staged
+@cached_jit
 def references_of(family: Family, rows: Array) -> AtPoints:
     """The reference `rows` as points of the family's refits. Like its members, they are stacked or alone."""
     if family.alone:
@@ -190,7 +190,7 @@ class ScoredFamily(Module):
         return self.family.each(read, *own)
 
 
-@staged
+@cached_jit
 def _first_passes(family: Family, scorer: Scorer) -> FirstPass:
     return family.each(scorer.first_pass)
 
@@ -266,7 +266,7 @@ def _add(totals: MetricSums, band: Band | None, tile: Tile, parts: list[TileValu
 def _add_split(sums: CrossSums, which: Array, tile: Tile, read: PairScores) -> CrossSums:
     """A block of one number, which counts towards the statistic that each row's entry in `which` marks."""
     on_j, on_i = read.on_j[0, ..., 0], read.on_i[0, ..., 0]
-    of_i, of_j = (take(which, span).astype(on_j.dtype) for span in known(tile.spans))
+    of_i, of_j = (take(which, span).astype(on_j.dtype) for span in not_none(tile.spans))
     influence = sums.influence.at[tile.i].add(on_j @ of_j).at[tile.j].add((of_i.T @ on_i).T)
     return sums._replace(influence=influence, cross=sums.cross + ((on_j * on_i) @ of_j).T @ of_i)
 

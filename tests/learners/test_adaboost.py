@@ -7,7 +7,7 @@ from sklearn.ensemble import AdaBoostClassifier
 
 import jaxstab as js
 from jaxstab._learners import adaboost
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 
 # Few distinct values, so that splits tie all the time.
 TIED_X = np.random.default_rng(0).integers(0, 4, size=(12, 3)).astype(float)
@@ -30,7 +30,7 @@ def test_margins_on_real_tables_are_scikit_learns(load, rate):
     assert np.mean(ours.predict(X[1::2]) == y[1::2]) > 0.9
 
 
-@staged
+@cached_jit
 def fitted_margins(X, y, at):
     model = SMALL.fit(X, y)
     return jax.vmap(SMALL.predict, (None, 0))(model, at), model
@@ -39,7 +39,7 @@ def fitted_margins(X, y, at):
 def test_fast_path_equals_real_refits_with_ties_and_a_vanishing_class():
     i, j = np.triu_indices(12, 1)
 
-    @staged
+    @cached_jit
     def fast(X, y):
         refits, rows = SMALL.refits(X, y), np.arange(12)
         singles = refits.without_one(rows)
@@ -67,7 +67,7 @@ def test_the_order_of_the_rows_is_irrelevant():
 def test_the_accelerator_search_finds_the_same_stumps_and_weight_zero_removes_a_row():
     expected = fitted_margins(TIED_X[:10], TIED_Y[:10], TIED_X[:2])[1]
     with choosing_as_on(jax.default_backend() != "cpu", adaboost.__name__):
-        found = staged(SMALL.fit_weighted)(TIED_X, TIED_Y, 1.0 * (np.arange(12) < 10))
+        found = cached_jit(SMALL.fit_weighted)(TIED_X, TIED_Y, 1.0 * (np.arange(12) < 10))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
 
 
@@ -85,7 +85,7 @@ def test_a_perfect_stump_ends_boosting_and_constant_columns_give_constant_stumps
 def test_gradient_in_the_learning_rate_matches_differences(x64):
     X, y = classification(40, 3)
 
-    @staged
+    @cached_jit
     @jax.value_and_grad
     def margin(rate):
         learner = js.AdaBoost(5, rate)

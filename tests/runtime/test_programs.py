@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 import jaxstab as js
 from jaxstab._runtime import compilation
-from jaxstab._runtime.compilation import staged
+from jaxstab._runtime.compilation import cached_jit
 
 SQUARED = js.losses.Squared()
 
@@ -23,7 +23,7 @@ def live_programs():
 
 
 def test_a_stage_keeps_only_its_latest_programs_and_leaves_the_users_alone():
-    stage, own = staged(lambda x: x + 1), jax.jit(lambda x: x + 2)
+    stage, own = cached_jit(lambda x: x + 1), jax.jit(lambda x: x + 2)
     own(np.ones(3))
     for n in range(compilation._RECENT):
         stage(np.ones(n))
@@ -38,7 +38,7 @@ def test_a_stage_keeps_only_its_latest_programs_and_leaves_the_users_alone():
 
 
 def test_a_loop_over_more_programs_than_that_stops_compiling():
-    stage = staged(lambda x: x + 1)
+    stage = cached_jit(lambda x: x + 1)
     counts = []
     for _ in range(3):
         with count_compilations() as compiled:
@@ -71,7 +71,7 @@ WORK = {
 def test_new_sizes_and_classes_leave_no_program_behind(name, monkeypatch):
     """With room for one program in each stage, anything compiled elsewhere shows as growth."""
     for stage in gc.get_objects():
-        if type(stage) is staged:
+        if type(stage) is cached_jit:
             monkeypatch.setattr(stage, "_recent", compilation._Latest(1))
             monkeypatch.setattr(stage, "_seen", compilation._Latest(0))
     counts = []

@@ -10,7 +10,7 @@ from reference import count_compilations, regression
 
 import jaxstab as js
 from jaxstab._runtime import compilation
-from jaxstab._runtime.compilation import executable, staged
+from jaxstab._runtime.compilation import cached_jit, executable
 from jaxstab._runtime.user_code import in_small_batches
 
 X, Y = regression(20, 3)
@@ -64,7 +64,7 @@ def test_a_kernel_reads_todays_closure():
     np.testing.assert_allclose(found, gram @ np.linalg.solve(gram + np.eye(20), Y), atol=1e-9)
 
 
-@staged
+@cached_jit
 def applied(loss, x):
     return loss(x, x)
 
@@ -149,7 +149,7 @@ def test_code_that_reads_nothing_new_is_not_traced_again(monkeypatch):
         js.leave_two_out(ScaledMean(), X, Y, tile=64)
 
     calls()
-    monkeypatch.delattr(staged, "_copy")
+    monkeypatch.delattr(cached_jit, "_copy")
     calls()
 
 
@@ -177,7 +177,7 @@ class ManyLengthscales(js.Learner):
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12) or jax.default_backend() != "cpu", reason="no deadlock")
 def test_no_large_batch_of_lapack_calls_is_compiled(x64):
     X, y = regression(50, 2)
-    lowered = jax.jit(staged(ManyLengthscales.fit)).lower(ManyLengthscales(), X, y)
+    lowered = jax.jit(cached_jit(ManyLengthscales.fit)).lower(ManyLengthscales(), X, y)
     calls = [line for line in lowered.as_text().splitlines() if "lapack_" in line]
     assert calls and not any("16x50x" in line for line in calls)
     grams = np.exp(-np.sum((X[1:, None] - X[None, 1:]) ** 2, -1) / np.linspace(1, 4, 16)[:, None, None])

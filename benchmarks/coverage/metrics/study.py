@@ -12,11 +12,11 @@ import jaxstab as js
 from benchmarks.coverage.metrics import usual
 from benchmarks.coverage.metrics.problems import GROUP_ROWS, OWN, ROWS, Problem
 from benchmarks.coverage.runner import Found, Outcome, Report, score
-from jaxstab._runtime.compilation import BRISK, supported
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE, supported
 
 _BATCH = 10
 # Compiling is half of the study's time.
-_OPTIONS = (*BRISK, ("xla_backend_optimization_level", 1))
+_OPTIONS = (*XLA_FAST_COMPILE, ("xla_backend_optimization_level", 1))
 # Weights are log-normal with this spread, and grow with the first column: an effective size near 0.6 n.
 _WEIGHT_SPREAD = 0.5
 

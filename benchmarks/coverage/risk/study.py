@@ -13,7 +13,7 @@ from benchmarks.coverage.risk import peers
 from benchmarks.coverage.risk.problems import Problem, held_out_losses
 from benchmarks.coverage.runner import Found, Outcome, Report, score
 from jaxstab._risk.approximate import basic_interval, default_interval
-from jaxstab._runtime.compilation import QUICK, supported
+from jaxstab._runtime.compilation import XLA_UNOPTIMISED, supported
 
 DELTAS = (0.05, 0.01)
 WARNINGS = (
@@ -53,7 +53,7 @@ def _limits_of(batch: js.Stability, delta: Any, every_bound: bool) -> dict[str, 
 
 @functools.cache
 def _compiled_limits() -> Any:
-    return jax.jit(_limits_of, static_argnums=2, compiler_options=supported(QUICK))
+    return jax.jit(_limits_of, static_argnums=2, compiler_options=supported(XLA_UNOPTIMISED))
 
 
 def _our_limits(stabilities: list[js.Stability], delta: float, every_bound: bool) -> dict[str, Any]:
