@@ -39,8 +39,6 @@ from jaxstab._engine.units import Shares, Units
 from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, cached_jit, numpy_or_jit
 from jaxstab._runtime.precision import on_host, to_host
 
-# Every interval is about the fit to all rows, so that fit is compared with the refits.
-
 _REMEDY = (
     "The interval may miss its risk. Look at it with js.fit, and regularise the learner or use js.certify."
 )
@@ -105,18 +103,6 @@ def _with_findings(
         found = found.add(FITS_OTHERWISE, apart & ~worse)
     unmoved = jnp.all(fitted == held_out) & jnp.any(fitted != fitted[:1])
     return flags | found.add(NEVER_MOVES, unmoved).where(flags.ok)
-
-
-def with_full_fit(flags: Flags, held_out: HeldOut, loss: Loss) -> Flags:
-    """`flags`, with those for a full fit that fails or is unlike the refits."""
-    # These refits are steps from the full fit, or leave most of its predictions as they are.
-    if held_out.refits.changes or isinstance(held_out.refits, SparseRefits):
-        return flags
-    refits, singles, loss = stop_gradient((held_out.refits, held_out.singles, loss))
-    operands = (refits, singles if held_out.partition is None else None)
-    # A few fits among many are not worth optimising.
-    found = _predictions.program(operands, runs=0.01)(*operands)
-    return to_host(_with_findings(flags, loss, refits.y, singles.prediction, *found))
 
 
 class Candidates(Module):
@@ -221,27 +207,32 @@ def scored(problem: Problem, held_out: HeldOut) -> Candidate:
     flags = held_out.flags | flags
     held_out = evolve(held_out, flags=Flags())
     found = Candidate(losses, flags, held_out.work, units.weights, held_out, loss, units, changing=changing)
-    if (folds := problem.folds) is None:
+    if problem.folds is None:
         return found
-    return evolve(found, units=Shares.of(problem).in_folds(), folds=folds.count)
+    return evolve(found, units=Shares.of(problem).in_folds(), folds=problem.folds.count)
 
 
 def candidate_of(
     problem: Problem, options: Options, pairs: object = None, shared: PyTree = None
 ) -> Candidate:
-    """The problem's learner, with flags for its fit to all rows."""
+    """The problem's learner. Every interval is about its fit to all rows, so that is checked too."""
     found = scored(problem, leave_each_out(problem, options, pairs, shared))
-    return evolve(found, flags=with_full_fit(found.flags, found.held_out, found.loss))
+    held_out = found.held_out
+    # These refits are steps from the full fit, or leave most of its predictions as they are.
+    if held_out.refits.changes or isinstance(held_out.refits, SparseRefits):
+        return found
+    refits, singles, loss = stop_gradient((held_out.refits, held_out.singles, found.loss))
+    operands = (refits, singles if held_out.partition is None else None)
+    # A few fits among many are not worth optimising.
+    predicted = _predictions.program(operands, runs=0.01)(*operands)
+    flags = _with_findings(found.flags, loss, refits.y, singles.prediction, *predicted)
+    return evolve(found, flags=to_host(flags))
 
 
 def combined_work(works: list[Work]) -> Work:
     singles, pairs, flops, _, options = zip(*works, strict=True)
-    return Work(
-        min(singles),
-        min(pairs),
-        sum(flops),
-        options=options[0] if len(set(options)) == 1 else XLA_WIDE_VECTORS,
-    )
+    common = options[0] if len(set(options)) == 1 else XLA_WIDE_VECTORS
+    return Work(min(singles), min(pairs), sum(flops), options=common)
 
 
 def common_block_outputs(candidates: list[Candidate]) -> int:

@@ -60,7 +60,11 @@ def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable
         def run(**changed: Any) -> tuple[Call, Any]:
             given: Any = keywords | changed
             with new_call() as call:
-                return call, _closed(call, function(*args, **given))
+                result: Any = function(*args, **given)
+                if call.problems and isinstance(result, Flagged):
+                    first, *others = call.problems
+                    result = first.named(to_host(result), *others)
+                return call, result
 
         device = Device.holding((args, keywords)) or Device.current()
         if keywords.get("dtype") is not None or is_tracing() or not device.has_float64:
@@ -80,13 +84,6 @@ def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable
 def proved_entry_point(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """An `entry_point` whose result is always proved, as others' are with `proved=True`."""
     return entry_point(function, proved=True)
-
-
-def _closed(call: Call, result: Any) -> Any:
-    if not (call.problems and isinstance(result, Flagged)):
-        return result
-    first, *others = call.problems
-    return first.named(to_host(result), *others)
 
 
 def _in_float64(run: _Run) -> tuple[Call, Any]:

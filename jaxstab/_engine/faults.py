@@ -92,21 +92,21 @@ def mark_failed(values: Array, status: Array) -> Array:
     return jnp.where(expand_to(status == 0, values), values, jnp.nan)
 
 
-def first_cause(status: Array) -> list[Array]:
+def first_cause(status: Array) -> tuple[Array, ...]:
     """For each bit, where it is the status's leading cause."""
-    return [(status & bit != 0) & (status & sum(BITS[:k]) == 0) for k, bit in enumerate(BITS)]
+    return tuple((status & bit != 0) & (status & sum(BITS[:k]) == 0) for k, bit in enumerate(BITS))
 
 
 def single_flags(status: Array) -> Flags:
-    return Flags(_SINGLE, tuple(first_cause(status)))
+    return Flags(_SINGLE, first_cause(status))
 
 
 def fit_flags(status: Array) -> Flags:
-    return Flags(_FIT, tuple(first_cause(status[None])))
+    return Flags(_FIT, first_cause(status[None]))
 
 
 def certified_flags(status: Array) -> Flags:
-    return Flags(_CERTIFIED, tuple(first_cause(status[None])))
+    return Flags(_CERTIFIED, first_cause(status[None]))
 
 
 def pair_flags(failures: Array, causes: Array) -> Flags:

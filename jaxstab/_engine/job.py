@@ -138,6 +138,7 @@ def compiled_if_eager(function: Callable[..., _T]) -> Callable[..., _T]:
 
 _MESH_CHUNKS = 256
 _IDLE_SHARE = 0.25
+_mesh_stage = functools.partial(cached_jit, static_argnames=("mesh",))
 
 
 def _on_each_device(function: Callable[..., PyTree], mesh: Mesh, stacked: tuple[bool, ...]) -> Any:
@@ -157,13 +158,13 @@ def _merge_devices(job: Job, carry: PyTree, mesh: Mesh) -> PyTree:
     if type(job).merge is not Job.merge:
         for stride in (2**level for level in range((mesh.size - 1).bit_length())):
             routes = [(k + stride, k) for k in range(0, mesh.size - stride, 2 * stride)]
-            merged = job.merge(carry, jax.lax.ppermute(carry, axes, routes))
-            carry = _select(device + stride < mesh.size, merged, carry)
+            both = job.merge(carry, jax.lax.ppermute(carry, axes, routes))
+            carry = _select(device + stride < mesh.size, both, carry)
         carry = _select(device == 0, carry, jax.tree.map(jnp.zeros_like, carry))
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), jax.lax.psum(carry, axes), carry)
 
 
-@functools.partial(cached_jit, static_argnames=("mesh",))
+@_mesh_stage
 def _spread(job: Job, mesh: Mesh) -> PyTree:
     """Device k takes tiles k, k + devices, ..., in a scan that can be differentiated."""
 
@@ -180,12 +181,12 @@ def _spread(job: Job, mesh: Mesh) -> PyTree:
     return _on_each_device(on_device, mesh, (False, False))(job)
 
 
-@functools.partial(cached_jit, static_argnames=("mesh",))
+@_mesh_stage
 def _empty_on_mesh(job: Job, mesh: Mesh) -> PyTree:
     return _on_each_device(lambda job: take(job.empty(), None), mesh, (False, True))(job)
 
 
-@functools.partial(cached_jit, static_argnames=("mesh",), donate_argnums=(1,))
+@functools.partial(_mesh_stage, donate_argnums=(1,))
 def _advance_on_mesh(job: Job, carries: PyTree, start: Array, rounds: Array, mesh: Mesh) -> PyTree:
     def on_device(job: Job, carries: PyTree, start: Array, rounds: Array) -> PyTree:
         first = start * mesh.size + jax.lax.axis_index(mesh.axis_names)
@@ -195,7 +196,7 @@ def _advance_on_mesh(job: Job, carries: PyTree, start: Array, rounds: Array, mes
     return _on_each_device(on_device, mesh, (False, True, False, False, True))(job, carries, start, rounds)
 
 
-@functools.partial(cached_jit, static_argnames=("mesh",))
+@_mesh_stage
 def _merge_on_mesh(job: Job, carries: PyTree, mesh: Mesh) -> PyTree:
     def on_device(job: Job, carries: PyTree) -> PyTree:
         return _merge_devices(job, take(carries, 0), mesh)
@@ -243,9 +244,7 @@ def require_same_on_all_hosts(mesh: Mesh | None, inputs: PyTree) -> None:
         )
 
 
-def run_on_mesh(job: Job, options: Options) -> PyTree:
-    assert options.mesh is not None
-    mesh = _working_mesh(job, options.mesh)
+def _run_on_mesh(job: Job, options: Options, mesh: Mesh) -> PyTree:
     # Cut the tiles until few of the devices' turns are idle.
     while options.tile is None and -job.tiles % mesh.size > job.tiles * _IDLE_SHARE:
         if (finer := job.finer()) is None:
@@ -260,14 +259,13 @@ def run_on_mesh(job: Job, options: Options) -> PyTree:
     carries, chunk = _empty_on_mesh(job, mesh), ceil_div(rounds, _MESH_CHUNKS)
     with job.reporting(options, rounds) as advance:
         for start in range(0, rounds, chunk):
-            carries = jax.block_until_ready(
-                _advance_on_mesh(job, carries, *np.array([start, chunk], np.int32), mesh)
-            )
+            carries = _advance_on_mesh(job, carries, *np.array([start, chunk], np.int32), mesh)
+            jax.block_until_ready(carries)
             advance(min(chunk, rounds - start))
     return _merge_on_mesh(job, carries, mesh)
 
 
-@functools.partial(cached_jit, static_argnames=("mesh",))
+@_mesh_stage
 def _replicated(job: Job, mesh: Mesh) -> Job:
     """Copy the operands to the devices once, not for every chunk."""
     return _on_each_device(lambda job: job, mesh, (False, False))(job)
@@ -354,7 +352,7 @@ def run(job: Job, options: Options) -> PyTree:
     if on_host(job):
         return job.eagerly(options)
     if options.mesh is not None:
-        return run_on_mesh(job, options)
+        return _run_on_mesh(job, options, _working_mesh(job, options.mesh))
     if is_tracing() or job.tiles == 1:
         carry = _whole.program((job,), runs=job.importance, options=job.compiler_options)(job)
         current_call().progress.skip(0 if is_tracing() else job.work)
@@ -374,8 +372,8 @@ def _empty(job: Job) -> PyTree:
 
 
 @cached_jit
-def _merge(job: Job, carries: list[PyTree]) -> PyTree:
-    return functools.reduce(job.merge, carries)
+def merged(owner: Any, carries: list[PyTree]) -> PyTree:
+    return functools.reduce(owner.merge, carries)
 
 
 _advance = cached_jit(add_tiles, donate_argnums=(1,))
@@ -418,7 +416,7 @@ def _run_in_lanes(job: Job, advance: Callable[[int], None]) -> PyTree:
         return run_lane(0)
     with concurrent.futures.ThreadPoolExecutor(lanes) as pool:
         try:
-            return _merge(job, _results([pool.submit(run_lane, lane) for lane in range(lanes)]))
+            return merged(job, _results([pool.submit(run_lane, lane) for lane in range(lanes)]))
         finally:
             stop.set()
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.numerics import namespace, safe_divide, safe_power
+from jaxstab._core.numerics import namespace, safe_divide, safe_power, stop_gradient
 from jaxstab._core.pytree import Array, Span, evolve, field, not_none, take
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.faults import BITS
@@ -19,7 +19,6 @@ from jaxstab._engine.plans import Bands, Planned, Tile, Tiling
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.device import Device
 
-# The sums of one tile of changes, in as few passes over it as XLA allows.
 # XLA:CPU writes out each array that it reduces. Its only fusion with many outputs is a reduction of many
 # operands, which is vectorised if the reduced axis is short enough to unroll. So a block is first folded.
 
@@ -43,7 +42,7 @@ def power(x: Array, q: float) -> Array:
 
 
 def reciprocal(largest: Array) -> Array:
-    return jax.lax.stop_gradient(1 / jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
+    return stop_gradient(1 / jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
 
 
 def _reduce(arrays: list[Array], combine: Any) -> tuple[Array, ...]:
@@ -164,9 +163,7 @@ class Moments(Accumulator):
 
     def _in_units_of(self, sums: Sums, largest: Array) -> Sums:
         # On a GPU, x / x is not always 1 in float32, and the error would compound over the tiles.
-        ratio = jax.lax.stop_gradient(
-            jnp.where(sums.largest == largest, 1, safe_divide(sums.largest, largest))
-        )
+        ratio = stop_gradient(jnp.where(sums.largest == largest, 1, safe_divide(sums.largest, largest)))
         return sums._replace(
             largest=largest,
             powers=sums.powers * jnp.stack([power(ratio, q) for q in self.orders])[None],

@@ -14,7 +14,7 @@ from jaxstab._core.pytree import Array, Module, PyTree, is_tracing
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.faults import BITS, first_cause, pair_flags
 from jaxstab._engine.held_out import TileValues
-from jaxstab._engine.job import Job, Options, run
+from jaxstab._engine.job import Job, Options, merged, run
 from jaxstab._engine.plans import Blocks, Listed, Tile, Tiling, pairs_in, planned
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import CompilerOptions, cached_jit
@@ -99,12 +99,7 @@ def sum_over_pairs(candidates: Any, plan: Pairs, accumulator: Accumulator, optio
     """The accumulator's carry after one visit to each pair of `plan`. `candidates.work` gives their cost."""
     jobs = [PairJob(candidates, each, accumulator) for each in accumulator.tilings(candidates, plan, options)]
     carries = [run(job, options) for job in jobs]
-    return carries[0] if len(carries) == 1 else _merged(accumulator, *carries)
-
-
-@cached_jit
-def _merged(accumulator: Accumulator, first: PyTree, second: PyTree) -> PyTree:
-    return accumulator.merge(first, second)
+    return carries[0] if len(carries) == 1 else merged(accumulator, carries)
 
 
 def count_failures(failures: Array, causes: Array, tile: Tile, status: Array) -> tuple[jax.Array, jax.Array]:
@@ -120,10 +115,9 @@ def count_failures(failures: Array, causes: Array, tile: Tile, status: Array) ->
     state = (jnp.any(status != 0), jnp.asarray(failures), jax.lax.stop_gradient(jnp.asarray(causes)))
     # A CPU skips the scatter by a loop that runs once or never, since a cond would copy the carry. A GPU
     # would have to ask the host.
-    state = (
-        jax.lax.while_loop(lambda state: state[0], count, state) if Device.current().is_cpu else count(state)
-    )
-    return state[1], state[2]
+    if Device.current().is_cpu:
+        return jax.lax.while_loop(lambda state: state[0], count, state)[1:]
+    return count(state)[1:]
 
 
 _SMALL_TABLE = 2**20

@@ -44,7 +44,7 @@ def require_listable(count: int) -> None:
         )
 
 
-def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool) -> int:
+def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool = False) -> int:
     """How many pairs a request stands for. It depends on shapes and the declared cost alone."""
     total = n * (n - 1) // 2
     if isinstance(pairs, str):
@@ -244,16 +244,13 @@ class Bands(Module):
         laps, extra = divmod(plan.sampled, plan.n)
         starts = (index * blocks + jnp.arange(blocks, dtype=jnp.int32))[:, None] * rows
         first = starts + jnp.arange(rows, dtype=jnp.int32)[None]
-        i, j = (
-            plan.order[first % plan.n],
-            plan.order[(starts + 1 + jnp.arange(columns, dtype=jnp.int32)[None]) % plan.n],
-        )
+        i = plan.order[first % plan.n]
+        j = plan.order[(starts + 1 + jnp.arange(columns, dtype=jnp.int32)[None]) % plan.n]
         distance = (1 + np.arange(columns) - np.arange(rows)[:, None]).astype(np.int32)[None]
         reach = jnp.where(first < plan.n, laps + jnp.int32(first < extra), 0)[:, :, None]
         counted_already = self.is_influential[i][:, :, None] & self.is_influential[j][:, None, :]
-        return Tile(
-            i, j, (distance > 0) & (distance <= reach) & ~counted_already, plan.total / plan.sampled, True
-        )
+        valid = (distance > 0) & (distance <= reach) & ~counted_already
+        return Tile(i, j, valid, plan.total / plan.sampled, True)
 
 
 @cached_jit

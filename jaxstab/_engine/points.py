@@ -100,7 +100,7 @@ def _each_unit(prepared: Prepared) -> list[RowSets]:
 def in_turns(prepared: Prepared, X: PyTree, held: int = 0) -> Iterator[tuple[slice, PyTree]]:
     """The points X, in parts that leave room for the caller to hold so many numbers for each point."""
     refits: Any = prepared.refits
-    count = jax.tree.leaves(X)[0].shape[0]
+    count = row_count(X)
     widest = 2 * _each_unit(prepared)[-1].width
     most = max(1, _TILES_HELD * Device.current().tile_bytes // (8 * (held + refits.point_size(widest) + 1)))
     size = ceil_div(count, ceil_div(count, most))

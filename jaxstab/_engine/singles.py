@@ -82,7 +82,7 @@ _ORDINARY = 30
 class _Blur(NamedTuple):
     """The rounding in each row's predictions: `own`, from its target, and `shared`, from the others'."""
 
-    outliers: Array
+    culprits: Array  # the outliers whose rounding shows beside the other rows, or else the largest
     own: Array
     shared: Array
     deviations: Array  # of the held-out predictions
@@ -92,23 +92,17 @@ class _Blur(NamedTuple):
 def _blur(held_out: Array, y: Array, rounding: Array) -> _Blur:
     xp = namespace(held_out, y, rounding)
     centre = central_row(y)[None]
-    spread, deviations = bulk_size(xp.abs(y - centre))[None], xp.abs(held_out - centre)
-    outliers = xp.abs(y - centre) > _ORDINARY * spread
+    sizes, deviations = xp.abs(y - centre), xp.abs(held_out - centre)
+    spread = bulk_size(sizes)[None]
+    outliers = sizes > _ORDINARY * spread
     own = xp.where(outliers, rounding * xp.abs(y - held_out), 0)
     shared = xp.where(outliers.any(axis=0), rounding * (deviations + deviations.mean(axis=0)[None]), 0)
-    return _Blur(_by_row(outliers), own, shared, deviations, spread)
+    shows = (rounding * sizes > tolerance(y.dtype) * spread) | (sizes == xp.max(sizes, axis=0)[None])
+    return _Blur(_by_row(outliers) & _by_row(shows), own, shared, deviations, spread)
 
 
 def _by_row(mask: Array) -> Array:
     return namespace(mask).any(mask.reshape(len(mask), -1), axis=1)
-
-
-def _culprits(blur: _Blur, y: Array, rounding: Array) -> Array:
-    """The outliers whose rounding shows beside the other rows, or failing that the largest."""
-    xp = namespace(blur, y)
-    sizes = xp.abs(y - central_row(y)[None])
-    is_large = rounding * sizes > tolerance(y.dtype) * blur.spread
-    return blur.outliers & _by_row(is_large | (sizes == xp.max(sizes, axis=0)[None]))
 
 
 @numpy_or_jit
@@ -118,7 +112,7 @@ def in_predictions(held_out: Array, y: Array, rounding: Array, own: bool, pairs:
     # Where all other targets are equal, they alone give a scale.
     spread = namespace(y).where(blur.spread > 0, blur.spread, np.inf)
     alone = _by_row(blur.own > allowed * (blur.deviations + spread)) & own
-    return alone | (_culprits(blur, y, rounding) & (blur.shared > allowed * spread).any() & pairs)
+    return alone | (blur.culprits & (blur.shared > allowed * spread).any() & pairs)
 
 
 @cached_jit
@@ -126,21 +120,11 @@ def in_losses(held_out: Array, y: Array, rounding: Array, loss: Loss) -> Array:
     """The rows to blame if a blur moves a loss, held out or where a pair may bring it: near its target."""
     held_out, y, loss = jax.lax.stop_gradient((held_out, y, loss))
     targets = y.reshape(held_out.shape)
-    blur, score = _blur(held_out, targets, rounding), functools.partial(_scores, loss, y)
+    blur, score = _blur(held_out, targets, rounding), jax.vmap(jax.vmap(loss), (0, None))
     points = jnp.stack([held_out, targets, targets + blur.spread])
-    before, after = score(points), score(points + jnp.stack([blur.own, blur.shared, blur.shared]))
+    before, after = score(points, y), score(points + jnp.stack([blur.own, blur.shared, blur.shared]), y)
     moved = jnp.abs(after - before) > tolerance(y.dtype) * (jnp.abs(before) + jnp.mean(jnp.abs(before[0])))
-    return moved[0] | (_culprits(blur, targets, rounding) & jnp.any(moved[1:]))
-
-
-def _scores(loss: Loss, y: Array, points: Array) -> Array:
-    return jax.vmap(jax.vmap(loss), (0, None))(points, y)
-
-
-def may_swamp(held_out: Array, y: PyTree, loss: Loss | None) -> bool:
-    """False if predictions are not of the targets, or the loss grows with an outlier as its rounding does."""
-    grows = loss is not None and type(loss) in (Squared, Absolute, Huber) and loss.clip is None
-    return getattr(y, "size", None) == held_out.size and not grows
+    return moved[0] | (blur.culprits & jnp.any(moved[1:]))
 
 
 @cached_jit
@@ -208,7 +192,7 @@ class Outline(NamedTuple):
             flops = prepared.work.pair_flops
             has_shortcut = prepared.has_shortcut
             sparse = has_shortcut and isinstance(prepared.refits, SparseRefits)
-        count = 0 if pairs is None or sparse else pair_count(plan.pairs, plan.n, flops, sparse=False)
+        count = 0 if pairs is None or sparse else pair_count(plan.pairs, plan.n, flops)
         if not (has_shortcut and count == math.comb(plan.n, 2)):
             require_listable(count)
         return Outline(plan.n + count, flops, has_shortcut)
@@ -241,7 +225,7 @@ class _WorthOptimising:
     def __call__(self, prepared: Prepared) -> float:
         if self.pairs is None or prepared.has_shortcut:
             return 1.0
-        count = pair_count(self.pairs, self.n, prepared.work.pair_flops, sparse=False)
+        count = pair_count(self.pairs, self.n, prepared.work.pair_flops)
         return float(count < self.per_unit * prepared.work.single_cost * self.n)
 
 
@@ -265,18 +249,15 @@ def held_out_status(removed: RowSets, found: Predicted) -> tuple[Array, Array]:
 
 
 def _singles(prepared: Prepared, options: Options, importance: float) -> Singles:
-    refits, partition = prepared.refits, prepared.partition
-    flops = prepared.work.pair_flops
+    refits, partition, work = prepared.refits, prepared.partition, prepared.work
+    flops = work.pair_flops
     if partition is None:
-        size = options.tile or prepared.work.single_tile
-        return map_indices(
-            _without_row, refits, refits.n, size, options, flops, importance, prepared.work.options
-        )
+        size = options.tile or work.single_tile
+        return map_indices(_without_row, refits, refits.n, size, options, flops, importance, work.options)
     parts = []
     for sets in partition.singles():
-        size = options.tile or next(
-            tier.work.single_tile for tier in partition.tiers if tier.width >= sets.width
-        )
+        tier = next(tier for tier in partition.tiers if tier.width >= sets.width)
+        size = options.tile or tier.work.single_tile
         parts.append(
             map_indices(_without_set, (refits, sets), len(sets.rows), size, options, flops, importance)
         )
@@ -289,9 +270,12 @@ def _swamped(problem: Problem, held_out: HeldOut, table: bool) -> Flags:
     predictions, loss = held_out.singles.prediction, problem.loss
     operands = (predictions, problem.y, held_out.rounding)
     flags = Flags()
-    if loss is not None and may_swamp(predictions, problem.y, loss):
+    if getattr(problem.y, "size", None) != predictions.size:  # they are not of the targets
+        return flags
+    # These losses grow with an outlier as its rounding does.
+    if loss is not None and not (type(loss) in (Squared, Absolute, Huber) and loss.clip is None):
         flags = flags.add(SWAMPED, in_losses(*operands, loss))
-    if (loss is None or table) and may_swamp(predictions, problem.y, None):
+    if loss is None or table:
         flags = flags.add(SWAMPED, in_predictions(*operands, loss is None, table))
     return flags if problem.grouping is None else per_group(flags, problem.grouping)
 

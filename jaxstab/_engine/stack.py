@@ -101,6 +101,7 @@ def choose_anchors(losses: Array, zero_one: bool) -> Anchors | None:
 _FEW_ROWS, _MANY_CANDIDATES = 4096, 128
 # A family's anchors are padded to a multiple of this, so that similar samples share a compilation.
 _PADDING = 16
+_FEWER = "Use a coarser grid, or js.tune."
 
 
 class Family(Module):
@@ -117,9 +118,8 @@ class Family(Module):
     def each(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
         """Stack `function(member, *others)` over the members. `others` have a leading axis over them."""
         if self.alone:
-            return jax.tree.map(
-                lambda leaf: jnp.asarray(leaf)[None], function(self.members, *take(others, 0))
-            )
+            found = function(self.members, *take(others, 0))
+            return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], found)
         if self.in_turn:
             return jax.lax.map(lambda own: function(*own), (self.members, *others))
         return jax.vmap(function)(self.members, *others)
@@ -135,7 +135,7 @@ def _members(
     members = jax.lax.map(member, learners) if in_turn else jax.vmap(member)(learners)
     size = 2.0 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(members))
     what = f"Holding {row_count(learners)} candidates at once"
-    Device.current().require_room(what, size, "Use a coarser grid, or js.tune.")
+    Device.current().require_room(what, size, _FEWER)
     return members
 
 
@@ -311,9 +311,7 @@ def sum_jointly(
     count, dtype = len(stack.losses), stack.losses.dtype
     if anchors is None:
         size = 10.0 * count**2 * dtype.itemsize
-        Device.current().require_room(
-            f"Comparing {count:,} candidates", size, "Use a coarser grid, or js.tune."
-        )
+        Device.current().require_room(f"Comparing {count:,} candidates", size, _FEWER)
         return sum_over_pairs(stack, plan, _JointAccumulator(moments), options)
     families, real = _anchor_families(stack, anchors.index)
     weights = np.zeros((count, len(real)), dtype)

@@ -17,12 +17,7 @@ from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
 from jaxstab._data.problem import Problem, Validation, open_problem, read_validation
 from jaxstab._engine.entry import entry_point
-from jaxstab._engine.faults import (
-    fit_flags,
-    loss_status,
-    prediction_status,
-    single_flags,
-)
+from jaxstab._engine.faults import fit_flags, loss_status, prediction_status, single_flags
 from jaxstab._engine.held_out import Prepared, change_in_loss
 from jaxstab._engine.job import Options, require_same_on_all_hosts
 from jaxstab._engine.pairs import table_of_pairs
@@ -119,19 +114,6 @@ def _total(parts: Sequence[PointValues]) -> PointValues:
     return PointValues(sum(part.values for part in parts), status, parts[0].of_rows)
 
 
-def _values(
-    problem: Problem, prepared: Prepared, valid: Validation, options: Options
-) -> tuple[PointValues, PointValues]:
-    """The loss of the fit to all rows, and each unit's effect on it."""
-    full, alone = [], []
-    for points, effect in _turns(problem, prepared, valid):
-        found, at = without_each_unit(prepared, points, effect, options)
-        require_class_scores(problem.learner, at.fitted.shape[1:])
-        full.append(to_host(effect.of_full_fit(at)))
-        alone.append(found)
-    return _total(full), _total(alone)
-
-
 def _interactions(
     problem: Problem, prepared: Prepared, valid: Validation, values: Array, options: Options
 ) -> tuple[Array, Flags]:
@@ -196,7 +178,13 @@ def value_rows(
         remedy = "Leave interactions out, or put the rows in groups."
         Device.current().require_room(f"The {n:,}×{n:,} table of interactions", 48.0 * n**2, remedy)
     prepared = prepare_refits(problem, options)
-    full, alone = _values(problem, prepared, valid, options)
+    losses, effects = [], []
+    for points, effect in _turns(problem, prepared, valid):
+        found, at = without_each_unit(prepared, points, effect, options)
+        require_class_scores(problem.learner, at.fitted.shape[1:])
+        losses.append(to_host(effect.of_full_fit(at)))
+        effects.append(found)
+    full, alone = _total(losses), _total(effects)
     flags = to_host(flags | prepared.flags)
     flags |= fit_flags(full.status).where(flags.ok)
     sound = flags.ok

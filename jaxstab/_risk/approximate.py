@@ -29,17 +29,10 @@ HEAVY_TAIL = Kind(
     "Check those rows; consider the absolute or Huber loss, or clip=.",
     fails=False,
 )
-FEW_ROWS = Kind(
-    "few-rows",
-    "The interval's width rests mostly on {rows}",
-    "Another sample could give a very different one. See js.diagnose.",
-    fails=False,
-)
+_MAY_DIFFER = "Another sample could give a very different one. See js.diagnose."
+FEW_ROWS = Kind("few-rows", "The interval's width rests mostly on {rows}", _MAY_DIFFER, fails=False)
 FEW_PAIRS = Kind(
-    "few-pairs",
-    "The interval's width rests mostly on a few pairs of rows",
-    "Another sample could give a very different one. See js.diagnose.",
-    fails=False,
+    "few-pairs", "The interval's width rests mostly on a few pairs of rows", _MAY_DIFFER, fails=False
 )
 NEVER_DIFFER = Kind(
     "never-differ",

@@ -154,22 +154,12 @@ class Assessment(Estimate):
             rows = [(name, text.limits(i.lower, i.upper, width), text.claim(i)) for name, i in shown.items()]
             note = ""
             if self.folds is not None:
-                note = (
-                    f"the learning curve suggests {text.number(self.estimate - self.stability.shift, width)}"
-                )
+                shifted = self.estimate - self.stability.shift
+                note = f"the learning curve suggests {text.number(shifted, width)}"
             lines += text.table([(self._estimate_name, text.number(self.estimate, width), note), *rows])
             if self.proved is not None:
                 lines += [f"  Premise of the proved bound: {each}." for each in self.proved.premises]
         return lines + self._surviving_estimate()
-
-
-def assessment_of(
-    s: Stability, delta: Any, learner: Learner, loss: Any, proved: Interval | None = None
-) -> Assessment:
-    interval = default_interval(s, cast(delta, s.losses.dtype))
-    return Assessment(
-        interval, s, proved, text.describe(learner), text.describe(loss), _flags=interval._flags
-    )
 
 
 @entry_point
@@ -223,7 +213,9 @@ def assess(
         raise ValueError("The proved bound needs each row left out. Leave out folds or premises.")
     s = to_host(measure_problem(problem, orders, pairs, key, options))
     proved = None if constants is None else narrowest_interval(constants, s, delta=delta)
-    return assessment_of(s, delta, learner, problem.loss, proved)
+    interval = default_interval(s, cast(delta, s.losses.dtype))
+    names = text.describe(learner), text.describe(problem.loss)
+    return Assessment(interval, s, proved, *names, _flags=interval._flags)
 
 
 EARLIER_FAILED = Kind(
@@ -268,13 +260,13 @@ class TrainingPath(Estimate):
         columns = {"estimate": self.estimate, "lower": self.lower, "upper": self.upper}
         if self.folds is None:
             columns["beta_2"] = self.beta(2)
-        return Table.of("step", list(self.steps), columns)
+        return Table.of("step", self.steps, columns)
 
     def _lines(self) -> list[str]:
         return [
             f"True risk of {self.learner_name} in training, {self.loss_name} loss ({self._sample_line()})",
             f"  Each interval holds on its own at {text.level(self.delta[-1])} ({self.guarantee}).",
-            *self.table.lines(len(self.steps)),
+            *self.table.lines(),
         ]
 
 

@@ -270,12 +270,12 @@ def constants_of(problem: Problem, premises: Premises, *, classes_stated: bool) 
     return constants
 
 
-def narrowest_interval(constants: Constants, estimate: Any, *, delta: float, side: str = "both") -> Interval:
+def narrowest_interval(constants: Constants, estimate: Any, *, delta: float) -> Interval:
     """The narrowest interval on proved constants, around a number or a `Stability`.
 
     Proved constants do not depend on the sample, so choosing among the bounds spends no confidence.
     """
-    interval = Narrowest()(constants.centred(estimate), delta=delta, side=side)
+    interval = Narrowest()(constants.centred(estimate), delta=delta)
     if is_tracing() or np.ndim(interval.radius) or not interval.ok:
         return interval
     winner = max(interval.terms, key=interval.terms.__getitem__)

@@ -21,19 +21,12 @@ from jaxstab._core.numerics import (
     unless_failed,
     weighted_mean,
 )
-from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_tracing
+from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_tracing, not_none
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import Candidate, Candidates, candidate_of, scored
 from jaxstab._engine.entry import entry_point
-from jaxstab._engine.faults import (
-    BITS,
-    REFIT_KINDS,
-    SWAMPED,
-    mark_failed,
-    pair_flags,
-    single_flags,
-)
+from jaxstab._engine.faults import BITS, REFIT_KINDS, SWAMPED, mark_failed, pair_flags, single_flags
 from jaxstab._engine.held_out import HeldOut, LossAfter, PairStatistic, Prediction
 from jaxstab._engine.job import Options
 from jaxstab._engine.moments import Moments, Sums
@@ -79,7 +72,7 @@ class Description(Module):
 
 
 def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]) -> Description:
-    assert problem.loss is not None
+    loss = not_none(problem.loss)
     keeps_digits = (
         isinstance(candidates, Candidate)
         and candidates.held_out.refits.changes
@@ -87,10 +80,8 @@ def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]
     )
     return Description(
         orders=orders,
-        range=problem.loss.limits,
-        zero_one=isinstance(problem.loss, ZeroOne)
-        and problem.loss.limits == (0, 1)
-        and problem.grouping is None,
+        range=loss.limits,
+        zero_one=isinstance(loss, ZeroOne) and loss.limits == (0, 1) and problem.grouping is None,
         unit=problem.unit,
         subtracts=not keeps_digits,
         weights=candidates.weights,
@@ -102,11 +93,10 @@ def plan_pairs(candidates: Candidates, pairs: Any, key: Any) -> Pairs:
         if pairs.sets != candidates.n:
             raise ValueError(f"These pairs were planned for n = {pairs.n}, but here n = {candidates.n}.")
         return pairs
-    count = pair_count(
-        pairs, candidates.n, candidates.work.pair_flops, sparse=candidates.changing is not None
-    )
-    if count == Pairs(candidates.n).total:
-        return Pairs(candidates.n)
+    plan = Pairs(candidates.n)
+    count = pair_count(pairs, plan.n, candidates.work.pair_flops, sparse=candidates.changing is not None)
+    if count == plan.total:
+        return plan
     scores = candidates.sensitivities()
     if candidates.weights is not None:
         scores = _weighted(scores, candidates.weights)
@@ -311,9 +301,8 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
         if problem.grouping is not None and problem.loss is None:
             swamped = swamped[problem.grouping.codes]
         if is_tracing() or swamped.any():
-            values = xp.where(
-                expand_to(swamped[:, None] | swamped if table else swamped, values), np.nan, values
-            )
+            lost = swamped[:, None] | swamped if table else swamped
+            values = xp.where(expand_to(lost, values), np.nan, values)
     if is_tracing():
         return jnp.where(spoilt.ok, values, jnp.nan)
     findings = problem.named(Flagged(_flags=flags)).findings

@@ -68,17 +68,11 @@ class Comparison(Estimate):
         if self.ok:
             width = self.upper - self.lower
             first, second = (text.number(estimate, width) for estimate in self.estimates)
+            label = "held-out estimate" if self.metric_name else self._estimate_name
+            limits = text.limits(self.lower, self.upper)
             rows = [
-                (
-                    "held-out estimate" if self.metric_name else self._estimate_name,
-                    text.number(self.estimate, width),
-                    f"{first} minus {second}",
-                ),
-                (
-                    f"{text.level(self.delta)} interval",
-                    text.limits(self.lower, self.upper),
-                    text.claim(self.interval),
-                ),
+                (label, text.number(self.estimate, width), f"{first} minus {second}"),
+                (f"{text.level(self.delta)} interval", limits, text.claim(self.interval)),
                 ("one-sided p-value", f"{self.p_value:.2g}", f"small if the first has {self._better}"),
             ]
             lines += text.table(rows)

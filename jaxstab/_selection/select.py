@@ -50,7 +50,7 @@ def _settings(node: Any, path: str = "") -> dict[str, Any]:
     if isinstance(node, Module):
         parts = {name: getattr(node, name) for name in node._field_names if name != "classes"}
     elif isinstance(node, tuple):
-        parts = dict(zip(map(str, range(len(node))), node, strict=True))
+        parts = {str(k): part for k, part in enumerate(node)}
     elif hasattr(node, "get_params") and not isinstance(node, type):
         parts = {k.replace("__", "."): v for k, v in node.get_params().items() if np.isscalar(v) or v is None}
     else:
@@ -212,7 +212,7 @@ def _candidates(learners: Any, grid: Mapping[str, Any] | None) -> list[Learner]:
             )
         values = learners if not is_concrete(learners) else jax.tree.map(np.asarray, learners)
         return [jax.tree.map(lambda a, k=k: a[k] if np.ndim(a) else a, values) for k in range(*lengths)]
-    learners = [learners] if not isinstance(learners, Sequence) else list(learners)
+    learners = learners if isinstance(learners, Sequence) else [learners]
     for learner in learners:
         check_learner_type(learner)
     axes = {
@@ -439,9 +439,8 @@ def select(
     for problem, members in zip(problems, kin.values(), strict=True):
         learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
         together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
-    choice = _Choice(
-        cast(delta, dtype), np.argsort(np.concatenate(list(kin.values()))).astype(np.int32), ranks
-    )
+    order = np.argsort(np.concatenate(list(kin.values()))).astype(np.int32)
+    choice = _Choice(cast(delta, dtype), order, ranks)
     if metric is None:
         stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, together, strict=True)))
         description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)

@@ -61,6 +61,11 @@ class Factored(NamedTuple):
     right: jax.Array
 
 
+# From a block of columns to its couplings with a program's rows.
+_Couplings = Callable[[jax.Array], Coupling]
+_Operand = Split | Factored | jax.Array
+
+
 def multiplies_halves() -> bool:
     """Mosaic's `wgmma` is an instruction of Hopper cards alone."""
     return HAS_TRITON or Device.current().handle.compute_capability == "9.0"
@@ -71,13 +76,11 @@ def _sum_of(term: Callable[[jax.Array], jax.Array], count: int, dtype: Any) -> j
     return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda k, total: total + term(k), zeros)
 
 
-def _stored(c: jax.Array, walk: Walk) -> Callable[[jax.Array], Coupling]:
+def _stored(c: jax.Array, walk: Walk) -> _Couplings:
     return lambda column_block: Coupling(c[at(walk.row_block), at(column_block)])
 
 
-def _scaled(
-    c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]
-) -> Callable[[jax.Array], Coupling]:
+def _scaled(c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]) -> _Couplings:
     left, noise = c.left_scale[at(walk.row_block)], c.noise[at(walk.row_block)]
 
     def block(column_block: jax.Array) -> Coupling:
@@ -87,7 +90,7 @@ def _scaled(
     return block
 
 
-def _by_dots(c: Factored, walk: Walk) -> Callable[[jax.Array], Coupling]:
+def _by_dots(c: Factored, walk: Walk) -> _Couplings:
     def block(column_block: jax.Array) -> Coupling:
         def term(step: jax.Array) -> jax.Array:
             depth = pl.ds(pl.multiple_of(step * _DEPTH, _DEPTH), _DEPTH)
@@ -99,7 +102,7 @@ def _by_dots(c: Factored, walk: Walk) -> Callable[[jax.Array], Coupling]:
     return block
 
 
-def _by_half_dots(c: Split, walk: Walk) -> Callable[[jax.Array], Coupling]:
+def _by_half_dots(c: Split, walk: Walk) -> _Couplings:
     def product(column_block: jax.Array) -> jax.Array:
         # Unrolled, this loop would hold every step's operands at once, and outgrow shared memory.
         def term(step: jax.Array) -> jax.Array:
@@ -112,7 +115,7 @@ def _by_half_dots(c: Split, walk: Walk) -> Callable[[jax.Array], Coupling]:
     return _scaled(c, walk, product)
 
 
-def _by_outer_products(c: Factored, walk: Walk) -> Callable[[jax.Array], Coupling]:
+def _by_outer_products(c: Factored, walk: Walk) -> _Couplings:
     """Mosaic's own products run on tensor cores, which have no full float32."""
 
     def block(column_block: jax.Array) -> Coupling:
@@ -124,7 +127,7 @@ def _by_outer_products(c: Factored, walk: Walk) -> Callable[[jax.Array], Couplin
     return block
 
 
-def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> Callable[[jax.Array], Coupling]:
+def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> _Couplings:
     """The rows stay in shared memory. The next columns are copied there while this block is being summed."""
     mosaic = importlib.import_module(_MOSAIC)
 
@@ -171,12 +174,7 @@ _BY_ROWS = Lanes(
 
 
 def _pallas_call(
-    c: Split | Factored | jax.Array,
-    operands: Any,
-    out: Partials,
-    grid: tuple[int, int],
-    orders: Any,
-    interpret: bool,
+    c: _Operand, operands: Any, out: Partials, grid: tuple[int, int], orders: Any, interpret: bool
 ) -> Partials:
     blocks: Any = _by_half_dots if isinstance(c, Split) else _stored
     if isinstance(c, Factored):
@@ -193,9 +191,7 @@ def _pallas_call(
     return launch(c, *operands)[0]
 
 
-def _mosaic(
-    c: Split | Factored | jax.Array, operands: Any, out: Partials, grid: tuple[int, int], orders: Any
-) -> Partials:
+def _mosaic(c: _Operand, operands: Any, out: Partials, grid: tuple[int, int], orders: Any) -> Partials:
     mosaic = importlib.import_module(_MOSAIC)
     blocks: Any = _by_outer_products if isinstance(c, Factored) else _stored
     scratch = []
@@ -232,7 +228,7 @@ def _mosaic(
 
 
 def reduce_tile(
-    coupling: Split | Factored | jax.Array,
+    coupling: _Operand,
     rows: Side,
     columns: Side,
     loss: Loss,
@@ -301,7 +297,7 @@ class FusedJob(Job):
         values = (v[rows].reshape(len(rows), -1).T.astype(refits.t.dtype) for v in by_output)
         return Side(rank, refits.inverse_root[rows], refits.noise[rows], *values)
 
-    def _coupling(self, i: Array, j: Array) -> Split | Factored | jax.Array:
+    def _coupling(self, i: Array, j: Array) -> _Operand:
         refits: Any = self.candidate.held_out.refits
         scale = refits.inverse_root
         if isinstance(refits, StoredSmoother):

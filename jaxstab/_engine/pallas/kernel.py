@@ -161,9 +161,8 @@ def _loss_changes(loss: Loss, coupling: Coupling, i: Side, j: Side) -> tuple[jax
     counts = down(i.rank) < across(j.rank)
     # On a GPU a division is a dozen instructions and a branch.
     pair = Pair.of(c, noise if coupling.noise is None else noise + coupling.noise, divide=False)
-    on_j: list[Array]
-    on_i: list[Array]
-    on_j, on_i = [], []
+    on_j: list[Array] = []
+    on_i: list[Array] = []
     for k in range(len(i.t)):
         t_i, t_j = down(i.t[k]), across(j.t[k])
         moved_j = pair.change(t_i, t_j, across(j.inverse_root))
@@ -173,9 +172,8 @@ def _loss_changes(loss: Loss, coupling: Coupling, i: Side, j: Side) -> tuple[jax
         on_i.append(change(down(i.held_out[k]), moved_i, down(i.y[k])))
     fill = jnp.where(counts, jnp.nan, 0).astype(c.dtype)
     total_j, total_i = (functools.reduce(jnp.add, changes) for changes in (on_j, on_i))
-    return jnp.where(counts & pair.determined, total_j, fill), jnp.where(
-        counts & pair.determined, total_i, fill
-    )
+    kept = counts & pair.determined
+    return jnp.where(kept, total_j, fill), jnp.where(kept, total_i, fill)
 
 
 def _inverse(largest: jax.Array) -> jax.Array:
