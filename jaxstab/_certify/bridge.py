@@ -222,10 +222,8 @@ class LinearScorer(Scorer):
                 f"The bridge needs one output for a row, but this model gives shape {outputs.shape[1:]}. "
                 'It covers one target or two classes; otherwise use method="ladder".'
             )
-        scores, table = (
-            score(self.loss, outputs, self.y, self.units),
-            self.X if self.table is None else self.table,
-        )
+        scores = score(self.loss, outputs, self.y, self.units)
+        table = self.X if self.table is None else self.table
         return _with_weights(scores, self.box, table, outputs.ravel(), probed.ravel())
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxstab._certify.bridge import MOMENTS_SHARE, in_words, require_premises
 from jaxstab._certify.methods import (
+    METHODS,
     Conclusion,
     Evidence,
     Request,
-    check_method,
     conclude,
     gather,
     plan_for,
@@ -70,7 +70,9 @@ class Mixture(Flagged):
         return self._drawn([model.predict(X, offset=offset) for model in self.models], key)
 
 
-class _Proved(Headline):
+class _Proved(text.Report, Headline):
+    _brief = ("lower", "upper")
+
     @property
     def premises(self) -> tuple[str, ...]:
         """In words, what the guarantee rests on beyond independent rows. Not inside jit."""
@@ -81,11 +83,9 @@ class _Proved(Headline):
         changed = super().replace(**changes)
         return evolve(changed, interval=changed.interval._untied()) if changes else changed
 
-    def __repr__(self: Any) -> str:
-        if not text.is_printable(self, self.lower):
-            return f"{type(self).__name__}(lower={self.lower}, upper={self.upper}, ok={self.ok})"
-        lines = [self._title(), *(self._body() if self.ok else []), *text.premise_lines(self.premises)]
-        return "\n".join([*lines, *text.key_lines(self.key), *text.verdict_lines(self.findings)])
+    def _lines(self: Any) -> list[str]:
+        body = self._body() if self.ok else []
+        return [self._title(), *body, *text.premise_lines(self.premises), *text.key_lines(self.key)]
 
     def _limits_row(self) -> tuple[str, str, str]:
         level, side = text.level(self.delta), self.interval.side
@@ -233,7 +233,8 @@ class _Sample:
         progress: bool | None,
         **reading: Any,
     ) -> None:
-        check_method(method)
+        if method not in METHODS:
+            raise ValueError(f"method must be one of {METHODS}; got {method!r}.")
         check_side(side)
         require_premises(method, premises)
         refuse_sampling_weights(
@@ -260,7 +261,8 @@ class _Sample:
 
     def certificate(self, members: Sequence[int], delta: Any) -> Certificate:
         """Of one learner's risk, or of the first's minus the second's."""
-        first, (low, high) = self.problems[members[0]], self.loss.limits
+        problems = [self.problems[k] for k in members]
+        first, (low, high) = problems[0], self.loss.limits
         # A group's mean loss, or a difference, takes other values too.
         single = len(members) == 1
         zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and single and first.grouping is None
@@ -273,11 +275,9 @@ class _Sample:
         flags = to_host(found[0].flags if single else found[0].flags | found[1].flags)
         loss_range = (low, high) if single else (low - high, high - low)
         interval = _interval(plan.method, conclusion, loss_range, delta, self.side, flags)
-        basis = Basis.of([self.problems[k].learner for k in members], self.loss, first.draw)
+        basis = Basis.of([each.learner for each in problems], self.loss, first.draw)
         interval = evolve(interval, _basis=basis.resting_on(in_words(self.loss, self.premises)))
-        models = [
-            _model(self.problems[k], each, conclusion.weights) for k, each in zip(members, found, strict=True)
-        ]
+        models = [_model(*each, conclusion.weights) for each in zip(problems, found, strict=True)]
         certificate = Certificate(
             interval,
             models[0] if single else tuple(models),
@@ -287,12 +287,12 @@ class _Sample:
             first.units,
             plan.sizes[-plan.covered :],
             first.unit,
-            tuple(text.describe(self.problems[k].learner) for k in members),
+            tuple(text.describe(each.learner) for each in problems),
             text.describe(self.loss),
             storable(self.key),
             _flags=interval._flags,
         )
-        return first.named(to_host(certificate), *(self.problems[k] for k in members[1:]))
+        return first.named(to_host(certificate), *problems[1:])
 
 
 def _interval(

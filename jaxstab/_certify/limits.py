@@ -19,8 +19,6 @@ _LADDER_VARIANCE = 1.5
 
 
 class Limits(NamedTuple):
-    """An estimate of a risk, and a limit on each side."""
-
     estimate: Array
     lower: Array
     upper: Array

@@ -83,11 +83,6 @@ class Plan(NamedTuple):
         return len(self.rungs.ends) if self.method == "progressive" else 1
 
 
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise ValueError(f"method must be one of {METHODS}; got {method!r}.")
-
-
 def plan_for(method: str, n: int, side: str, zero_one: bool) -> Plan:
     if method == "holdout" or (method == "ladder" and n < (_FEWEST_FOR_ZERO_ONE if zero_one else _FEWEST)):
         return Plan("holdout", Rungs(n, (holdout_end(n),)), side, zero_one)
@@ -244,7 +239,6 @@ def _fit_by_layout(
 
 
 def gather(problem: Problem, classes_stated: bool, request: Request) -> Evidence:
-    """Run the plan's fits."""
     (plan, order, premises, failure, options), loss = request, not_none(problem.loss)
     if isinstance(problem.learner, HostLearner):
         problem = evolve(problem, learner=problem.learner.for_loss(loss))

@@ -231,16 +231,17 @@ def shuffle(problem: Problem, key: Any) -> Order:
 
 def metadata_of(problem: Problem, order: Order, units: int) -> Metadata:
     """What the learner asked to know of the first `units` rows or groups, and nothing of the others."""
+    count = order.row_count(units)
     if isinstance(problem.learner, HostLearner):
-        return rows_of(problem.learner, problem.metadata, np.asarray(order.rows[: order.row_count(units)]))
+        return rows_of(problem.learner, problem.metadata, np.asarray(order.rows[:count]))
     metadata: Metadata = {}
     if "rows" in problem.metadata:
-        metadata["rows"] = RowNumbers.of_all(order.row_count(units))
+        metadata["rows"] = RowNumbers.of_all(count)
     if "groups" in problem.metadata:
         codes = np.repeat(np.arange(units, dtype=np.int32), not_none(order.sizes)[:units])
         metadata["groups"] = Grouping.of(codes).row_groups
     if "offset" in problem.metadata:
-        metadata["offset"] = pick(problem.metadata["offset"], order.rows[: order.row_count(units)])
+        metadata["offset"] = pick(problem.metadata["offset"], order.rows[:count])
     return metadata
 
 

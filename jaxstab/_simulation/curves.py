@@ -50,7 +50,7 @@ def computed_once(index: Array, function: Callable[[PyTree], PyTree], operand: P
     function = jax.jit(function)
 
     def never(operand: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(function, operand))
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operand))
 
     return jax.lax.cond(index >= 0, function, never, operand)
 

@@ -179,8 +179,6 @@ class Experiment(Module):
 
 
 class Scores(NamedTuple):
-    """One model on some rows."""
-
     predictions: Array
     losses: Array
 

@@ -1,8 +1,7 @@
 """`tune`: hyperparameters by gradient descent on the leave-one-out estimate or an upper limit."""
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -54,60 +53,6 @@ class Search(NamedTuple):
         return ~self.converged & (self.step < len(self.values))
 
 
-def default_optimizer() -> Any:
-    import optax
-
-    return optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
-
-
-def begin(start: Array, optimizer: Any, steps: int) -> Search:
-    zeros, nothing = jnp.zeros_like(start), jnp.asarray(jnp.inf, start.dtype)
-    points, values = jnp.tile(start, (steps, 1)), jnp.full(steps, nothing)
-    return Search(
-        start, nothing, zeros, zeros, optimizer.init(start), jnp.int32(0), jnp.bool_(False), points, values
-    )
-
-
-def advance(
-    search: Search, objective: Callable[[Array], Array], optimizer: Any, probes: Array, tolerance: Array
-) -> Search:
-    """One evaluation: first at each of the `probes`, then along the optimiser's direction, backing off.
-
-    A probe sets some coordinates (those that are not NaN) and keeps the best point's others. Probing steps
-    over plateaus and shallow minima, which the risk has in a penalty's logarithm.
-    """
-    probing = search.step < len(probes)
-    probe = probes[jnp.minimum(search.step, len(probes) - 1)]
-    point = jnp.where(
-        probing, jnp.where(jnp.isnan(probe), search.point, probe), search.point + search.direction
-    )
-    value, gradient = jax.value_and_grad(objective)(point)
-    promised = jnp.where(probing, 0, _SUFFICIENT_DECREASE * search.gradient @ search.direction)
-    better = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & (value < search.value + promised)
-    point, value, gradient = (
-        jnp.where(better, new, old) for new, old in zip((point, value, gradient), search[:3], strict=True)
-    )
-
-    # Relative to the objective, so that neither the optimiser nor the tolerance depends on the loss's units.
-    slope = gradient / jnp.maximum(jnp.abs(value), jnp.finfo(value.dtype).tiny)
-    with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
-        proposal, state = optimizer.update(slope, search.optimizer_state, point)
-    steepest = -slope / jnp.maximum(jnp.max(jnp.abs(slope)), jnp.finfo(value.dtype).tiny)
-    proposal = jnp.where(proposal @ slope < 0, proposal, steepest)
-    proposal *= jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(proposal)))
-    descending = search.step >= len(probes) - 1
-    turns = descending & (better | probing)
-    direction = jnp.where(turns, proposal, search.direction / 4)
-    state = jax.tree.map(lambda new, old: jnp.where(turns, new, old), state, search.optimizer_state)
-
-    # At a kink, or at the limit of precision, the slope stays but no step helps.
-    stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)
-    converged = descending & ((jnp.max(jnp.abs(slope)) <= tolerance) | stalled)
-    later = jnp.arange(len(search.values), dtype=jnp.int32) >= search.step
-    points, values = jnp.where(later[:, None], point, search.points), jnp.where(later, value, search.values)
-    return Search(point, value, gradient, direction, state, search.step + 1, converged, points, values)
-
-
 USE_SELECT = "Use js.select on a list or a grid of candidates instead, or js.Tuned with grid=."
 _PROBE_DECADES = (-2, -1, 1, 2)
 # The longest Newton step that may remain at a minimum. On a plateau it stays near 1.
@@ -126,9 +71,12 @@ class Goal(Module):
     optimizer: Any = field(static=True, default=None)
     options: Options = field(static=True, default=Options())
 
+    def _starts(self, start: Learner) -> dict[str, Array]:
+        return {name: value for name, value in float_parameters(start).items() if name in self.names}
+
     def learner_at(self, start: Learner, point: Array) -> Learner:
         """Coordinates are logs of positive parameters, relative to `start`, and offsets for the others."""
-        values = {name: value for name, value in float_parameters(start).items() if name in self.names}
+        values = self._starts(start)
         moves = jax.flatten_util.ravel_pytree(values)[1](point)  # type: ignore[arg-type]
         moved = {
             n: v + moves[n] if n in self.unconstrained else v * jnp.exp(moves[n]) for n, v in values.items()
@@ -136,11 +84,7 @@ class Goal(Module):
         return with_leaves(start, moved)
 
     def probes(self, start: Learner) -> np.ndarray:
-        sizes = {
-            name: np.size(value)
-            for name, value in sorted(float_parameters(start).items())
-            if name in self.names
-        }
+        sizes = {name: np.size(value) for name, value in sorted(self._starts(start).items())}
         owner = np.repeat(list(sizes), list(sizes.values()))
         positive = [name for name in sizes if name not in self.unconstrained]
         jumps = [
@@ -168,11 +112,8 @@ def chosen_names(
     floats = {} if isinstance(learner, HostLearner) else float_parameters(learner)
 
     def full_names(wanted: str) -> list[str]:
-        if (
-            found := [wanted]
-            if wanted in floats
-            else [name for name in floats if f".{wanted}." in f".{name}."]
-        ):
+        found = [wanted] if wanted in floats else [name for name in floats if f".{wanted}." in f".{name}."]
+        if found:
             return found
         raise ValueError(
             f"{type(learner).__name__} has no float hyperparameter {wanted!r} to take a gradient in "
@@ -215,18 +156,35 @@ def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | No
     return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
 
 
+def _optimizer(goal: Goal) -> Any:
+    import optax
+
+    return goal.optimizer or optax.chain(optax.scale_by_lbfgs(), optax.scale(-1.0))
+
+
 @cached_jit
 def _begin(problem: Problem, goal: Goal) -> Search:
-    start = jnp.zeros(goal.probes(problem.learner).shape[1], problem.dtype)
-    return begin(start, goal.optimizer or default_optimizer(), goal.steps)
+    zeros = jnp.zeros(goal.probes(problem.learner).shape[1], problem.dtype)
+    nothing, state = jnp.asarray(jnp.inf, zeros.dtype), _optimizer(goal).init(zeros)
+    points, values = jnp.tile(zeros, (goal.steps, 1)), jnp.full(goal.steps, nothing)
+    return Search(zeros, nothing, zeros, zeros, state, jnp.int32(0), jnp.bool_(False), points, values)
 
 
 @cached_jit
 def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -> Search:
-    objective = functools.partial(goal.value, problem=problem, plan=plan)
+    """One evaluation: first at each of the `probes`, then along the optimiser's direction, backing off.
+
+    A probe sets some coordinates (those that are not NaN) and keeps the best point's others. Probing steps
+    over plateaus and shallow minima, which the risk has in a penalty's logarithm.
+    """
     probes = jnp.asarray(goal.probes(problem.learner), problem.dtype)
+    probing = search.step < len(probes)
+    probe = probes[jnp.minimum(search.step, len(probes) - 1)]
+    point = jnp.where(
+        probing, jnp.where(jnp.isnan(probe), search.point, probe), search.point + search.direction
+    )
     try:
-        return advance(search, objective, goal.optimizer or default_optimizer(), probes, goal.tolerance)
+        value, gradient = jax.value_and_grad(goal.value)(point, problem, plan)
     except ValueError as error:
         if "Reverse-mode differentiation does not work" not in str(error):
             raise
@@ -234,6 +192,30 @@ def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -
             f"Tuning needs the gradient of {problem.learner.printed_name}'s fit; a lax.while_loop in it has "
             f"none. Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
         ) from error
+    promised = jnp.where(probing, 0, _SUFFICIENT_DECREASE * search.gradient @ search.direction)
+    better = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & (value < search.value + promised)
+    point, value, gradient = (
+        jnp.where(better, new, old) for new, old in zip((point, value, gradient), search[:3], strict=True)
+    )
+
+    # Relative to the objective, so that neither the optimiser nor the tolerance depends on the loss's units.
+    slope = gradient / jnp.maximum(jnp.abs(value), jnp.finfo(value.dtype).tiny)
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
+        proposal, state = _optimizer(goal).update(slope, search.optimizer_state, point)
+    steepest = -slope / jnp.maximum(jnp.max(jnp.abs(slope)), jnp.finfo(value.dtype).tiny)
+    proposal = jnp.where(proposal @ slope < 0, proposal, steepest)
+    proposal *= jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(proposal)))
+    descending = search.step >= len(probes) - 1
+    turns = descending & (better | probing)
+    direction = jnp.where(turns, proposal, search.direction / 4)
+    state = jax.tree.map(lambda new, old: jnp.where(turns, new, old), state, search.optimizer_state)
+
+    # At a kink, or at the limit of precision, the slope stays but no step helps.
+    stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)
+    converged = descending & ((jnp.max(jnp.abs(slope)) <= goal.tolerance) | stalled)
+    later = jnp.arange(len(search.values), dtype=jnp.int32) >= search.step
+    points, values = jnp.where(later[:, None], point, search.points), jnp.where(later, value, search.values)
+    return Search(point, value, gradient, direction, state, search.step + 1, converged, points, values)
 
 
 @jax.custom_jvp
@@ -315,29 +297,21 @@ class Tuning(Estimate):
     path: dict[str, Array]
     bound: bounds.Bound | None = None
 
-    def __repr__(self) -> str:
-        if not text.is_printable(self, self.estimate):
-            return f"Tuning(learner={self.learner!r}, converged={self.converged}, ok={self.ok})"
+    _brief = ("learner", "converged")
+
+    def _lines(self) -> list[str]:
+        title = f"Tuned to {self.learner!r} ({self._sample_line()})"
+        if not self.ok:
+            return [title]
         outcome = "converged in" if self.converged else "stopped after"
-        lines = [f"Tuned to {self.learner!r} ({self._sample_line()})"]
-        if self.ok:
-            rows = [
-                (
-                    "objective",
-                    f"{self.values[-1]:.6g}",
-                    f"from {self.values[0]:.6g}; {outcome} {self.steps} steps",
-                ),
-                (
-                    f"{text.level(self.delta)} interval",
-                    text.limits(self.lower, self.upper),
-                    text.claim(self.interval),
-                ),
-            ]
-            lines += [
-                *text.table(rows),
-                "  These rows chose the learner. For an honest interval, assess js.Tuned(learner).",
-            ]
-        return "\n".join(lines + text.verdict_lines(self.findings))
+        descent = f"from {self.values[0]:.6g}; {outcome} {self.steps} steps"
+        limits = text.limits(self.lower, self.upper)
+        rows = [
+            ("objective", f"{self.values[-1]:.6g}", descent),
+            (f"{text.level(self.delta)} interval", limits, text.claim(self.interval)),
+        ]
+        advice = "  These rows chose the learner. For an honest interval, assess js.Tuned(learner)."
+        return [title, *text.table(rows), advice]
 
 
 @cached_jit

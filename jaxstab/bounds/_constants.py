@@ -1,11 +1,11 @@
 """What a bound is fed: constants that are measured, simulated, proved or typed by hand."""
 
-import dataclasses
 import functools
 import math
 import numbers
 import operator
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, fields
 from typing import Any, ClassVar, Self
 
 import jax
@@ -121,9 +121,6 @@ def normalised(proxy: Proxy, log_term: Array) -> Proxy:
     return in_unit(proxy, unit * xp.where((size > 0) & xp.isfinite(size), size, 1))
 
 
-# What the user states about the population, so that constants can be proved.
-
-
 def _as_range(stated: Any) -> tuple[Array, Array]:
     try:
         low, high = (namespace(end).asarray(end) * 1.0 for end in stated)
@@ -148,20 +145,19 @@ class Premises(Module):
     All but the moments, which cannot be checked, are checked on every row.
     """
 
-    x_norm: float | Array | None = field(default=None, kw_only=True)
-    y_bound: float | Array | None = field(default=None, kw_only=True)
-    y_norms: Any = field(default=None, kw_only=True)
-    x_range: Any = field(default=None, kw_only=True)
-    lipschitz: float | Array | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    x_norm: float | Array | None = None
+    y_bound: float | Array | None = None
+    y_norms: Any = None
+    x_range: Any = None
+    lipschitz: float | Array | None = None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "y_norms", as_norms("y_norms", self.y_norms))
+        vars(self).update(y_norms=as_norms("y_norms", self.y_norms))
         if isinstance(self.x_range, Mapping):
-            object.__setattr__(
-                self, "x_range", {name: _as_range(ends) for name, ends in self.x_range.items()}
-            )
+            vars(self).update(x_range={name: _as_range(ends) for name, ends in self.x_range.items()})
         elif self.x_range is not None:
-            object.__setattr__(self, "x_range", _as_range(self.x_range))
+            vars(self).update(x_range=_as_range(self.x_range))
         for name in ("x_norm", "y_bound", "y_norms", "lipschitz"):
             check_not_negative(name, getattr(self, name))
 
@@ -190,10 +186,11 @@ class Inputs(Claim):
     """
 
     n: float | Array
-    range: Any = field(static=True, default=(-math.inf, math.inf), kw_only=True)
-    estimate: float | Array | None = field(default=None, kw_only=True)
-    guarantee: str = field(default="assumed", kw_only=True)
-    spent: float | Array = field(default=0.0, kw_only=True)
+    _: KW_ONLY
+    range: Any = field(static=True, default=(-math.inf, math.inf))
+    estimate: float | Array | None = None
+    guarantee: str = "assumed"
+    spent: float | Array = 0.0
 
     # Fields that are not scalars, with their number of axes. Any axes before those are a batch.
     _axes: ClassVar[dict[str, int]] = {"_flags": 1}
@@ -282,8 +279,7 @@ class Inputs(Claim):
                 return f"({', '.join(map(text, value))})"
             return f"{value:.10g}" if isinstance(value, float) and value % 1 == 0 else _brief(value)
 
-        fields = dataclasses.fields(self)
-        stated = ((f.name, getattr(self, f.name)) for f in fields if f.repr)
+        stated = ((f.name, getattr(self, f.name)) for f in fields(self) if f.repr)
         shown = (
             f"{name}={text(value)}" for name, value in stated if value is not None and value is not False
         )
@@ -347,16 +343,17 @@ class Constants(Inputs):
     'assumed'
     """
 
-    beta: Any = field(default=None, kw_only=True)
-    beta_before: Any = field(default=None, kw_only=True)
-    spread: Any = field(default=None, kw_only=True)
-    uniform: float | Array | None = field(default=None, kw_only=True)
-    largest_loss: float | Array | None = field(default=None, kw_only=True)
-    growth: Any = field(default=None, kw_only=True)
-    proxy: Any = field(default=None, kw_only=True)
-    averaged: bool = field(default=False, kw_only=True)
-    sampled_sup: bool = field(default=False, kw_only=True)
-    _measured: Any = field(default=None, kw_only=True, repr=False)
+    _: KW_ONLY
+    beta: Any = None
+    beta_before: Any = None
+    spread: Any = None
+    uniform: float | Array | None = None
+    largest_loss: float | Array | None = None
+    growth: Any = None
+    proxy: Any = None
+    averaged: bool = False
+    sampled_sup: bool = False
+    _measured: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

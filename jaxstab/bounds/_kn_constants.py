@@ -1,6 +1,7 @@
 """Kutin and Niyogi's statements of stability, their sources, and the conversions between them."""
 
 import math
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -45,9 +46,10 @@ class DifferenceBounded(Inputs):
     `first + second` and `first - second` are Fact 2.10. Arrays in place of numbers make a batch.
     """
 
-    b: float | Array = field(kw_only=True)
-    c: float | Array = field(kw_only=True)
-    failure: float | Array = field(kw_only=True)
+    _: KW_ONLY
+    b: float | Array
+    c: float | Array
+    failure: float | Array
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,10 +100,11 @@ class Stable(Inputs):
     """
 
     notion: str
-    beta: float | Array = field(kw_only=True)
-    failure: float | Array = field(default=None, kw_only=True)
-    erm: bool = field(default=False, kw_only=True)
-    largest_loss: float | Array | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    beta: float | Array
+    failure: float | Array = field(default=None)
+    erm: bool = False
+    largest_loss: float | Array | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

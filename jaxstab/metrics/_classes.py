@@ -12,14 +12,13 @@ from jaxstab._core.pytree import Array, Numeric, PyTree, evolve, field, not_none
 from jaxstab._engine.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
-from jaxstab._risk.approximate import default_interval, dependence, standard_error
+from jaxstab._risk.approximate import _score_limits, default_interval, dependence, standard_error
 from jaxstab.metrics._means import Linear, Metric, Shape
 from jaxstab.metrics._measuring import Need
 from jaxstab.metrics._moments import (
     JointMoments,
     Limits,
     effective_count,
-    effective_limits,
     heavy_count,
     proportion_limits,
     quantile,
@@ -315,11 +314,13 @@ class _Ranking(_OfScores):
         return super()._linear(joint)._replace(trials=joint.trials, unseen=1 / (4 * joint.size**2))
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
-        trials = not_none(joint.trials)
-        prior = 1 / (2 * joint.size * trials)
-        return effective_limits(
-            linear.estimate, standard_error(s) ** 2, quantile(delta, trials), prior, 2 * trials
-        )
+        """Wilson's at the size that has this variance. If none shows, `prior` makes it twice the trials."""
+        trials, estimate = not_none(joint.trials), linear.estimate
+        prior, t = 1 / (2 * joint.size * trials), quantile(delta, trials)
+        k = t**2 * (standard_error(s) ** 2 + prior) / (estimate * (1 - estimate) + 2 * prior * trials)
+        lower, upper = _score_limits(estimate, k, 0)
+        xp = namespace(lower)
+        return xp.minimum(lower, estimate), xp.maximum(upper, estimate)
 
 
 class AUC(_Ranking):

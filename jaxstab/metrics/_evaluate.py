@@ -201,24 +201,22 @@ def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> li
 @numpy_or_jit
 def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) -> Evaluation:
     xp, both = namespace(moments), list(zip(metrics, moments, strict=True))
-    decoder = moments[0].decoder
+    first = moments[0]
     intervals = tuple(metric._interval(joint, delta) for metric, joint in both)
     baselines = xp.stack([xp.asarray(metric._null(joint), delta.dtype) for metric, joint in both])
-    calls = next(
-        (joint for metric, joint in both if isinstance(metric, ConfusionMetric) and joint.plain), None
-    )
-    by_rows = moments[0].plan.folds is None
+    calls = [joint for metric, joint in both if isinstance(metric, ConfusionMetric)]
+    by_plain_rows = first.unit == "row" and first.weights is None and first.plan.folds is None
     return Evaluation(
         intervals,
         baselines,
         delta[()],
-        moments[0].plan,
+        first.plan,
         (),
-        tuple(metric._title(decoder) for metric in metrics),
-        balance_bias(calls) if calls is not None and by_rows else None,
-        moments[0].unit,
-        threshold=decoder.threshold,
-        effective_n=None if moments[0].weights is None else moments[0].size,
+        tuple(metric._title(first.decoder) for metric in metrics),
+        balance_bias(calls[0]) if calls and by_plain_rows else None,
+        first.unit,
+        threshold=first.decoder.threshold,
+        effective_n=None if first.weights is None else first.size,
         _flags=functools.reduce(operator.or_, (interval._flags for interval in intervals)),
     )
 

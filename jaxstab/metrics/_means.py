@@ -104,9 +104,7 @@ class Metric(Module):
         found, missing = _diagnostics(s), xp.isnan(estimate)
         # A bounded metric's interval has a width even where the sample shows no spread.
         if math.isfinite(ends[1] - ends[0]):
-            found = found.without(
-                tuple(kind for kind in found.kinds if kind not in (UNSTABLE, FEW_EFFECTIVE))
-            )
+            found = found.without(tuple(set(found.kinds) - {UNSTABLE, FEW_EFFECTIVE}))
         flags = s._flags | found.where(~missing)
         flags = flags if self._undefined is None else flags.add(self._undefined, missing & s.ok)
         lower, upper = (xp.where(missing, end, limit) for end, limit in zip(ends, limits, strict=True))
@@ -191,9 +189,7 @@ class _Losses(Statistic):
 class _BothLosses(Statistic):
     loss: Loss
 
-    @property
-    def needs_null(self) -> bool:
-        return True
+    needs_null = True
 
     def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
         both = (prediction, _as_output(not_none(null), prediction, decoder))

@@ -183,13 +183,6 @@ def _distinct(needs: Sequence[Need]) -> list[int]:
     return [keys.index(key) for key in keys]
 
 
-def _plan(candidates: Candidates, ranks: bool, pairs: Any, key: Any) -> Pairs:
-    if ranks and isinstance(pairs, str):
-        count = pair_count(pairs, candidates.n, candidates.work.pair_flops, sparse=False)
-        pairs = max(count, _FEWEST_FOR_RANKING * candidates.n)
-    return plan_pairs(candidates, pairs, key)
-
-
 def _of_means(scored: list[ScoredFamily], sums: CrossSums, k: int) -> tuple[Array, CrossSums]:
     """The values and sums of the k-th statistic. Its fixed part has the sums of a channel of zeros."""
     firsts = [each.first for each in scored]
@@ -274,7 +267,10 @@ def measure_metrics(
     else:
         candidates = Stack.of(tuple(families))
         flags = to_host(candidates.flags)
-    plan = to_host(_plan(candidates, "ranking" in kinds, pairs, key))
+    if "ranking" in kinds and isinstance(pairs, str):
+        count = pair_count(pairs, candidates.n, candidates.work.pair_flops, sparse=False)
+        pairs = max(count, _FEWEST_FOR_RANKING * candidates.n)
+    plan = to_host(plan_pairs(candidates, pairs, key))
     band = None
     if kinds and plan.folds is None:
         band = Band.within(plan, learners * units.kept_count**2 * decoders[0].views, key)

@@ -10,7 +10,7 @@ from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, student_qu
 from jaxstab._core.pytree import Array, Module, Numeric, evolve
 from jaxstab._engine.moments import Sums
 from jaxstab._results.moments import Pairs, Stability
-from jaxstab._risk.approximate import _score_limits, wilson_limits
+from jaxstab._risk.approximate import wilson_limits
 from jaxstab._risk.stability import Description, summarize
 from jaxstab._runtime.precision import to_host
 from jaxstab.metrics._readings import Decoder
@@ -49,15 +49,6 @@ def proportion_limits(estimate: Array, trials: Numeric, added: Array, t: Array, 
 
     lower, upper = wilson_limits(estimate, trials, added, t)
     return towards_zero(estimate, lower), 1 - towards_zero(1 - estimate, 1 - upper)
-
-
-def effective_limits(estimate: Array, variance: Array, t: Array, prior: Numeric, trials: Numeric) -> Limits:
-    """Wilson's at the size that has this variance. Where the sample shows none, `prior` makes it `trials`."""
-    lower, upper = _score_limits(
-        estimate, t**2 * (variance + prior) / (estimate * (1 - estimate) + prior * trials), 0
-    )
-    xp = namespace(lower)
-    return xp.minimum(lower, estimate), xp.maximum(upper, estimate)
 
 
 WHOLE_LINE = (-math.inf, math.inf)
@@ -108,11 +99,6 @@ class JointMoments(Module):
     trials: Array | None = None
 
     @property
-    def plain(self) -> bool:
-        """Whether a mean of indicators is a share of equal trials."""
-        return self.unit == "row" and self.weights is None
-
-    @property
     def size(self) -> Numeric:
         """The effective number of units."""
         return float(self.plan.n) if self.weights is None else effective_count(self.weights)
@@ -140,7 +126,6 @@ class JointMoments(Module):
         return self.values.mean(axis=1) if self.weights is None else self.weighted(self.values).sum(axis=1)
 
     def member(self, learner: Array | int) -> "JointMoments":
-        """One learner's."""
         count = len(self.values) // len(self.defined)
         own = {
             name: jax.tree.map(lambda leaf: leaf[learner][None], getattr(self, name))

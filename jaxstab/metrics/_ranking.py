@@ -70,9 +70,10 @@ class Terms(NamedTuple):
     concordance: Array | None = None
 
 
-def _rarer_side(scorer: Scorer, outcomes: Array) -> Array:
+def _rarer_side(scorer: Scorer) -> Array:
     """The effective number of units outside the commonest outcome; of the views together, if several."""
     units = scorer.units
+    outcomes = scorer.decoder.outcomes(scorer.y, units.share.dtype)
     size = effective_count(units.sum(units.share))
     if not scorer.decoder.classes:
         values = jnp.where(units.share > 0, outcomes[:, 0], jnp.nan)
@@ -85,7 +86,7 @@ def _rarer_side(scorer: Scorer, outcomes: Array) -> Array:
 
 def ranking_trials(scorer: Scorer) -> Array:
     """The effective number of units on the rarer side."""
-    sides = _rarer_side(scorer, scorer.decoder.outcomes(scorer.y, scorer.units.share.dtype))
+    sides = _rarer_side(scorer)
     trials = len(sides) ** 2 / jnp.sum(1 / jnp.maximum(sides, 1))
     return jnp.minimum(trials, effective_count(scorer.units.sum(scorer.units.share)))
 
@@ -96,9 +97,8 @@ def ranking_flags(scorer: Scorer, tie: Array | None, tied: Array, width: Array, 
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
     if tie is None or not scorer.decoder.classes or tied.dtype == jnp.float64:
         is_blurred &= deviation > 0
-    sides = _rarer_side(scorer, scorer.decoder.outcomes(scorer.y, tied.dtype))
     few = FEW_GROUPS if scorer.decoder.grouped else FEW_PARTNERS
-    flags = Flags().add(few, jnp.min(sides) < _FEWEST_PARTNERS)
+    flags = Flags().add(few, jnp.min(_rarer_side(scorer)) < _FEWEST_PARTNERS)
     flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
     return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
 
@@ -184,9 +184,8 @@ def _balance_bias(scorer: Scorer, band: Band, outcomes: Array, moved: Array) -> 
 
     def bias(is_class: Array) -> Array:
         def mean(removed: Array) -> Array:
-            weight = (shares * is_class[rows])[:, None] * units.total(removed)[band.order][neighbours][
-                ..., None
-            ]
+            removals = units.total(removed)[band.order][neighbours]
+            weight = (shares * is_class[rows])[:, None] * removals[..., None]
             return safe_divide(jnp.sum(weight * moved), jnp.sum(weight))
 
         return mean(is_class) - mean(jnp.ones_like(is_class))

@@ -1,7 +1,7 @@
 """What metrics read from a refit's predictions: classes, scores and the statistics that they average."""
 
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,10 +86,8 @@ class Decoder(Module):
 class Statistic(Module):
     """Numbers that a row gives, whose means make up a metric."""
 
-    @property
-    def needs_null(self) -> bool:
-        """Whether `moving` reads the null learner's prediction."""
-        return False
+    # Whether `moving` reads the null learner's prediction.
+    needs_null: ClassVar[bool] = False
 
     def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
         """Those that depend on a prediction, as a vector. `null` is the kept rows' mean target."""
