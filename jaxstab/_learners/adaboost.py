@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import Refits, Singles, Work, predict_rows
 from jaxstab._core.hyperparameters import COUNT, POSITIVE
 from jaxstab._core.numerics import read_weights, settle_ties, tie_width
 from jaxstab._core.pytree import Array, Module
-from jaxstab._learners.base import BuiltInLearner
+from jaxstab._learners.base import BuiltInLearner, tile_size
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE
 from jaxstab._runtime.device import Device
 
@@ -231,14 +231,10 @@ class _BoostedRefits(Refits):
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         X = self.table.X[rows]
         models = jax.tree.map(lambda leaf: leaf[i], singles.state)
-        tile = max(
-            1, Device.current().tile_bytes // (X.dtype.itemsize * len(rows) * models.vote.shape[1] * 4)
-        )
-        return jax.lax.map(lambda m: predict_rows(self.learner, m, X), models, batch_size=min(tile, len(i)))
+        tile = tile_size(X.dtype.itemsize * len(rows) * models.vote.shape[1] * 4, len(i))
+        return jax.lax.map(lambda m: predict_rows(self.learner, m, X), models, batch_size=tile)
 
     def refit_cost(self, width: int) -> Work:
-        device = Device.current()
-        fits = device.tile_bytes // self.learner._bytes(self.X, self.y)
-        tile = max(1, min(fits, _CPU_TILE if device.is_cpu else 4096))
+        tile = tile_size(self.learner._bytes(self.X, self.y), _CPU_TILE if Device.current().is_cpu else 4096)
         flops = 10.0 * self.learner.rounds * self.X.size * self.learner.class_count(self.y)
         return Work(tile, tile, flops, options=XLA_FAST_COMPILE)

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +21,21 @@ from jaxstab.kernels import Kernel, Linear, _as_kernel
 
 def optional_weights(owner: Module, weights: Array | None, dtype: Any) -> Array | None:
     return None if weights is None else read_weights(owner, weights, dtype)
+
+
+def tile_size(bytes_each: int, most: int = sys.maxsize) -> int:
+    """How many items fit in the device's tile, from 1 to `most`."""
+    return max(1, min(Device.current().tile_bytes // bytes_each, most))
+
+
+def in_chunks(function: Callable[..., PyTree], width: int, *arrays: Array) -> PyTree:
+    """`function` on at most `width` entries at a time. The last entry is repeated to fill the last chunk."""
+    count = len(arrays[0])
+    if count <= width:
+        return function(*arrays)
+    index = jnp.minimum(jnp.arange(count + -count % width), count - 1).reshape(-1, width)
+    results = jax.lax.map(lambda chunk: function(*chunk), [jnp.asarray(a)[index] for a in arrays])
+    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:count], results)
 
 
 class BuiltInLearner(Constrained, Learner):
@@ -104,13 +120,6 @@ class Balance(Module):
 
     members: Array  # (rows, classes)
     weights: Array
-
-    @staticmethod
-    def of(learner: Any, y: Array, weights: Array | None, dtype: Any) -> "Balance | None":
-        if learner.class_weight != BALANCED:
-            return None
-        weights = jnp.ones(len(y), dtype) if weights is None else jnp.asarray(weights, dtype)
-        return Balance(learner._one_hot(y, dtype), weights)
 
     def growth(self, is_kept: Array) -> Array:
         """The relative change in each class's weight, of shape (classes, refits), without cancellation."""

@@ -89,7 +89,7 @@ class Urn(Module):
 Step = Callable[[PyTree, Array], PyTree]
 
 
-def repeat(step: Callable[[PyTree, Array], PyTree], state: PyTree, steps: int) -> PyTree:
+def repeat(step: Step, state: PyTree, steps: int) -> PyTree:
     """A loop whose gradient keeps about 2·√steps states, and the intermediate values of one step."""
     root = math.isqrt(steps)
     inner = next((size for size in range(root, root // 2, -1) if steps % size == 0), root)

@@ -14,11 +14,14 @@ from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
 from jaxstab._core.numerics import linear_scores, safe_divide, tie_width, unit_weights
 from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
 from jaxstab._learners.base import (
+    BALANCED,
     Balance,
     ClassWeighted,
     LinearLearner,
     LinearModel,
     class_weight_field,
+    in_chunks,
+    tile_size,
 )
 from jaxstab._learners.glm_families import (
     Bernoulli,
@@ -30,9 +33,9 @@ from jaxstab._learners.glm_families import (
     Softmax,
     row_space,
 )
-from jaxstab._learners.glm_removal import Geometry, Removal, curvature_roots, in_chunks, weighted
+from jaxstab._learners.glm_removal import Geometry, Removal, curvature_roots, weighted
 from jaxstab._learners.glm_solver import ClassBlocks, Solution, is_large, minimize
-from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_classifier
+from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_sparse, settle_intercepts
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device
@@ -55,7 +58,7 @@ def chunk_width(objective: Objective) -> int:
     size = (n + outputs * columns) * outputs * objective.design.dtype.itemsize
     if Device.current().is_cpu:
         return max(16, min(_CPU_CHUNK_BYTES // size // 16 * 16, 64))
-    return max(1, min(Device.current().tile_bytes // (16 * size), 2**14))
+    return tile_size(16 * size, 2**14)
 
 
 def _status(solved: Array, earlier: Array) -> Array:
@@ -65,6 +68,7 @@ def _status(solved: Array, earlier: Array) -> Array:
 class SetRefits(Refits):
     """Refits without any sets of rows, which need no Hessian. `status` is the full fit's."""
 
+    learner: "_LinearModelLearner"
     removal: Removal
     status: Array
     coordinates: Coordinates
@@ -83,7 +87,7 @@ class SetRefits(Refits):
         return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
-        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)  # type: ignore[attr-defined]
+        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)
         fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
         return Points(X, fitted, self.status, points)
 
@@ -94,7 +98,7 @@ class SetRefits(Refits):
         """The shifts, the predictions on the rows removed, and the status."""
         objective, theta = self.removal.objective, self.removal.theta
         shifts, solved = self.removal.any_shifts(removed.rows, self.status == 0, self.coordinates.alpha > 0)
-        scores = objective.scores(theta[..., None] + shifts.T.reshape(*theta.shape, -1))
+        scores = objective.scores(theta[..., None] + self.removal.unflatten(shifts.T))
         held_out = scores[removed.indices, :, jnp.arange(len(shifts))[:, None]]
         return shifts, objective.family.predict(held_out), _status(solved, self.status)
 
@@ -104,7 +108,7 @@ class SetRefits(Refits):
             return Predicted(held_out, status)
         family = self.removal.objective.family
         theta, residuals = self._full_fit()
-        shifts = shifts.T.reshape(*theta.shape[:2], -1)
+        shifts = self.removal.unflatten(shifts.T)
         before = self._scores_at(at.shared)
         moves = at.shared.scores(
             family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
@@ -120,8 +124,7 @@ class SetRefits(Refits):
         removal = self.removal
         targets = removal.objective.targets
         flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.theta) + 32)
-        room = Device.current().tile_bytes // (targets.size * targets.dtype.itemsize)
-        tile = max(1, min(max(removal.width, _SETS_PER_PASS), room))
+        tile = tile_size(targets.size * targets.dtype.itemsize, max(removal.width, _SETS_PER_PASS))
         return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
 
@@ -209,7 +212,7 @@ class LinearModelRefits(SetRefits):
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         objective, theta = self.removal.objective, self.removal.theta
-        thetas = theta[..., None] + singles.state[0][i].T.reshape(*theta.shape, -1)
+        thetas = theta[..., None] + self.removal.unflatten(singles.state[0][i].T)
         scores = jnp.einsum("np,pki->ink", objective.design[rows], objective.family.expand(thetas))
         scores = scores if objective.offset is None else scores + objective.offset[rows][None]
         return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
@@ -226,10 +229,7 @@ class LinearModelRefits(SetRefits):
         removal, size = self.removal, self.removal.theta.size
         n, outputs = removal.objective.targets.shape
         flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.theta) + 8) + 2 * size**2)
-        chunks = min(
-            _CHUNKS_IN_TILE,
-            Device.current().tile_bytes // (8 * removal.width * size * removal.theta.dtype.itemsize),
-        )
+        chunks = tile_size(8 * removal.width * size * removal.theta.dtype.itemsize, _CHUNKS_IN_TILE)
         if Device.current().is_cpu:
             chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
         tile = max(1, chunks) * removal.width
@@ -241,7 +241,7 @@ class LogitRefits(LinearModelRefits):
         """What the solver's tolerance and rounding leave in a logit."""
         removal = jax.lax.stop_gradient(self.removal)
         size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.theta))), 1)
-        size = jnp.maximum(size, int(self.learner.intercept))  # type: ignore[attr-defined]
+        size = jnp.maximum(size, int(self.learner.intercept))
         reach = not_none(removal.geometry).reach
         return jnp.minimum(self.threshold * reach, 1e-6) + tie_width(size.dtype) * size
 
@@ -264,15 +264,13 @@ _SCORE_TOLERANCE = 100
 
 
 class _Fit(NamedTuple):
-    """`weights` and `alpha` are those of the objective, which is scaled to weights of mean 1."""
+    """`weights` are those of the objective, which is scaled to weights of mean 1."""
 
     model: LinearModel
     objective: Objective
     solution: Solution
     centred: Array
-    basis: Array
-    alpha: Array
-    typical_offset: Array
+    coordinates: Coordinates
     weights: Array | None = None
 
 
@@ -327,14 +325,15 @@ def _solve(
     if targets.shape[1] == 1:
         coef, level = coef[:, 0], level[0]
     model = LinearModel(coef, x_mean, level, status.astype(jnp.int32))
-    return _Fit(model, objective, solution, centred, basis, alpha, typical)
+    return _Fit(model, objective, solution, centred, Coordinates(x_mean, basis, alpha, typical))
 
 
 def _with_every_row(fit: _Fit, X: Array) -> Objective:
     """The objective, with the rows of weight 0 restored to its design, since refits predict on them too."""
     if fit.weights is None:
         return fit.objective
-    rows = (jnp.asarray(X, fit.basis.dtype) - fit.model.x_mean[None]) @ fit.basis
+    x_mean, basis, *_ = fit.coordinates
+    rows = (jnp.asarray(X, basis.dtype) - x_mean[None]) @ basis
     absent = jnp.where(fit.weights[:, None] == 0, rows, 0)
     return evolve(fit.objective, design=jnp.asarray(fit.objective.design).at[:, : rows.shape[1]].add(absent))
 
@@ -363,9 +362,6 @@ class _LinearModelLearner(LinearLearner):
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
         """The family, and targets of shape (rows, outputs)."""
         raise NotImplementedError
-
-    def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
-        return None
 
     def _read(self, X: Array, y: Array) -> tuple[Family, Array]:
         self._require_table(X, y)
@@ -398,13 +394,10 @@ class _LinearModelLearner(LinearLearner):
         fit = _solve(family, alpha, X, targets, used, offset, self.intercept, self.max_iter)
         return fit._replace(weights=weights)
 
-    def _model(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> LinearModel:
-        return self._fit(X, y, weights, offset).model
-
     def fit(
         self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
     ) -> LinearModel:
-        return self._model(X, y, weights, offset)
+        return self._fit(X, y, weights, offset).model
 
     fit_weighted = fit
 
@@ -412,27 +405,30 @@ class _LinearModelLearner(LinearLearner):
         level = model.level if offset is None else model.level + offset
         if self.output == "logits":
             return linear_scores(x - model.x_mean, model.coef, level, self.intercept)
-        return (x - model.x_mean) @ model.coef + level
+        return jnp.exp((x - model.x_mean) @ model.coef + level)
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         fit = self._fit(X, y, weights, offset)
         objective = _with_every_row(fit, X)
         theta, inverse, *_ = fit.solution
-        balance = self._balance(y, weights, theta.dtype)
+        class_weight, balance = getattr(self, "class_weight", None), None
+        if class_weight == BALANCED:
+            own = jnp.ones(len(y), theta.dtype) if weights is None else jnp.asarray(weights, theta.dtype)
+            balance = Balance(self._one_hot(y, theta.dtype), own)
         removal = Removal(
             objective, theta, inverse, self.max_iter, chunk_width(objective), fit.weights, balance
         )
         # Without the labels' names, the refits compile once for every way of writing them.
-        is_anonymous = self.classes is not None and not isinstance(getattr(self, "class_weight", None), tuple)
+        is_anonymous = self.classes is not None and not isinstance(class_weight, tuple)
         learner = evolve(self, classes=self.class_count(y)) if is_anonymous else self
-        coordinates = Coordinates(fit.model.x_mean, fit.basis, fit.alpha, fit.typical_offset)
+        status, coordinates = fit.model.status, fit.coordinates
         if isinstance(inverse, ClassBlocks):
-            return SetRefits(learner, X, y, removal, fit.model.status, coordinates)
+            return SetRefits(learner, X, y, removal, status, coordinates)
         geometry = Geometry.at(objective, fit.solution, fit.weights)
         removal = evolve(removal, geometry=geometry)
         threshold = self.tol / jnp.maximum(self._steepness(fit), geometry.reach / _SCORE_TOLERANCE)
         kind = LogitRefits if self.output == "logits" else CountRefits
-        return kind(learner, X, y, removal, fit.model.status, coordinates, jax.lax.stop_gradient(threshold))
+        return kind(learner, X, y, removal, status, coordinates, jax.lax.stop_gradient(threshold))
 
     def _steepness(self, fit: _Fit) -> Array:
         """The largest entry of a gradient whose norm is 1 in the metric of the inverse Hessian.
@@ -441,7 +437,7 @@ class _LinearModelLearner(LinearLearner):
         """
         roots, squares = curvature_roots(fit.objective, fit.solution.theta, fit.weights), fit.centred**2
         curvature = jnp.sum(roots**2, axis=(1, 2))
-        diagonal = (curvature @ squares + fit.alpha) / jnp.maximum(jnp.mean(squares, axis=0), 1)
+        diagonal = (curvature @ squares + fit.coordinates.alpha) / jnp.maximum(jnp.mean(squares, axis=0), 1)
         return jnp.sqrt(jnp.maximum(jnp.max(diagonal), jnp.sum(curvature))).astype(curvature.dtype)
 
 
@@ -480,24 +476,26 @@ class Logistic(ClassWeighted, _LinearModelLearner):
         family, targets = self._read(X, y)
         X, weights = jnp.asarray(X, targets.dtype), self._row_weights(y, weights, targets.dtype)
         offset = jnp.zeros_like(targets) if offset is None else _read_offset("Logistic", offset, targets)
-        penalty = Penalty.mixed(self, self.max_iter)
-        fit = fit_classifier(family, penalty, X, targets, weights, offset, near)
+        weights = unit_weights(len(X), X.dtype) if weights is None else weights
+        fit = fit_sparse(family, Penalty.mixed(self, self.max_iter), X, targets, weights, offset, near)
+        fit = settle_intercepts(fit) if self.intercept else fit
         coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
         return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta
 
-    def _model(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> LinearModel:
+    def fit(
+        self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
+    ) -> LinearModel:
         if self.l1_ratio is None:
-            return super()._model(X, y, weights, offset)
+            return super().fit(X, y, weights, offset)
         return self._fit_near(X, y, weights, offset, None)[0]
+
+    fit_weighted = fit
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         if self.l1_ratio is None:
             return super().refits(X, y, weights, offset)
         theta = jax.lax.stop_gradient(self._fit_near(X, y, weights, offset, None)[1])
-        return WarmRefits(self, X, y, Logistic._fit_near, weights, offset, theta)
-
-    def _balance(self, y: Array, weights: Array | None, dtype: Any) -> Balance | None:
-        return Balance.of(self, y, weights, dtype)
+        return WarmRefits(self, X, y, weights, offset, theta)
 
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
         count = self.class_count(y)
@@ -528,13 +526,6 @@ class Poisson(_LinearModelLearner):
         if weights is None:
             self.require_targets(y)
         return super()._fit(X, y, weights, offset)
-
-    def predict(self, model: LinearModel, x: Array, offset: Array | None = None) -> Array:
-        return jnp.exp(super().predict(model, x, offset))
-
-    def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
-        # Redefining `predict` would otherwise drop the fast path.
-        return super().refits(X, y, weights, offset)
 
     def input_flags(self, X: Array, y: Array) -> Flags:
         return super().input_flags(X, y).add(NEGATIVE_COUNT, y < 0)

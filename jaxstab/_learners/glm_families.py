@@ -184,7 +184,7 @@ class Objective(Module):
     transposed: Array  # a copy, since XLA:CPU multiplies by a transpose three times more slowly
     penalty: Array
     targets: Array
-    offset: Array | None = None  # of the shape of `targets`
+    offset: Array | None  # of the shape of `targets`
 
     def moves(self, step: Array) -> Array:
         """What a step in θ adds to the scores."""
@@ -209,8 +209,9 @@ class Objective(Module):
             jnp.where(weights > 0, scores, 0), expand_to(self.targets, scores)
         )
 
-    def gradient(self, theta: Array, weights: Array) -> Array:
-        return self.loss_gradient(self.residuals(self.scores(theta), weights)) + self.penalty_gradient(theta)
+    def gradient(self, theta: Array, weights: Array, scores: Array | None = None) -> Array:
+        residuals = self.residuals(self.scores(theta) if scores is None else scores, weights)
+        return self.loss_gradient(residuals) + self.penalty_gradient(theta)
 
     def hessian(self, scores: Array, weights: Array) -> Array:
         """In the flattened θ of one fit."""
@@ -233,11 +234,7 @@ class Coordinates(NamedTuple):
 
 def row_space(X: Array) -> Array:
     """An orthonormal basis. On a CPU a vmap of it becomes a loop, as for `inverse_cholesky`."""
-
-    def basis(X: Array) -> Array:
-        return jnp.linalg.qr(X.T)[0]
-
-    return one_at_a_time(basis)(X)
+    return one_at_a_time(lambda X: jnp.linalg.qr(X.T)[0])(X)
 
 
 class PointDesign(NamedTuple):

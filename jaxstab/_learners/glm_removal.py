@@ -6,16 +6,14 @@ over whatever those leave. A shift is a flattened θ; `removed` has the shape (r
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import RowSets
-from jaxstab._core.numerics import ceil_div, expand_to
+from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, not_none
-from jaxstab._learners.base import Balance
+from jaxstab._learners.base import Balance, in_chunks
 from jaxstab._learners.glm_families import Objective
 from jaxstab._learners.glm_solver import (
     FINE,
@@ -64,7 +62,7 @@ class Geometry(Module):
     condition: Array
 
     @classmethod
-    def at(cls, objective: Objective, solution: Solution, weights: Array | None = None) -> "Geometry":
+    def at(cls, objective: Objective, solution: Solution, weights: Array | None) -> "Geometry":
         objective, (theta, inverse, condition, _), weights = jax.lax.stop_gradient(
             (objective, solution, weights)
         )
@@ -101,17 +99,6 @@ class Geometry(Module):
         return 1 - jnp.sqrt(jnp.sum(coupling**2, axis=(1, 2)))
 
 
-def in_chunks(function: Callable[..., PyTree], width: int, *arrays: Array) -> PyTree:
-    """`function` on at most `width` entries at a time. The last entry is repeated to fill the last chunk."""
-    count = len(arrays[0])
-    chunks = ceil_div(count, width)
-    if chunks == 1:
-        return function(*arrays)
-    index = jnp.minimum(jnp.arange(chunks * width), count - 1).reshape(chunks, width)
-    results = jax.lax.map(lambda chunk: function(*chunk), [array[index] for array in arrays])
-    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:count], results)
-
-
 def _is_kept(n: int, removed: Array) -> Array:
     """Of shape (rows, 1, refits)."""
     if removed.shape[1] > 2:
@@ -131,8 +118,8 @@ class Removal(Module):
     inverse: Array | ClassBlocks
     max_iter: int
     width: int
-    weights: Array | None = None
-    balance: Balance | None = None
+    weights: Array | None
+    balance: Balance | None
     geometry: Geometry | None = None  # for `shifts`
 
     def residuals(self) -> Array:
@@ -186,7 +173,7 @@ class Removal(Module):
             shifts, solved = fixed._rescue(removed, shifts, solved, ~solved & wanted)
         return _differentiable(plain, removed, jnp.where(solved[:, None], shifts, 0), solved), solved
 
-    def _unflatten(self, shifts: Array) -> Array:
+    def unflatten(self, shifts: Array) -> Array:
         return shifts.reshape(*self.theta.shape, -1)
 
     def _iterate(self, removed: Array, start: Array, threshold: Array) -> tuple[Array, Array]:
@@ -198,7 +185,7 @@ class Removal(Module):
 
         # The full fit's gradient is zero, so only changes are summed, and a small shift keeps its digits.
         def gradient(shifts: Array) -> Array:
-            shifts = self._unflatten(shifts)
+            shifts = self.unflatten(shifts)
             changes = weighted(self.weights, family.residual_change(scores, objective.moves(shifts)))
             if growth is not None:
                 changes += growth * (changes + residuals[..., None])
@@ -236,7 +223,7 @@ class Removal(Module):
         near = jax.lax.cond(
             jnp.all(surely),
             lambda: surely,
-            lambda: is_near(jnp.max(jnp.abs(objective.moves(self._unflatten(shifts))), axis=(0, 1))),
+            lambda: is_near(jnp.max(jnp.abs(objective.moves(self.unflatten(shifts))), axis=(0, 1))),
         )
         return near & (inflation * geometry.condition * eps < 0.01 * slack)
 
@@ -244,11 +231,9 @@ class Removal(Module):
         self, removed: Array, shifts: jax.Array, solved: jax.Array, pending: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Damped Newton for the `pending` refits."""
-        width = (
-            1
-            if Device.current().is_cpu
-            else max(1, min(len(removed), _GPU_NEWTON_BATCH, self.width // self.theta.size))
-        )
+        width = max(1, min(len(removed), _GPU_NEWTON_BATCH, self.width // self.theta.size))
+        if Device.current().is_cpu:
+            width = 1
 
         def refit(rows: Array, shift: Array) -> tuple[Array, Array]:
             weights = self.weights_without(rows[None])[..., 0]
@@ -289,10 +274,10 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
         def gradient(shifts: Array, fields: dict[str, PyTree]) -> Array:
             fit = evolve(removal, **fields)
-            at = fit.theta[..., None] + fit._unflatten(shifts)
+            at = fit.theta[..., None] + fit.unflatten(shifts)
             return fit.objective.gradient(at, fit.weights_without(removed)).reshape(shifts.shape)
 
-        def solve(product: Any, b: Array) -> Array:
+        def solve(product: Operator, b: Array) -> Array:
             # A failed refit has no derivative, but spoils only the results that use it.
             found = conjugate_gradients(product, precondition, jnp.where(solved[None], b, 0))
             return jnp.where(solved[None] | (b == 0), found, jnp.nan)

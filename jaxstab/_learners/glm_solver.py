@@ -153,8 +153,7 @@ def _run(
 
     def advance(state: tuple) -> tuple:
         count, theta, scores, active, direction, old_gradient, old_size = state
-        gradient = objective.loss_gradient(objective.residuals(scores, weights))
-        gradient += objective.penalty_gradient(theta)
+        gradient = objective.gradient(theta, weights, scores)
         scaled = (inverse @ gradient.reshape(-1, theta.shape[-1])).reshape(theta.shape)
         # Polak and Ribière's direction.
         inertia = jnp.maximum(safe_divide(_dot(scaled, gradient - old_gradient), old_size), 0)
@@ -218,17 +217,24 @@ def descend(
     return jnp.asarray(state[1]), state[4].ravel()
 
 
-def fit_by_blocks(
-    objective: Objective, weights: Array, start: Array, max_iter: int
-) -> tuple[Array, ClassBlocks, Array]:
-    """One fit of many classes: θ, the blocks there, and whether it is the minimum."""
+class Solution(NamedTuple):
+    """`inverse` is the inverse Hessian or `ClassBlocks`, and `condition` estimates its scaled condition."""
+
+    theta: Array
+    inverse: Any
+    condition: Array
+    converged: Array
+
+
+def fit_by_blocks(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
+    """One fit of many classes."""
     even = jnp.full((1, 1), 1 / objective.targets.shape[1], start.dtype)
     blocks = ClassBlocks.at(objective, even, weights)
     each = weights[..., None]
     rough = _run(objective, each, start[..., None], blocks, _ROUGH, max_iter, jnp.ones((1, 1, 1), bool))
     blocks = ClassBlocks.at(objective, jax.nn.softmax(rough[1][..., 0]), weights)
     theta, reached = descend(objective, each, rough[0], blocks, FINE, max_iter)
-    return theta[..., 0], blocks, reached[0]
+    return Solution(theta[..., 0], blocks, jnp.ones(()), reached[0])
 
 
 # The operations in a Newton step, from which a fit of many classes forms no Hessian.
@@ -239,15 +245,6 @@ def is_large(rows: int, columns: int, outputs: int) -> bool:
     """Whether to do without the Hessian. For one output it is no larger than a preconditioner."""
     size = columns * (outputs - 1)
     return size**2 * (2 * rows + size) > _LARGE_STEP
-
-
-class Solution(NamedTuple):
-    """`inverse` is the inverse Hessian or `ClassBlocks`, and `condition` estimates its scaled condition."""
-
-    theta: Array
-    inverse: Any
-    condition: Array
-    converged: Array
 
 
 def _step_length(objective: Objective, weights: Array, theta: Array, step: Array, *along: Array) -> Array:
@@ -279,8 +276,7 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
         hessian = objective.hessian(scores, weights)
         root = inverse_cholesky(hessian)
         inverse = root.T @ root
-        gradient = objective.loss_gradient(objective.residuals(scores, weights))
-        step = -(inverse @ (gradient + objective.penalty_gradient(theta)).ravel()).reshape(theta.shape)
+        step = -(inverse @ objective.gradient(theta, weights, scores).ravel()).reshape(theta.shape)
         move = jnp.where(weights > 0, objective.moves(step), 0)
         condition = jnp.sum(hessian * inverse * jnp.eye(theta.size, dtype=dtype)) / theta.size
         resolved = condition * (4 * theta.size * jnp.finfo(dtype).eps) < 1
@@ -301,7 +297,7 @@ def implicit_tangent(
     root: Array,
     inputs: tuple,
     tangents: tuple,
-    solve: Callable[[Callable[[Array], Array], Array], Array],
+    solve: Callable[[Operator, Array], Array],
 ) -> Array:
     """How the root of `gradient(·, *inputs)` moves. `solve(product, b)` inverts the Hessian."""
     pushed = jax.jvp(lambda *inputs: gradient(root, *inputs), inputs, tangents)[1]
@@ -320,6 +316,9 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     theta, solution = _differentiable(*primals), primals[2]
     inverse = solution.inverse
 
+    def gradient(theta: Array, objective: Objective, weights: Array) -> Array:
+        return objective.gradient(theta, weights)
+
     def solve(product: Operator, b: Array) -> Array:
         column = jnp.where(solution.converged, b, jnp.nan).reshape(-1, 1)
         if not isinstance(inverse, ClassBlocks):
@@ -328,21 +327,14 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
             lambda x: product(x.reshape(b.shape)).reshape(-1, 1), inverse.__matmul__, column
         ).reshape(b.shape)
 
-    return theta, implicit_tangent(
-        lambda theta, objective, weights: objective.gradient(theta, weights),
-        theta,
-        primals[:2],
-        tangents[:2],
-        solve,
-    )
+    return theta, implicit_tangent(gradient, theta, primals[:2], tangents[:2], solve)
 
 
 def minimize(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
     """The minimum, with a θ that is differentiable in the objective and the weights."""
     fixed = jax.lax.stop_gradient((objective, weights, start))
     if is_large(len(weights), len(start), objective.targets.shape[1]):
-        theta, blocks, reached = fit_by_blocks(*fixed, max_iter)
-        solution = Solution(theta, blocks, jnp.ones(()), reached)
+        solution = fit_by_blocks(*fixed, max_iter)
     else:
         solution = newton(*fixed, jnp.int32(max_iter))
     return solution._replace(theta=_differentiable(objective, weights, solution))

@@ -17,7 +17,6 @@ from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import inverse_cholesky, one_at_a_time
 from jaxstab.kernels import RBF, Kernel
 
-# The inverse of a large positive definite matrix, mostly by matrix products.
 # No large product has a transposed left operand, for which XLA:CPU uses a slower library. So the factors are
 # held transposed, and masked after transposing, or XLA would fold that step into the products.
 

@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import Doubles, Learner, Refits, Singles, Work
+from jaxstab._contracts.learner import Doubles, Refits, Singles, Work
 from jaxstab._core.hyperparameters import POSITIVE, SHARE
 from jaxstab._core.numerics import ceil_div, map_where, safe_divide, unit_weights
 from jaxstab._core.pytree import Array, Module
-from jaxstab._learners.base import LinearLearner, LinearModel
+from jaxstab._learners.base import LinearLearner, LinearModel, in_chunks, tile_size
 from jaxstab._learners.lasso_solver import Gaussian, Penalty, SparseFit, differentiable, fit_sparse, violation
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
@@ -336,31 +336,16 @@ class LassoRefits(Refits):
 
     changes = True
 
-    @staticmethod
-    def of(learner: Learner, penalty: Penalty, X: Array, y: Array, weights: Array) -> "LassoRefits":
-        model, fit = fit_least_squares(penalty, X, y, weights)
-        return LassoRefits(
-            learner, X, y, penalty, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit))
-        )
-
     def _chunk(self, width: int) -> int:
-        size, device = len(self.downdate.screen) + width, Device.current()
-        held = (
-            sweeps(size, width) * size + (width + 8) * len(self.fit.theta)
-        ) * self.fit.theta.dtype.itemsize
-        fits = max(1, device.tile_bytes // (2 * held))
-        return min(fits, max(4, _CPU_CHUNK_ENTRIES // size) if device.is_cpu else 2**13)
+        size, theta = len(self.downdate.screen) + width, self.fit.theta
+        held = (sweeps(size, width) * size + (width + 8) * len(theta)) * theta.dtype.itemsize
+        return tile_size(2 * held, max(4, _CPU_CHUNK_ENTRIES // size) if Device.current().is_cpu else 2**13)
 
     def _followed(self, removed: Array, anywhere: bool = False) -> Shift:
         count, width = removed.shape
         chunks = ceil_div(count, self._chunk(width))
-        chunk = ceil_div(count, chunks)
-        padded = jnp.pad(removed, ((0, chunks * chunk - count), (0, 0)), constant_values=self.n)
         follow = one_at_a_time(lambda downdate, removed: downdate.without(removed, anywhere))
-        found = jax.lax.map(
-            lambda removed: follow(self.downdate, removed), padded.reshape(chunks, chunk, width)
-        )
-        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:count], found)
+        return in_chunks(lambda removed: follow(self.downdate, removed), ceil_div(count, chunks), removed)
 
     def design_at(self, X: Array) -> Array:
         """Any rows, as θ multiplies them."""
@@ -472,7 +457,10 @@ class _SparseRegression(LinearLearner):
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         if y.ndim != 1:
             return Refits(self, X, y)
-        return LassoRefits.of(self, Penalty.mixed(self, _MOST_STEPS), *self._read(X, y, weights))
+        X, y, weights = self._read(X, y, weights)
+        penalty = Penalty.mixed(self, _MOST_STEPS)
+        model, fit = fit_least_squares(penalty, X, y, weights)
+        return LassoRefits(self, X, y, penalty, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit)))
 
 
 class Lasso(_SparseRegression):

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Refits, Work
-from jaxstab._core.numerics import ceil_div, safe_divide, unit_weights
+from jaxstab._core.numerics import ceil_div, safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve
+from jaxstab._learners.base import tile_size
 from jaxstab._learners.glm_families import Family
 from jaxstab._learners.glm_solver import implicit_tangent
 from jaxstab._learners.ridge import centre
@@ -365,7 +366,7 @@ def fit_sparse(
     targets: Array,
     weights: Array,
     offset: Array,
-    near: Array | None = None,
+    near: Array | None,
 ) -> SparseFit:
     """`targets` and `offset` have a column for each output. `near` is a guess at θ."""
     rows, columns = targets.size, (X.shape[1] + 1) * targets.shape[1]
@@ -385,20 +386,9 @@ def fit_sparse(
     )
 
 
-def fit_classifier(
-    family: Family,
-    penalty: Penalty,
-    X: Array,
-    targets: Array,
-    weights: Array | None,
-    offset: Array,
-    near: Array | None,
-) -> SparseFit:
-    """`fit_sparse` for targets that indicate class 1, or each class."""
-    used = unit_weights(len(X), X.dtype) if weights is None else weights
-    fit = fit_sparse(family, penalty, X, targets, used, offset, near)
-    if not penalty.intercept:
-        return fit
+def settle_intercepts(fit: SparseFit) -> SparseFit:
+    """For a fit to targets that indicate class 1, or each class."""
+    used, targets = fit.objective.weights[:, 0], fit.objective.targets
     # Without one class the intercept has no finite optimum, though its gradient vanishes far out.
     status = jnp.where(jnp.all((used @ targets > 0) & (used @ (1 - targets) > 0)), fit.status, NOT_CONVERGED)
     if targets.shape[1] == 1:
@@ -413,9 +403,9 @@ _CPU_TILE = 4
 
 
 class WarmRefits(Refits):
-    """`fit_near(learner, X, y, weights, offset, theta)` gives a model and its θ. Ours is the full fit's."""
+    """The learner's `_fit_near` starts each refit from the full fit's `theta`."""
 
-    fit_near: Callable[..., tuple[PyTree, Array]]
+    learner: Any
     weights: Array | None
     offset: Array | None
     theta: Array
@@ -425,14 +415,13 @@ class WarmRefits(Refits):
 
         def fit(kept: Array) -> PyTree:
             own = jnp.where(kept, weights, 0)
-            return self.fit_near(self.learner, self.X, self.y, own, self.offset, self.theta)[0]
+            return self.learner._fit_near(self.X, self.y, own, self.offset, self.theta)[0]
 
         return self.predictions_of(jax.vmap(fit)(removed.kept), removed, at)
 
     def refit_cost(self, width: int) -> Work:
-        rows, columns, device = self.n * self.theta.shape[1], self.theta.size, Device.current()
-        side = min(rows, columns)
-        tile = max(1, device.tile_bytes // (8 * rows * columns * self.theta.dtype.itemsize))
-        tile = min(tile, _CPU_TILE if device.is_cpu else 2**12)
+        rows, columns = self.n * self.theta.shape[1], self.theta.size
+        side, most = min(rows, columns), _CPU_TILE if Device.current().is_cpu else 2**12
+        tile = tile_size(8 * rows * columns * self.theta.dtype.itemsize, most)
         flops = _TYPICAL_STEPS * (20 * rows * columns + rows * side**2 + 3 * side**3)
         return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)

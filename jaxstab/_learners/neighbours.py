@@ -13,7 +13,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import bulk_size, central_row, expand_to, read_weights, unit_scale
 from jaxstab._core.pytree import Array, Numeric, not_none
-from jaxstab._learners.base import BuiltInLearner
+from jaxstab._learners.base import BuiltInLearner, in_chunks, tile_size
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
 
@@ -159,21 +159,14 @@ def search(table: Table, queries: Array, excluded: Array, count: int) -> Neighbo
 
 def queries_in_tile(table: Table) -> int:
     n = len(table.X)
-    query_bytes = 8 * n * table.X.dtype.itemsize if table.sketch is None else 8 * n
-    size = max(1, Device.current().tile_bytes // query_bytes)
+    size = tile_size(8 * n * table.X.dtype.itemsize if table.sketch is None else 8 * n)
     return min(size, _CPU_QUERIES) if Device.current().is_cpu and table.sketch is not None else size
 
 
 def search_in_tiles(X: Array, present: Array, queries: Array, count: int) -> Neighbours:
-    total = len(queries)
-    table = table_of(X, present, count) if total >= _FEWEST_QUERIES else Table(X, X.T, present)
-    size = min(total, queries_in_tile(table))
-    nobody = jnp.full(size, -1)
-    if size == total:
-        return search(table, queries, nobody, count)
-    tiles = jnp.pad(queries, ((0, -total % size), (0, 0)), mode="edge").reshape(-1, size, X.shape[1])
-    found = jax.lax.map(lambda tile: search(table, tile, nobody, count), tiles)
-    return jax.tree.map(lambda leaf: leaf.reshape(-1, count)[:total], found)
+    table = table_of(X, present, count) if len(queries) >= _FEWEST_QUERIES else Table(X, X.T, present)
+    size = queries_in_tile(table)
+    return in_chunks(lambda tile: search(table, tile, jnp.full(len(tile), -1), count), size, queries)
 
 
 def nearest(X: Array, present: Array, x: Array, count: int) -> Neighbours:
@@ -223,6 +216,10 @@ class _Neighbours(BuiltInLearner):
     def _mean(self, total: Array) -> Array:
         return total / self.k
 
+    def _vote(self, total: Array, distances: Array) -> Array:
+        """The mean, or NaN if too few rows were found."""
+        return jnp.where(expand_to(jnp.isfinite(distances[..., -1]), total), self._mean(total), jnp.nan)
+
     def _require_rows(self, n: int, removed: int = 0) -> None:
         if self.k > n - removed:
             left = f"leaving {removed} of {n} out keeps {n - removed}" if removed else f"this fit has {n}"
@@ -240,8 +237,7 @@ class _Neighbours(BuiltInLearner):
 
     def predict(self, model: NeighboursModel, x: Array) -> Array:
         rows, distances = nearest(model.X, model.present, jnp.asarray(x, model.X.dtype), self.k)
-        mean = self._mean(jnp.asarray(model.targets)[rows].sum(axis=0))
-        return jnp.where(jnp.isfinite(distances[-1]), mean, jnp.nan)
+        return self._vote(jnp.asarray(model.targets)[rows].sum(axis=0), distances)
 
     def input_flags(self, X: Array, y: Array) -> Flags:
         spread, limits = jnp.max(jnp.ptp(X, axis=0)), jnp.finfo(jnp.result_type(X, 1.0))
@@ -304,9 +300,7 @@ class NeighbourRefits(SparseRefits):
         k = self.learner.k
         rows, distances = search(self.table, self.X[i], i, k + 1)
         total = self.targets[rows[:, :k]].sum(axis=1)
-        prediction = jnp.where(
-            expand_to(jnp.isfinite(distances[:, -1]), total), self.learner._mean(total), jnp.nan
-        )
+        prediction = self.learner._vote(total, distances)
         return Singles(prediction, self._status(distances), _Lists(rows, distances, total))
 
     def _status(self, distances: Array) -> Array:
@@ -356,8 +350,7 @@ class NeighbourRefits(SparseRefits):
         self.learner._require_rows(self.n, max(sizes))
         rows, distances = search_in_tiles(self.X, self.table.present, X, k + max(sizes))
         targets = self.targets[rows.T]
-        mean = self.learner._mean(targets[:k].sum(axis=0))
-        fitted = jnp.where(expand_to(jnp.isfinite(distances[:, -1]), mean), mean, jnp.nan)
+        fitted = self.learner._vote(targets[:k].sum(axis=0), distances)
         return Points(X, fitted, jnp.int32(0), (rows.T, targets))
 
     def point_size(self, width: int) -> int:
@@ -385,7 +378,7 @@ class NeighbourRefits(SparseRefits):
             return jnp.where(expand_to(same, total), at.fitted, self.learner._mean(total))
 
         held = (targets.size + removed.width * nearest_rows.size) * targets.dtype.itemsize
-        size = max(1, min(len(removed.rows), Device.current().tile_bytes // held))
+        size = tile_size(held, len(removed.rows))
         return found._replace(after=jax.lax.map(predict, removed.rows, batch_size=size))
 
     def changing_pairs(self, singles: Singles) -> tuple[Array, Array, Array]:
@@ -400,9 +393,8 @@ class NeighbourRefits(SparseRefits):
     def refit_cost(self, width: int) -> Work:
         if width == 1:
             entries = self.learner.k + self.targets[0].size
-            pairs = max(1, Device.current().tile_bytes // (256 * entries))
-            return Work(queries_in_tile(self.table), pairs, 16.0 * entries)
+            return Work(queries_in_tile(self.table), tile_size(256 * entries), 16.0 * entries)
         n, d = self.X.shape
         entries = width * n * (2 * d + 4)
-        tile = max(1, Device.current().tile_bytes // (entries * self.X.dtype.itemsize))
+        tile = tile_size(entries * self.X.dtype.itemsize)
         return Work(tile, tile, 4.0 * entries + 8.0 * width * n * self.learner.k)

@@ -1,6 +1,5 @@
 """Partial least squares regression, refitted from one small table."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,7 +10,7 @@ from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Refits, Work
 from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import map_where, safe_divide, safe_sqrt, stop_gradient, unit_scale, unit_weights
-from jaxstab._core.pytree import Array, Module
+from jaxstab._core.pytree import Array, Module, evolve
 from jaxstab._learners.base import LinearLearner, LinearModel
 from jaxstab._learners.glm_families import row_space
 from jaxstab._learners.ridge import centre
@@ -112,10 +111,34 @@ def regress(design: Design, targets: Array, components: int) -> tuple[Array, Arr
     return coef, jnp.max(statuses).astype(jnp.int32)
 
 
-def centred(X: Array, y: Array, weights: Array) -> tuple[Array, Array, Array, Array]:
-    """X and y less their means and times the roots of the weights, and those means. y has columns."""
-    (X, x_mean), (y, y_mean), roots = centre(X, weights, True), centre(y, weights, True), safe_sqrt(weights)
-    return roots[:, None] * X, roots[:, None] * y, x_mean, y_mean
+class Sample(Module):
+    """The data as floats. y has columns."""
+
+    X: Array
+    y: Array
+    weights: Array
+    components: int
+
+    def centred(self) -> tuple[Array, Array, Array, Array]:
+        """X and y less their means and times the roots of the weights, and those means."""
+        (X, x_mean), (y, y_mean) = (centre(each, self.weights, True) for each in (self.X, self.y))
+        roots = safe_sqrt(self.weights)[:, None]
+        return roots * X, roots * y, x_mean, y_mean
+
+    @cached_jit
+    def fit(self) -> LinearModel:
+        rows, targets, x_mean, y_mean = self.centred()
+        products = (lambda direction: rows @ direction, lambda residuals: residuals @ rows)
+        sizes = column_sizes(rows, x_mean, self.weights)
+        design = Design(*products, jnp.ones_like(self.weights), safe_sqrt(self.weights), *sizes)
+        coef, status = regress(design, targets.T, self.components)
+        return LinearModel(coef.T, x_mean, y_mean, status)
+
+    def refit(self, removed: Array, new: Array) -> tuple[Array, Array]:
+        """A fit from the start: its predictions on the `removed` rows and then on `new`, and its status."""
+        kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
+        model = evolve(self, weights=kept).fit()
+        return model.scores(jnp.concatenate([self.X[removed % len(kept)], new])), model.status
 
 
 def column_sizes(rows: Array, x_mean: Array, weights: Array) -> tuple[Array, Array]:
@@ -123,17 +146,6 @@ def column_sizes(rows: Array, x_mean: Array, weights: Array) -> tuple[Array, Arr
     rows, x_mean, weights = jax.lax.stop_gradient((rows, x_mean, weights))
     norms = jnp.linalg.norm(rows, axis=0)
     return norms, norms + jnp.sqrt(jnp.sum(weights)) * jnp.abs(x_mean)
-
-
-@functools.partial(cached_jit, static_argnames=("components",))
-def fit_pls(X: Array, y: Array, weights: Array, components: int) -> LinearModel:
-    rows, targets, x_mean, y_mean = centred(X, y, weights)
-    products = (lambda direction: rows @ direction, lambda residuals: residuals @ rows)
-    design = Design(
-        *products, jnp.ones_like(weights), safe_sqrt(weights), *column_sizes(rows, x_mean, weights)
-    )
-    coef, status = regress(design, targets.T, components)
-    return LinearModel(coef.T, x_mean, y_mean, status)
 
 
 # A refit that keeps less than this share of the squares would inherit the rounding of the rows it lacks.
@@ -160,11 +172,11 @@ class Rotation(Module):
     sizes: Array
 
     @staticmethod
-    def of(X: Array, y: Array, weights: Array) -> "Rotation":
-        table, outputs, x_mean, y_mean = centred(X, y, weights)
-        (n, d), roots = X.shape, safe_sqrt(weights)
-        norms, sizes = column_sizes(table, x_mean, weights)
-        basis, inputs, targets, constant = None, X - x_mean[None], outputs, roots
+    def of(sample: Sample) -> "Rotation":
+        table, outputs, x_mean, y_mean = sample.centred()
+        (n, d), roots = table.shape, safe_sqrt(sample.weights)
+        norms, sizes = column_sizes(table, x_mean, sample.weights)
+        basis, inputs, targets, constant = None, sample.X - x_mean[None], outputs, roots
         if d > n:
             basis = row_space(table)
             table, inputs = table @ basis, inputs @ basis
@@ -224,21 +236,6 @@ class Rotation(Module):
 
 _CPU_TILE_BYTES = 2**19
 _DIFFERENTIATED_AT_ONCE = 8
-
-
-class Sample(Module):
-    """The data as floats. y has columns."""
-
-    X: Array
-    y: Array
-    weights: Array
-    components: int
-
-    def refit(self, removed: Array, new: Array) -> tuple[Array, Array]:
-        """A fit from the start: its predictions on the `removed` rows and then on `new`, and its status."""
-        kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
-        model = fit_pls(self.X, self.y, kept, self.components)
-        return model.scores(jnp.concatenate([self.X[removed % len(kept)], new])), model.status
 
 
 @jax.custom_jvp
@@ -325,13 +322,12 @@ class PLS(LinearLearner):
         return Sample(X, y, weights, min(self.components, *X.shape))
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
-        sample = self._sample(X, y, weights)
-        model = fit_pls(sample.X, sample.y, sample.weights, sample.components)
+        model = self._sample(X, y, weights).fit()
         return model if y.ndim == 2 else model._replace(coef=model.coef[:, 0], level=model.level[0])
 
     fit_weighted = fit
 
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         sample = self._sample(X, y, weights)
-        rotation = Rotation.of(*jax.lax.stop_gradient((sample.X, sample.y, sample.weights)))
+        rotation = Rotation.of(jax.lax.stop_gradient(sample))
         return PLSRefits(self, X, y, sample, rotation, self.fit(X, y, weights))

@@ -13,7 +13,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE
 from jaxstab._core.numerics import batch_max, map_where, safe_divide, settle_ties, tie_width, unless_failed
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field
-from jaxstab._learners.base import ClassWeighted, KernelLearner, class_weight_field
+from jaxstab._learners.base import ClassWeighted, KernelLearner, class_weight_field, tile_size
 from jaxstab._learners.svm_solver import Dual, Iterate, Solution
 from jaxstab._runtime.compilation import XLA_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
@@ -95,20 +95,6 @@ class Machine(Module):
     intercept: bool
     max_steps: int
 
-    @classmethod
-    def of(cls, K: Array, signs: Array, alpha: Array, intercept: bool, max_steps: int) -> "Machine":
-        diagonal = jax.lax.stop_gradient(jnp.abs(jnp.diag(K)))
-        typical = jnp.mean(diagonal)
-        return cls(
-            K,
-            signs,
-            alpha,
-            diagonal,
-            jnp.where(typical > 0, typical, 1) * int(intercept),
-            intercept,
-            max_steps,
-        )
-
     def dual(self, kept: Array) -> Dual:
         K, cost = jax.lax.stop_gradient((self.K, 1 / jnp.abs(self.alpha)))
         return Dual(K, self.diagonal, self.lift, self.signs, cost, kept, self.intercept, self.max_steps)
@@ -165,9 +151,7 @@ class SVMRefits(Refits):
     def _chunk(self) -> int:
         # Off a CPU, each refit of a chunk may come to hold a tableau of its own.
         held = 3 * self.n**2 * self.machine.K.dtype.itemsize
-        return (
-            _CPU_CHUNK if Device.current().is_cpu else max(1, min(Device.current().tile_bytes // held, 1024))
-        )
+        return _CPU_CHUNK if Device.current().is_cpu else tile_size(held, 1024)
 
     def _refit_where(
         self,
@@ -264,8 +248,7 @@ class SVMRefits(Refits):
         # counts a solve's many small steps by their measured time.
         flops = len(self.full.signs) * self.n * (2.0 * self.n + 6e3)
         if width > 1:
-            fits = Device.current().tile_bytes // (width * self.n * self.machine.K.dtype.itemsize)
-            tile = max(1, min(self._chunk, fits))
+            tile = tile_size(width * self.n * self.machine.K.dtype.itemsize, self._chunk)
             return Work(tile, tile, 16 * flops + 1e3 * width * self.n)
         if not Device.current().is_cpu:
             return Work(self.n, 64 * self._chunk, flops)
@@ -330,11 +313,13 @@ class SVM(ClassWeighted, KernelLearner):
         count = self.class_count(y)
         positive = jnp.arange(1 if count == 2 else 0, count)
         K = self._gram(X, copies=5 + 4 * len(positive))
-        signs = jnp.where(positive[:, None] == jnp.ravel(y).astype(positive.dtype)[None], 1, -1).astype(
-            K.dtype
-        )
+        is_positive = positive[:, None] == jnp.ravel(y).astype(positive.dtype)[None]
+        signs = jnp.where(is_positive, 1, -1).astype(K.dtype)
+        diagonal = jax.lax.stop_gradient(jnp.abs(jnp.diag(K)))
+        typical = jnp.mean(diagonal)
+        lift = jnp.where(typical > 0, typical, 1) * int(self.intercept)
         steps = min(self.max_steps or 1000 + 50 * len(X), 2**31 - 1)
-        return Machine.of(K, signs, jnp.asarray(self.alpha, K.dtype), self.intercept, steps)
+        return Machine(K, signs, jnp.asarray(self.alpha, K.dtype), diagonal, lift, self.intercept, steps)
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> SVMModel:
         X, weights = self._read_table(X, y, weights)

@@ -135,12 +135,14 @@ class Dual(Module):
         """The rounding error of each row's margin."""
         return self.eps * (2 + jnp.sqrt(self.diagonal * (self.diagonal @ coef**2)))
 
+    def _pulls(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
+        """On each coefficient to rise and to fall, or −∞ where a bound stops it."""
+        low, high = self.box
+        return jnp.where(coef < high, -gradient, -jnp.inf), jnp.where(coef > low, gradient, -jnp.inf)
+
     def _violation(self, coef: Array, gradient: Array) -> Array:
         """How far each row is on the wrong side of the margin for its coefficient; negative if it is not."""
-        low, high = self.box
-        return jnp.maximum(
-            jnp.where(coef < high, -gradient, -jnp.inf), jnp.where(coef > low, gradient, -jnp.inf)
-        )
+        return jnp.maximum(*self._pulls(coef, gradient))
 
     def _choose(self, at: Iterate, noise: Array, is_first: Array) -> tuple[Array, Array]:
         """The next coefficient to move, and whether any needs to."""
@@ -151,9 +153,7 @@ class Dual(Module):
         best, k = _largest(score)
         if self.intercept:
             # With an empty basis, a row that leaves needs another to take over its share of Σβ = 0.
-            falls = at.coef[k] > 0
-            merit = jnp.where(falls, -at.gradient, at.gradient)
-            _, heir = _largest(jnp.where(jnp.where(falls, at.coef < high, at.coef > low), merit, -jnp.inf))
+            _, heir = _largest(jnp.where(at.coef[k] > 0, *self._pulls(at.coef, at.gradient)))
             k = jnp.where(is_first & ~self.kept[k], heir, k)
         # Without a hard margin the coefficients grow for ever. Stop once rounding swamps the margins.
         is_hopeless = (best < top) & (noise[k] > tolerance(self.K.dtype) ** 0.5)
@@ -281,13 +281,7 @@ class Dual(Module):
         # Without a free support vector any intercept in an interval is optimal; LIBSVM takes its middle.
         free = jnp.where(~is_lone & (gap > self.eps**0.6 * largest), jnp.where(at.sweeps.basis, 2, 1), 0)
         freest, on_margin = _largest(free)
-        ends: Array = jnp.stack(
-            [
-                jnp.where(nearest < high, -at.gradient, -jnp.inf),
-                jnp.where(nearest > low, at.gradient, -jnp.inf),
-            ]
-        )
-        value, ends = _largest(ends)
+        value, ends = _largest(jnp.stack(self._pulls(nearest, at.gradient)))
         anchors = jnp.where(freest > 0, on_margin, jnp.where(value > -jnp.inf, ends, ends[::-1]))
         return Solution(coef, at.sweeps.basis, anchors, at.status)
 

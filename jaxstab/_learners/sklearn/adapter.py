@@ -183,7 +183,7 @@ class SklearnLearner(HostLearner):
         has_scores = hasattr(estimator, _METHODS[self.output])
         if has_scores and not self._follows_predict:
             return self._scores(estimator, table)
-        codes = self._codes(estimator.predict(table))
+        codes = self.predict_codes(model, table)
         votes = np.eye(len(self.classes))[codes]
         if not has_scores:
             return votes
