@@ -225,7 +225,10 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
         return tuple(_members(value))
     if isinstance(value, type) and issubclass(value, np.generic):
         return ()
-    return () if callable(value) and _is_pure(getattr(value, "__module__", None)) else None
+    if not (callable(value) and _is_pure(getattr(value, "__module__", None))):
+        return None
+    # JAX's `Partial` keeps a `functools.partial` in an object of its own.
+    return (value.fun,) if isinstance(getattr(value, "fun", None), functools.partial) else ()
 
 
 class Snapshot:

@@ -1,11 +1,13 @@
 """The user's code is traced for today's variables, and compiled only if that trace is new."""
 
+import functools
 import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.tree_util import Partial
 from reference import count_compilations, regression
 
 import jaxstab as js
@@ -82,8 +84,15 @@ def holders():
     def attribute(p, y):
         return attribute.k * p
 
+    def weighted(p, y):
+        return table["k"] * p
+
     attribute.k = 1.0
+    nested = Partial(functools.partial(weighted))
     return {
+        "Partial": (js.Loss(Partial(weighted)), lambda: table.update(k=2.0)),
+        "Partial of a partial": (js.Loss(nested), lambda: table.update(k=2.0)),
+        "Partial in a closure": (js.Loss(lambda p, y: nested(p, y)), lambda: table.update(k=2.0)),
         "dict": (js.Loss(lambda p, y: table["k"] * p), lambda: table.update(k=2.0)),
         "list": (js.Loss(lambda p, y: items[-1] * p), lambda: items.append(2.0)),
         "object": (js.Loss(lambda p, y: box.k * p), lambda: setattr(box, "k", 2.0)),
