@@ -63,11 +63,9 @@ class _Failed(Exception):
 
 
 @cached_jit
-def _probe(
-    learner: Learner, X: PyTree, y: PyTree, i: Array, j: Array, extras: Metadata | None = None
-) -> dict[str, Array]:
+def _probe(learner: Learner, X: PyTree, y: PyTree, i: Array, j: Array, extras: Metadata) -> dict[str, Array]:
     """What the learner's refits give for the pairs (i, j), as the engine would ask for it."""
-    refits, rows = refits_of(learner, X, y, extras or {}), jnp.arange(row_count(X), dtype=jnp.int32)
+    refits, rows = refits_of(learner, X, y, extras), jnp.arange(row_count(X), dtype=jnp.int32)
     singles = Singles(*refits.without_one(rows))
     doubles = Doubles(*refits.without_two(singles, i, j))
 
@@ -126,7 +124,7 @@ def _scaled(tree: PyTree, factor: float) -> PyTree:
 def _rebuilt(value: Any) -> Any:
     """Through the constructors, with every float leaf a little smaller."""
     if isinstance(value, Module):
-        children = {path[0].name for path, _ in jax.tree_util.tree_leaves_with_path(value)}
+        children = {path[0].name for path, _ in jax.tree.leaves_with_path(value)}
         return value.replace(**{name: _rebuilt(getattr(value, name)) for name in children})
     if type(value) in (tuple, list):
         return type(value)(map(_rebuilt, value))
@@ -267,9 +265,7 @@ class _Checks:
         return f"within {max(gaps):.0e} of real refits"
 
     def predictor(self) -> str:
-        if not overrides(
-            jax.eval_shape(lambda m, X, y: m.refits(X, y), self.learner, self.X, self.y), Refits.without
-        ):
+        if not overrides(jax.eval_shape(refits_of, self.learner, self.X, self.y, {}), Refits.without):
             raise _Skipped("the refits define no `without`, so those for new points are real")
         new = _between(jax.device_get(self.X))
         fitted = self._without(at=new)
@@ -301,8 +297,8 @@ class _Checks:
             (_scaled(self.learner, 0.9), take(self.X, order), take(self.y, order)),
         ]
         stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-        batch = cached_jit(jax.vmap(lambda m, X, y: _probe(m, X, y, self.i, self.j)["without_two"]))(*stacked)
-        for found, member in zip(np.asarray(batch), members, strict=True):
+        probe = cached_jit(jax.vmap(lambda m, X, y: _probe(m, X, y, self.i, self.j, {})["without_two"]))
+        for found, member in zip(np.asarray(probe(*stacked)), members, strict=True):
             self._require_close(found, self._found(*member)["without_two"], "vmap", "a loop")
         return ""
 
@@ -359,7 +355,7 @@ class _Checks:
     def dtype(self) -> str:
         def outputs(learner: Learner, X: PyTree, y: PyTree) -> Iterator[tuple[str, Array]]:
             yield "predict", learner.predict(learner.fit(X, y), take(X, 0))
-            yield from _probe(learner, X, y, self.i, self.j).items()
+            yield from _probe(learner, X, y, self.i, self.j, {}).items()
 
         for dtype in (np.float32, np.float64):
             shapes = jax.eval_shape(

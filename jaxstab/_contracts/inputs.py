@@ -93,9 +93,9 @@ class WithOffset(NamedTuple):
     offset: Any
 
 
-def with_offset(X: PyTree, metadata: Metadata | None) -> PyTree:
+def with_offset(X: PyTree, metadata: Metadata) -> PyTree:
     """X as `predict_rows` takes it. Both are indexed at once."""
-    return WithOffset(X, metadata["offset"]) if metadata and "offset" in metadata else X
+    return WithOffset(X, metadata["offset"]) if "offset" in metadata else X
 
 
 def serves(method: Callable[..., Any], metadata: Metadata) -> bool:

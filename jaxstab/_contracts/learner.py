@@ -36,7 +36,6 @@ from jaxstab._core.pytree import (
     evolve,
     field,
     is_built_in,
-    not_none,
     reset_if_stale,
     row_count,
     take,
@@ -233,13 +232,13 @@ def requested(learner: Learner, metadata: Metadata) -> Metadata:
     return accepted(learner.fit, {name: metadata[name] for name in metadata if name in learner.fit_metadata})
 
 
-def fit_rows(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata | None = None) -> PyTree:
-    keywords = requested(learner, metadata or {})
+def fit_rows(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata) -> PyTree:
+    keywords = requested(learner, metadata)
     if isinstance(X, HostData):
         return learner.fit(X.table, y, **{name: value.table for name, value in keywords.items()})
-    if "weights" in (metadata or {}).keys() - learner.fit_metadata:
+    if "weights" in metadata and "weights" not in learner.fit_metadata:
         # These only mask rows, since a user's weights have been refused.
-        return learner.fit_weighted(X, y, not_none(metadata)["weights"], **keywords)
+        return learner.fit_weighted(X, y, metadata["weights"], **keywords)
     return learner.fit(X, y, **keywords)
 
 
@@ -268,7 +267,7 @@ def predict_rows(learner: Learner, model: PyTree, X: PyTree) -> Array:
 
 @cached_jit
 def fit_and_predict(
-    learner: Learner, X: PyTree, y: PyTree, at: PyTree, metadata: Metadata | None = None
+    learner: Learner, X: PyTree, y: PyTree, at: PyTree, metadata: Metadata
 ) -> tuple[Array, Array]:
     """One real fit: its predictions on the rows `at`, and its status."""
     model = fit_rows(learner, X, y, metadata)

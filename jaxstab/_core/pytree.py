@@ -86,10 +86,8 @@ def _prepare_class_body(cls: Any) -> None:
         if "ClassVar" in _annotation_words(annotation)
     }
     for name, value in list(vars(cls).items()):
-        replaces_property = name not in annotated and isinstance(
-            getattr(super(cls, cls), name, None), property
-        )
-        if name.startswith("_") or name in class_variables or replaces_property:
+        inherited = None if name in annotated else getattr(super(cls, cls), name, None)
+        if name.startswith("_") or name in class_variables or isinstance(inherited, property):
             continue
         is_array = isinstance(value, np.ndarray | jax.Array)
         if name not in annotated and (is_array or isinstance(value, numbers.Number)):
@@ -211,13 +209,9 @@ def _fixed_leaves(module: Module, static: list[str]) -> tuple[tuple[str, tuple[t
             continue
         leaves = jax.tree.leaves_with_path(getattr(module, name, None))
         if any(callable(leaf) for _, leaf in leaves):
-            fixed = ((jax.tree_util.keystr(path), leaf) for path, leaf in leaves)
-            found.append(
-                (
-                    name,
-                    tuple(each for each in fixed if callable(each[1]) or type(each[1]) in (int, bool, str)),
-                )
-            )
+            named = ((jax.tree_util.keystr(path), leaf) for path, leaf in leaves)
+            fixed = tuple(each for each in named if callable(each[1]) or type(each[1]) in (int, bool, str))
+            found.append((name, fixed))
     return tuple(found)
 
 

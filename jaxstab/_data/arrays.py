@@ -14,7 +14,6 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals import dependencies
-from narwhals.dependencies import get_pandas, is_pandas_like_dataframe, is_pandas_like_series
 
 from jaxstab._core.flags import RowsError
 from jaxstab._core.pytree import Array, PyTree, is_float
@@ -323,7 +322,7 @@ def _indexes(named: dict[str, Any]) -> dict[str, Any]:
         name + jax.tree_util.keystr(path): table.index
         for name, data in named.items()
         for path, table in (jax.tree.leaves_with_path(data, is_list) if is_pytree(data) else [((), data)])
-        if is_pandas_like_dataframe(table) or is_pandas_like_series(table)
+        if dependencies.is_pandas_like_dataframe(table) or dependencies.is_pandas_like_series(table)
     }
 
 
@@ -338,7 +337,7 @@ def row_labels(**named: Any) -> Any:
 
 def time_order(labels: Any) -> np.ndarray | None:
     """The first row at each time, from early to late, if the rows' labels are times."""
-    pandas = get_pandas()
+    pandas = dependencies.get_pandas()
     if not pandas or not isinstance(labels, pandas.DatetimeIndex | pandas.PeriodIndex):
         return None
     return np.unique(labels.asi8, return_index=True)[1].astype(np.int32)

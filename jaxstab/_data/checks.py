@@ -106,7 +106,7 @@ def _is_blurred(low: Any, high: Any, as_given: bool) -> Array:
     return (spacing > _BLUR_ALLOWED * spread) & ~constant
 
 
-def _flags_of(blurred: Array, name: str, columns: list[Any] | None) -> Flags:
+def _blur_flags(blurred: Array, name: str, columns: list[Any] | None) -> Flags:
     """Data that is at hand and has its digits gets no kind at all, so that no stage compiles a check."""
     if not is_concrete(blurred):
         if columns:  # the positions of the numbers among all columns
@@ -120,16 +120,6 @@ def _flags_of(blurred: Array, name: str, columns: list[Any] | None) -> Flags:
         labels = [label_text(columns[k] if columns else k) for k in np.flatnonzero(blurred)]
         name = f"{name}, {name_rows(labels, 'column')}"
     return Flags().add(Kind("precision", _CAUSE + name, _REMEDY), True)
-
-
-def blur_flags(data: PyTree, name: str, as_given: bool, columns: list[Any] | None = None) -> Flags:
-    """A failure that names the blurred columns of each table in `data`."""
-    flags = Flags()
-    for path, table in jax.tree.leaves_with_path(data):
-        if is_float(table):
-            blurred = _is_blurred(*_column_limits(table.reshape(len(table), -1)), as_given)
-            flags |= _flags_of(blurred, name + jax.tree_util.keystr(path), None if path else columns)
-    return flags
 
 
 @cached_jit
@@ -214,19 +204,21 @@ def require_finite(data: PyTree, name: str, columns: list[Any] | None) -> None:
 
 def require_32_bit_integers(data: PyTree) -> None:
     for table in jax.tree.leaves(data):
-        if (
-            isinstance(table, np.ndarray)
-            and table.dtype.kind in "iu"
-            and np.any(table != table.astype(np.int32))
-        ):
+        are_integers = isinstance(table, np.ndarray) and table.dtype.kind in "iu"
+        if are_integers and np.any(table != table.astype(np.int32)):
             raise NeedsFloat64(
                 "The data holds integers beyond 32 bits, which float32 mode wraps. Use float64."
             )
 
 
-def value_flags(X: PyTree, y: PyTree, as_given: bool, columns: list[Any] | None = None) -> Flags:
+def value_flags(X: PyTree, y: PyTree, as_given: bool, columns: list[Any] | None) -> Flags:
     """`as_given` says that the data has not been rounded to a narrower type. `columns` names those of X."""
-    flags = blur_flags(X, "X", as_given, columns) | blur_flags(y, "y", as_given)
+    flags = Flags()
+    for name, data, names in (("X", X, columns), ("y", y, None)):
+        for path, table in jax.tree.leaves_with_path(data):
+            if is_float(table):
+                blurred = _is_blurred(*_column_limits(table.reshape(len(table), -1)), as_given)
+                flags |= _blur_flags(blurred, name + jax.tree_util.keystr(path), None if path else names)
     for table in filter(is_float, jax.tree.leaves((X, y))):
         if not is_concrete(table):
             flags = flags.add(NOT_FINITE_DATA, ~jnp.isfinite(table.reshape(len(table), -1)).all(axis=1))

@@ -233,7 +233,7 @@ class Folds(Module):
         return self.rows.count
 
     @staticmethod
-    def of(of_unit: Array, grouping: Grouping | None, pattern: np.ndarray, sizes: np.ndarray) -> "Folds":
+    def of(of_unit: Array, grouping: Grouping | None, pattern: np.ndarray, sizes: Array | int) -> "Folds":
         """`of_unit` may be traced. Shapes follow from `pattern`, the folds of units with so many rows."""
         codes = of_unit if grouping is None else of_unit[grouping.codes]
         rows = namespace(codes).argsort(codes, stable=True).astype(np.int32)
@@ -318,7 +318,7 @@ def deal_blindly(count: int, draws: Array, grouping: Grouping | None) -> Folds:
     xp = namespace(draws)
     of_unit = xp.asarray(pattern)[xp.argsort(draws)]
     if grouping is None:
-        return Folds.of(of_unit, None, pattern, np.ones(len(draws), int))
+        return Folds.of(of_unit, None, pattern, 1)
     if not is_concrete(of_unit):
         raise ValueError("Folds of groups fix array shapes, so the key cannot be traced. Pass an integer.")
     return stated(of_unit, grouping)
@@ -326,8 +326,7 @@ def deal_blindly(count: int, draws: Array, grouping: Grouping | None) -> Folds:
 
 def stated(of_unit: Any, grouping: Grouping | None) -> Folds:
     """The folds that these codes name."""
-    sizes = np.ones(len(of_unit), int) if grouping is None else np.asarray(grouping.counts)
-    return Folds.of(of_unit, grouping, of_unit, sizes)
+    return Folds.of(of_unit, grouping, of_unit, 1 if grouping is None else np.asarray(grouping.counts))
 
 
 def _labels_of_splitter(splitter: Any, y: Any, grouping: Grouping | None, n: int) -> np.ndarray:

@@ -40,7 +40,6 @@ from jaxstab._data.arrays import (
     row_labels,
     time_order,
 )
-from jaxstab._data.checks import DUPLICATES, duplicate_flags, require_finite
 from jaxstab._data.groups import Folds, Grouping, encode_groups, encode_labels, is_text
 from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
 from jaxstab._data.weights import (
@@ -261,7 +260,7 @@ def prepare(
         if weights is not None or offset is not None:
             problem = _with_weights_and_offset(problem, weights, offset, fewest)
     if are_copies:
-        problem = evolve(problem, flags=problem.flags.without((DUPLICATES,)))
+        problem = evolve(problem, flags=problem.flags.without((checks.DUPLICATES,)))
     if problem.grouping is not None:
         return problem
     return evolve(problem, labels=labels, time_order=time_order(labels))
@@ -339,7 +338,7 @@ def _read(
     flags = checks.value_flags(numbers, targets, as_given, names)
     flags |= label_flags(inputs, column_names(X))
     if grouping is None:
-        flags |= duplicate_flags(_comparable(X) if isinstance(inputs, HostData) else inputs, targets)
+        flags |= checks.duplicate_flags(_comparable(X) if isinstance(inputs, HostData) else inputs, targets)
     else:
         flags = checks.per_group(flags, grouping)
     if labelled:
@@ -397,11 +396,8 @@ def open_each(
         )
 
     def prepare_all(**options: Any) -> list[Problem]:
-        chosen = (choose_columns(X, own) for own in columns)
-        return [
-            prepare(learner, inputs, y, loss, **options)
-            for learner, inputs in zip(learners, chosen, strict=True)
-        ]
+        pairs = zip(learners, columns, strict=True)
+        return [prepare(learner, choose_columns(X, own), y, loss, **options) for learner, own in pairs]
 
     problems = prepare_all(**options)
     if len({problem.dtype for problem in problems}) > 1:
@@ -435,7 +431,7 @@ def read_new_rows(learner: Learner, schema: Schema, X: Any, dtype: np.dtype, nam
             return HostData(learner.read_table(X))
         points = to_floats(read_table_like(X, learner.intake, learner._layout), dtype)
         numbers, names = numbers_in(points, column_names(X), learner.intake)
-        require_finite(numbers, "X", names)
+        checks.require_finite(numbers, "X", names)
     schema.require_shapes(points, X, name)
     return points
 
@@ -495,7 +491,7 @@ def read_validation(
             flags = flags.add(NEW_UNKNOWN_LABEL, (targets < 0).any())
         else:
             targets = to_floats(as_targets(y_valid), problem.dtype)
-            require_finite(targets, "y", column_names(y_valid))
+            checks.require_finite(targets, "y", column_names(y_valid))
         problem.learner.require_targets(targets)
     schema.require_shapes(targets, y_valid, "y_valid")
     targets, more = _like(targets, problem.y)

@@ -123,11 +123,8 @@ def read_row_weights(values: Any, n: int, dtype: np.dtype) -> tuple[Array, Flags
         given, limits = _one_for_each_row(values, "weights", n, float, 1), np.finfo(dtype)
         _weight_flags(given)
         # The fits multiply weights by each other, and by squares of the data.
-        if len(
-            rows := np.flatnonzero(
-                (given > float(limits.max) ** 0.5) | ((given > 0) & (weights < limits.tiny))
-            )
-        ):
+        rows = np.flatnonzero((given > float(limits.max) ** 0.5) | ((given > 0) & (weights < limits.tiny)))
+        if len(rows):
             message = f"The weight is too large or too small for {dtype} in {{rows}}. Rescale the weights."
             raise RowsError(message, rows)
     return namespace(weights).where(weights == 0, 0, weights), _weight_flags(weights)

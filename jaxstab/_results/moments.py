@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from jaxstab._core.numerics import linearised, namespace, sample_size
-from jaxstab._core.pytree import Array, Module, Numeric, field, is_concrete
+from jaxstab._core.pytree import Array, Module, Numeric, field
 from jaxstab._results.record import Claim
-from jaxstab._results.text import Report
+from jaxstab._results.text import Report, is_printable
 
 DEFAULT_ORDERS = (1.0, 2.0, 4.0, 8.0, 16.0, math.inf)
 
@@ -191,7 +191,7 @@ class Stability(Claim):
         return self.betas[..., order_position(self.orders, q)][()]
 
     def __repr__(self) -> str:
-        if not is_concrete(self) or np.ndim(self.estimate):
+        if not is_printable(self, self.estimate):
             return f"Stability(n={self.n}, {self.pairs}, batch={np.shape(self.estimate)})"
         lines = [f"Stability on {self._units}, {self.pairs}"]
         if self.pairs.folds is not None:

@@ -10,7 +10,7 @@ import numbers
 import re
 import types
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self, get_args
 
 import jax
@@ -34,16 +34,13 @@ from jaxstab._core.pytree import (
 FORMAT_VERSION = 1
 
 
-def _printable(describe: Callable[[Any], str]) -> Callable[[Any], str]:
-    return functools.wraps(describe)(lambda self: for_console(describe(self)))
-
-
 class Record(Flagged):
     """Base of every result."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls.__repr__ = _printable(cls.__repr__)  # type: ignore[method-assign]
+        describe: Any = cls.__repr__
+        cls.__repr__ = functools.wraps(describe)(lambda self: for_console(describe(self)))  # type: ignore[method-assign]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain dicts, lists, strings and numbers, fit for strict JSON, with a `format_version`."""
@@ -278,9 +275,8 @@ def _parts(value: Any) -> Iterator[Any]:
                 continue
             yield from _parts(len(part) if name == "classes" and isinstance(part, tuple) else part)
     elif isinstance(value, dict | tuple | list):
-        for item in (
-            sorted(value.items(), key=lambda item: str(item[0])) if isinstance(value, dict) else value
-        ):
+        items = sorted(value.items(), key=lambda item: str(item[0])) if isinstance(value, dict) else value
+        for item in items:
             yield from _parts(item)
     elif isinstance(value, types.FunctionType):
         code = value.__code__

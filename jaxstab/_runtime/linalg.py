@@ -76,10 +76,9 @@ def map_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
         return jax.lax.dynamic_update_slice_in_dim(result, block, start, 0), None
 
     shape = jax.eval_shape(function, rows)
+    empty = jnp.zeros(shape.shape, shape.dtype)
     starts = np.minimum(np.arange(0, len(rows), _CHUNK), len(rows) - _CHUNK)
-    return jax.lax.scan(jax.checkpoint(fill, prevent_cse=False), jnp.zeros(shape.shape, shape.dtype), starts)[
-        0
-    ]
+    return jax.lax.scan(jax.checkpoint(fill, prevent_cse=False), empty, starts)[0]
 
 
 def shifted(rows: Array, shift: Shift) -> Array:

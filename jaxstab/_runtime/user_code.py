@@ -10,10 +10,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
+from jaxstab._core.keys import storable
 from jaxstab._core.pytree import Module, is_built_in
 from jaxstab._runtime.device import DECOMPOSITIONS, LAPACK_BATCH_WORK, Device, decomposition_work
 
@@ -25,9 +25,7 @@ _CHEAP_DECOMPOSITIONS = ("lu", "cholesky", "triangular_solve")
 
 def digest(value: Any) -> Hashable:
     """A key for the contents of an array."""
-    if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        value = jax.random.key_data(value)
-    array = np.asarray(value)
+    array = np.asarray(storable(value))
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
 
 
