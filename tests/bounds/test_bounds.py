@@ -300,16 +300,15 @@ def test_traced_faults_are_flagged():
     assert found == [[], ["bad-constant"], ["bad-constant"], ["delta-spent"], ["outside-domain"]]
 
 
-def test_new_values_trace_nothing():
-    traces = []
-
+def test_new_values_trace_nothing(capsys):
+    # A list of traces would be an outer variable that changes, and so ask for a new one.
     class Counted(SecondMoment):
         def terms(self, *arguments):
-            traces.append(1)
+            print("traced")
             return super().terms(*arguments)
 
     radii = {Counted()(stated(n=n, uniform=1 / n), delta=5 / n).radius for n in (100, 200, 10**12)}
-    assert (len(radii), len(traces)) == (3, 1)
+    assert (len(radii), capsys.readouterr().out) == (3, "traced\n")
 
 
 def test_applicable_bounds(diabetes):

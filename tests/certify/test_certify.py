@@ -226,17 +226,15 @@ def test_tuned_leaves_out_the_groups_of_its_own_rows():
     np.testing.assert_allclose(cert.model.model.learner.alpha, expected.model.learner.alpha, rtol=1e-6)
 
 
-def test_a_learner_with_weights_is_traced_once():
-    traces = []
-
+def test_a_learner_with_weights_is_traced_once(capsys):
     class Counted(Slopes):
         def fit_weighted(self, X, y, weights):
-            traces.append(X.shape)
+            print(X.shape)
             return super().fit_weighted(X, y, weights)
 
     certify(Counted())
     certify(Counted(0.5), key=1, delta=0.1)
-    assert traces == [(800, 2)]
+    assert capsys.readouterr().out == "(800, 2)\n"
 
 
 @pytest.mark.parametrize(
