@@ -1,11 +1,13 @@
 """An interval by ten folds against scikit-learn's bare cross-validation, or a loop of the same fits."""
 
+import functools
 import itertools
 from typing import Any
 
 import jax
 import numpy as np
 from sklearn import datasets
+from sklearn.base import clone
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
@@ -15,18 +17,21 @@ from sklearn.preprocessing import StandardScaler
 import jaxstab as js
 from benchmarks.harness import Row, added_memory_mb, disagreement, regression, timed, timed_in_turn
 
-PEER = "cross_val_score(cv=10), on all cores"
+PEER = "cross_val_score(cv=10), with workers or without, whichever is faster"
 
 
 def _auc(name: str, estimator: Any, quick: bool) -> Row:
     n = 100 if quick else 1070
     X, y = datasets.make_classification(n, 17, n_informative=6, flip_y=0.2, random_state=0)
-    ours, peer = timed_in_turn(
+    validate = functools.partial(cross_val_score, X=X, y=y, cv=StratifiedKFold(10), scoring="roc_auc")
+    ours, *peers = timed_in_turn(
         lambda: js.evaluate(js.from_sklearn(estimator), X, y, metrics=["roc_auc"]).fits,
-        lambda: cross_val_score(estimator, X, y, cv=StratifiedKFold(10), scoring="roc_auc", n_jobs=-1),
+        lambda: validate(clone(estimator).set_params(n_jobs=1), n_jobs=-1),
+        lambda: validate(estimator),
         rounds=1 if quick else 2,
         repeats=1,
     )
+    peer = min(peers, key=lambda timing: timing.run)
     work = f"AUC of {name}, {n:,} rows"
     return Row(work, "float64", ours.compile, ours.run, PEER, peer.run, 1 / 7, note=f"{ours.result} fits")
 
@@ -42,12 +47,14 @@ def boosting(quick: bool) -> list[Row]:
 
 
 def embeddings(n: int, d: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """Columns are correlated, and classes overlap."""
+    """The eigenvalues of the columns' covariance fall as 1/k, and the classes overlap."""
     rng = np.random.default_rng(0)
     y = rng.integers(classes, size=n)
-    latent = rng.standard_normal((n, d), np.float32) + 0.08 * rng.standard_normal((classes, d), np.float32)[y]
-    mixing = np.linalg.qr(rng.standard_normal((d, d)))[0] / np.sqrt(np.arange(1, d + 1))[:, None]
-    return latent @ (4 * mixing).astype(np.float32), y
+    means = rng.normal(size=(classes, d)) * 2 / np.sqrt(d)
+    scales = np.arange(1, d + 1) ** -0.5
+    mixing = (scales / np.sqrt(np.mean(scales**2)))[:, None] * np.linalg.qr(rng.normal(size=(d, d)))[0]
+    X = rng.standard_normal((n, d), np.float32) + means[y].astype(np.float32)
+    return X @ mixing.astype(np.float32), y
 
 
 def logistic_probe(quick: bool) -> list[Row]:

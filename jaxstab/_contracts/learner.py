@@ -87,7 +87,7 @@ class Learner(Module):
         reset_if_stale(cls, Learner, "refits", "fit", "predict", "converged")
         reset_if_stale(cls, Learner, "prepare_grid", "refits")
         reset_if_stale(cls, Learner, "fit_weighted", "fit")
-        if not is_built_in(cls):
+        if not is_built_in(next(each for each in cls.__mro__ if {"fit", "predict"} & vars(each).keys())):
             reset_if_stale(cls, Learner, "symmetric", "fit", "predict")
 
     def fit(self, X: PyTree, y: PyTree) -> PyTree:

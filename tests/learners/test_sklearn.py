@@ -222,3 +222,20 @@ def test_a_bad_pair_leaves_the_estimate_in_sight_and_names_the_way_out():
     assert not result.ok and f"estimate {np.mean((held_out(DummyRegressor(), X, Y) - Y) ** 2):.4g}" in printed
     assert all(words in printed for words in ("risk of Fussy", "rows 'c', 'f'", "accept_unconverged=True"))
     assert "leave-one-out estimate" not in str(js.assess(wrap(Fussy((3,))), X, Y, loss=SQUARED))
+
+
+def test_an_estimator_takes_one_thread_in_a_worker_and_its_own_outside():
+    class Threads(RegressorMixin, BaseEstimator):
+        def __init__(self, n_jobs=4):
+            self.n_jobs = n_jobs
+
+        def fit(self, X, y):
+            self.threads_ = self.n_jobs
+            return self
+
+        def predict(self, X):
+            return np.full(len(X), self.threads_)
+
+    for workers, threads in ((2, 1), (1, 4)):
+        found = js.leave_one_out(js.from_sklearn(Threads(), n_jobs=workers), np.arange(4.0), np.arange(4.0))
+        assert found.tolist() == [threads] * 4

@@ -56,7 +56,7 @@ def test_intervals_on_diabetes(diabetes):
 
 def test_print_out(diabetes):
     assert str(diabetes).splitlines() == [
-        "True risk of Ridge, Squared loss (442 rows, all 97,461 pairs)",
+        "True risk of Ridge, Squared loss (442 rows, all 97,461 pairs, 97,904 fits)",
         "  leave-one-out estimate  3000",
         "  95% interval            [2645, 3446]  approximate: coverage measured, not proved",
         "  Efron–Stein bound       [1967, 4033]  plug-in: a bound fed estimates, no certificate",

@@ -137,7 +137,7 @@ def test_frequencies_repeat_the_rows_of_any_table():
         ({"weights": 1e-50 * W, "dtype": np.float32}, "too large or too small for float32"),
         ({"weights": js.Weights(W, "frequency")}, "no whole number in rows 3, 8"),
         ({"weights": js.Weights(1e7 * W, "frequency")}, "the limit is 10,000,000"),
-        ({"weights": js.Weights([1] * 11, "frequency")}, "y has 12, weights has 11"),
+        ({"weights": js.Weights([1] * 11, "frequency")}, "X has 12, weights has 11"),
         ({"weights": W, "premises": js.bounds.Premises(x_norm=9, y_bound=9)}, "without sampling weights"),
         ({"offset": np.r_[-np.inf, W[1:]]}, "offset is missing or infinite in row 0"),
         ({"offset": W}, "Ridge takes no offset"),

@@ -6,6 +6,7 @@ Pickles of fitted estimators name its classes, `_blank` and `_own_score`.
 
 import functools
 import inspect
+import multiprocessing
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,6 +27,11 @@ WEIGHTS = "sample_weight"
 def fitted(estimator: Any, X: Any, y: Any, groups: Any, weights: Any) -> Any:
     """A fitted copy, in which groups and weights have reached every part that takes them."""
     estimator = clone(estimator)
+    # The workers fill the cores already. LightGBM's threads would spin on them, and take minutes.
+    if multiprocessing.current_process().name.startswith("LokyProcess"):
+        for part in parts(estimator):
+            if "n_jobs" in parameters(part):
+                part.set_params(n_jobs=1)
     metadata = {}
     if groups is not None and any(_takes(part, {"groups"}) for part in parts(estimator)):
         metadata["groups"] = groups
