@@ -48,6 +48,7 @@ OUTPUTS = ("value", "logits", "probabilities", "margin")
 
 # Bits of a refit's status; 0 is a good fit. The engine itself looks for values that are not finite.
 NOT_CONVERGED, UNDETERMINED, IMPRECISE, NOT_FINITE, OUT_OF_RANGE = 1, 2, 4, 8, 16
+_SHARE_DROPPED = 0.05
 
 
 class Learner(Module):
@@ -334,7 +335,7 @@ class Refits(Module):
         if len(shapes) == 1:
             predictions, status = jax.vmap(functools.partial(self._refit, *shapes[0], new))(removed.rows)
         elif refits_by_weights(self.learner, self._metadata):
-            models = jax.vmap(functools.partial(self._fit_weighted, groups[0]))(removed.kept)
+            models = jax.vmap(functools.partial(self._fit_weighted, *shapes[0]))(removed.kept)
             return self.predictions_of(models, removed, at)
         else:
             predictions, status = self._refit_by_shape(shapes, new, removed)
@@ -456,10 +457,16 @@ class Refits(Module):
             found = map_where(belongs, functools.partial(refit, (size, count)), found, chunk)
         return found
 
-    def _fit_weighted(self, groups: int, kept: Array) -> PyTree:
+    def _fit_weighted(self, size: int, groups: int, kept: Array) -> PyTree:
+        """One fit that lacks at least `size` rows and so many `groups`, by weights of 0."""
         weights = self._metadata.get("weights", jnp.ones(self.n, float_dtype(self.X, self.learner)))
         keywords = less_groups(_beside_weights(self._metadata), kept, groups)
-        return self.learner.fit_weighted(self.X, self.y, jnp.where(kept, weights, 0), **keywords)
+        data = (self.X, self.y, jnp.where(kept, weights, 0), keywords)
+        # Dropping a large share repays the copy. A fit that draws by the rows' numbers must get them all.
+        if size > _SHARE_DROPPED * self.n and "rows" not in self._metadata:
+            rows = jnp.argsort(~kept, stable=True)[: self.n - size]
+            data = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], data)
+        return self.learner.fit_weighted(*data[:3], **data[3])
 
 
 def _beside_weights(metadata: Metadata) -> Metadata:

@@ -113,6 +113,8 @@ DECOMPOSITIONS = frozenset(
 LAPACK_BATCH_WORK = 2e5
 _CPU_BATCH = 32
 _CHEAP_BATCH_FLOPS = 2e6
+# A batch that costs more gains nothing from its size, and leaves the cache.
+_COSTLY_BATCH_FLOPS = 2e9
 
 
 class Cost(NamedTuple):
@@ -171,6 +173,7 @@ def batch_size(cost: Cost) -> int:
     size = Device.current().tile_bytes / max(cost.bytes, 1)
     if Device.current().is_cpu:
         size = min(size, max(_CPU_BATCH, _CHEAP_BATCH_FLOPS / max(cost.flops, 1)))
+        size = min(size, _COSTLY_BATCH_FLOPS / max(cost.flops, 1))
         size = min(size, LAPACK_BATCH_WORK / max(cost.decomposition_side, 1) ** 3)
         # Two may run at once, and a caller's vmap, which cannot be seen from here, multiplies any batch.
         size = 1 if cost.factorisations > 1 else size
