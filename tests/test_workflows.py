@@ -240,7 +240,7 @@ def holds(written, stored):
 
 
 def test_results_stored_in_format_1_still_open():
-    for entry in json.loads((pathlib.Path(__file__).parents[1] / "stored_format_1.json").read_text()):
+    for entry in json.loads((pathlib.Path(__file__).parent / "stored_format_1.json").read_text()):
         result = js.from_dict(entry["stored"])
         assert holds(result.to_dict(), entry["stored"]) and type(result).__name__ in entry["stored"]["type"]
         assert str(result)

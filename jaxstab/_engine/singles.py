@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ from jaxstab._engine.job import Options, compiled_if_eager, map_indices, require
 from jaxstab._engine.plans import pair_count, require_listable
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import Runs, cached_jit, numpy_or_jit
+from jaxstab._runtime.compilation import Runs, cached_jit, numpy_or_jit, output_shapes
 from jaxstab._runtime.linalg import tolerance
 from jaxstab._runtime.precision import interruptibly, on_host, to_host
 from jaxstab.losses import Absolute, Huber, Squared, _predicted_class
@@ -186,9 +186,7 @@ class Outline(NamedTuple):
         has_shortcut = sparse = False
         if not on_host(problem.X):
             operands = _operands(problem)
-            # `prepare_refits` reuses this trace.
-            program: Any = _prepare.program(operands, runs=plan)
-            prepared = program.trace(*operands).out_info
+            prepared = output_shapes(_prepare.program(operands, runs=plan), *operands)
             flops = prepared.work.pair_flops
             has_shortcut = prepared.has_shortcut
             sparse = has_shortcut and isinstance(prepared.refits, SparseRefits)

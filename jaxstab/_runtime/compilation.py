@@ -207,8 +207,8 @@ class _Retraced:
             latest = self._latest = (memo[names], {})
         return latest[1]
 
-    def _traced(self, args: tuple[Any, ...], keywords: Any) -> tuple[Any, Any]:
-        """The trace with today's variables, and its flat program unless the code closes over a tracer."""
+    def traced(self, args: tuple[Any, ...], keywords: Any) -> tuple[Any, Any]:
+        """The output's shapes with today's variables, and the flat program unless they hold a tracer."""
         stage, programs = self._stage, self._programs()
         leaves = stage._leaves(args, keywords)
         with jax.core.eval_context():
@@ -216,23 +216,22 @@ class _Retraced:
         if key not in programs:
             traced = stage._jit(stage._copy()).trace(*args, **keywords)
             if len(traced.jaxpr.in_avals) > len(leaves):
-                return traced, None
-            programs[key] = traced, self._shared(traced)
+                return traced.out_info, None
+            # A trace that lived on would keep JAX's converted copies of the user's arrays in use.
+            programs[key] = traced.out_info, self._shared(traced)
         return programs[key]
-
-    def trace(self, *args: Any) -> Any:
-        return self._traced(args, {})[0]
 
     def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
         """The program for the variables as they are now."""
         stage = self._stage
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return stage._function
-        traced, flat = self._traced(args, keywords)
+        shapes, flat = self.traced(args, keywords)
         if flat is None:
             return stage._jit(stage._copy())
         flat = executable(flat, *stage._leaves(args, keywords)) if compiled else flat
-        return lambda *args, **keywords: traced.out_tree.unflatten(flat(*stage._leaves(args, keywords)))
+        structure = jax.tree.structure(shapes)
+        return lambda *args, **keywords: jax.tree.unflatten(structure, flat(*stage._leaves(args, keywords)))
 
     def _shared(self, traced: Any) -> Any:
         options = self._options and _fitting(self._options, traced, self._runs)
@@ -247,6 +246,13 @@ class _Retraced:
             return jax.jit(function, donate_argnums=donated, compiler_options=supported(options) or None)
 
         return self._stage._kept((fingerprint(traced.jaxpr), options, donated, owner), build)
+
+
+def output_shapes(program: Any, *args: Any) -> Any:
+    """Those of a stage's program, from the trace that a call then reuses."""
+    if isinstance(program, _Retraced):
+        return program.traced(args, {})[0]
+    return program.trace(*args).out_info
 
 
 def executable(program: Any, *args: Any) -> Callable[..., Any]:

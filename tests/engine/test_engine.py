@@ -304,7 +304,7 @@ def test_a_long_run_shows_progress_and_can_be_interrupted(capsys):
         while not stop.wait(0.05):
             written.append(capsys.readouterr().err)
             # The bar is drawn again only once tiles are done, when the main thread is waiting for the lanes.
-            if "".join(written).count("leave two out") > 2:
+            if "".join(written).count("refits") > 2:
                 return _thread.interrupt_main()
 
     # A shell's background job starts with SIGINT ignored.

@@ -112,12 +112,12 @@ def test_each_entry_of_the_split_product_is_within_its_stated_error(columns):
 
 
 def test_a_pair_that_the_split_product_cannot_resolve_is_flagged():
-    fused, plain = both(js.Ridge(0.0), with_twins(0.0025))
+    fused, plain = both(js.Ridge(0.0), with_twins(0.0025), dtype=np.float32)
     assert plain.ok and [(f.name, f.rows) for f in fused.findings] == [("undetermined", (5, 190))]
 
 
 def test_a_failed_pair_is_flagged_by_its_rows():
-    fused, plain = both(js.Ridge(0.0), with_twins(0))
+    fused, plain = both(js.Ridge(0.0), with_twins(0), dtype=np.float32)
     assert not fused.ok and np.isnan(fused.beta(2))
     assert [(f.name, f.rows) for f in fused.findings] == [("undetermined", (5, 190))]
     assert fused.findings == plain.findings

@@ -124,7 +124,7 @@ WORKFLOWS = {
 
 @pytest.mark.parametrize("workflow", WORKFLOWS)
 def test_too_many_pairs_are_refused_before_any_fit(workflow, monkeypatch):
-    monkeypatch.setattr(singles, "_prepare", None)
+    monkeypatch.setattr(singles, "prepare_refits", None)
     X, y = regression(70_000, 1)
     with pytest.raises(ValueError, match="beyond the limit"):
         WORKFLOWS[workflow](js.Logistic(), X, y > 0, loss=js.losses.Hinge(), pairs="all")
