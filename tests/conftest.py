@@ -1,5 +1,6 @@
 import gc
 import os
+import pathlib
 
 import jax
 import pytest
@@ -19,11 +20,16 @@ if not os.environ.get("JAXSTAB_OPTIMISE"):
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
     jax.config.update("jax_traceback_in_locations_limit", 0)
+    # The workers share their programs, and so do tests whose programs the library has since dropped.
+    jax.config.update(
+        "jax_compilation_cache_dir", str(pathlib.Path(__file__).parents[1] / ".pytest_cache/jax")
+    )
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.03)
 
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker is left to finish one alone."""
-    longest = ("workflows", "hard_inputs", "transformations", "coverage_study", "docs", "mesh", "svm")
+    longest = ("folds", "metrics", "gradient_learner", "intervals", "programs", "engine", "docs", "mesh")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 
