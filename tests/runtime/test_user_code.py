@@ -163,7 +163,7 @@ def test_code_that_reads_nothing_new_is_not_traced_again(monkeypatch):
 
 
 def test_built_ins_hold_no_user_code(monkeypatch):
-    monkeypatch.delattr(compilation, "_Retraced")
+    monkeypatch.setattr(compilation._Retraced, "__init__", None)
     for learner in (js.Pipeline(js.Standardize(), js.KernelRidge()), js.Tuned(js.Ridge()), js.MLP()):
         assert compilation.user_code(jax.tree.structure((learner, SQUARED)), ()) == ()
     assert js.assess(js.Ridge(), X[:, :2], Y, loss=SQUARED).ok
