@@ -180,9 +180,9 @@ def test_equal_columns_share_their_coefficient_at_new_points_too():
 
     @jax.jit
     def at_new(X, y):
-        predictor = learner.refits(X, y).predictor((2,))
-        points = predictor.read(new)
-        return predictor.fitted(points)[0][None] + predictor.without(PAIRS, points).change
+        refits = learner.refits(X, y)
+        points = refits.read_points(new, (2,))
+        return refits.without(js.extend.RowSets.of(PAIRS, len(X)), points).at(points)
 
     merged = np.c_[(new[:, 0] + new[:, 3]) / 2, (new[:, 1] - new[:, 4]) / 2, new[:, 2], new[:, 7]]
     for pair, found in zip(PAIRS, at_new(X, y), strict=True):
