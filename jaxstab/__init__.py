@@ -47,6 +47,7 @@ from jaxstab._risk.diagnose import Diagnosis, diagnose
 from jaxstab._risk.proved import proved_constants
 from jaxstab._risk.stability import leave_one_out, leave_two_out, stability
 from jaxstab._selection.compare import Comparison, compare
+from jaxstab._selection.importance import Importance, importance
 from jaxstab._selection.select import Selection, select
 from jaxstab._simulation.curves import stability_curves
 from jaxstab._simulation.result import Simulation
@@ -76,6 +77,7 @@ __all__ = [
     "Evaluation",
     "Fitted",
     "GradientLearner",
+    "Importance",
     "Impute",
     "Interval",
     "KNNClassifier",
@@ -123,6 +125,7 @@ __all__ = [
     "fit",
     "from_dict",
     "from_sklearn",
+    "importance",
     "kernels",
     "leave_one_out",
     "leave_two_out",

@@ -14,6 +14,7 @@ from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval
 from jaxstab._risk.assess import Assessment, TrainingPath
 from jaxstab._risk.diagnose import Diagnosis
+from jaxstab._selection.importance import Importance
 from jaxstab._selection.select import Selection, varied_setting
 from jaxstab._tuning.tune import Tuning
 from jaxstab.metrics._evaluate import Evaluation
@@ -22,6 +23,7 @@ __all__ = [
     "calibration",
     "curves",
     "forest",
+    "importance",
     "influence",
     "intervals",
     "landscape",
@@ -281,6 +283,18 @@ def forest(report: Evaluation, *, metrics: Sequence[Any] | None = None, ax: Any 
     figures.set_ticks(range(len(shown)), [f"{cells[k][1]}  {cells[k][2]}" for k in places])
     figures.tick_params(length=0)
     ax.set_xlabel(f"estimate and {text.level(report.delta)} interval ({report.guarantee})")
+    return ax
+
+
+def importance(result: Importance, *, top: int = 20, ax: Any = None) -> Any:
+    """The `top` columns that help most, with their intervals, which hold at once."""
+    gains = result.table["estimate"] * (-1 if result.higher_is_better else 1)
+    ax = forest(result, metrics=[result.names[k] for k in np.argsort(-gains, kind="stable")[:top]], ax=ax)
+    ax.axvline(0, color="grey", linewidth=0.8, zorder=0)
+    ax.set_xlabel(
+        f"{_literal(result.metric_name)} without the column, less that with it\n"
+        f"({text.level(result.delta)} intervals, all at once; {result.guarantee})"
+    )
     return ax
 
 

@@ -357,7 +357,7 @@ def open_problem(*args: Any, **options: Any) -> Problem:
     return problem
 
 
-def _positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
+def column_positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
     if isinstance(columns, slice):
         return list(range(count)[columns])
     columns = np.asarray(columns).tolist() if hasattr(columns, "shape") else columns
@@ -379,11 +379,11 @@ def choose_columns(X: Any, columns: Any) -> Any:
         raise ValueError("columns needs X as one table, or as a dict.")
     frame = as_narwhals(X)
     if isinstance(frame, nw.DataFrame):
-        positions = _positions(columns, frame.columns, frame.shape[1])
+        positions = column_positions(columns, frame.columns, frame.shape[1])
         return frame[:, positions].to_native() if positions else np.empty((len(frame), 0), np.int32)
     values = Table(X, "X").parts[0].values
     values = values[:, None] if values.ndim == 1 else values
-    return values[:, _positions(columns, None, values.shape[1])]
+    return values[:, column_positions(columns, None, values.shape[1])]
 
 
 def open_each(

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Intake, Layout, MixedTable
 from jaxstab._core.flags import Flags, Kind, RowsError, label_text
-from jaxstab._core.numerics import namespace
+from jaxstab._core.numerics import expand_to, namespace
 from jaxstab._core.pytree import Array, PyTree, is_concrete, is_float, plain_values
 from jaxstab._data.arrays import (
     TO_CONVERT,
@@ -200,6 +200,17 @@ def _require_familiar(column: Column, labels: tuple[Any, ...]) -> None:
             f"{column.where} holds labels such as {seen[0]!r}, but held labels such as {labels[0]!r} in the "
             f"fit, and none of these. Write them as the fit did. If they are all new, {_TO_LIST}."
         )
+
+
+def blanked(X: PyTree, kept: Array) -> PyTree:
+    """X with zeros, or a label that no fit knows, in the columns not `kept`. A dict's are its entries."""
+    if isinstance(X, MixedTable):
+        positions = np.array(X.layout.positions)
+        numbers = blanked(X.numbers, jnp.delete(kept, positions)) if X.has_numbers else X.numbers
+        return MixedTable(numbers, jnp.where(kept[positions][None], X.codes, -1), X.layout)
+    if isinstance(X, dict):
+        return {name: blanked(X[name], kept[k]) for k, name in enumerate(X)}
+    return jax.tree.map(lambda leaf: jnp.where(expand_to(kept[None], leaf), leaf, jnp.zeros_like(leaf)), X)
 
 
 def label_flags(inputs: PyTree, names: list[Any] | None) -> Flags:

@@ -15,6 +15,7 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import for_each_row
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, is_tracing, row_count, take
 from jaxstab._data.problem import Problem
+from jaxstab._data.tables import blanked
 from jaxstab._engine.candidates import (
     Candidate,
     Candidates,
@@ -127,10 +128,12 @@ class Family(Module):
 
 @functools.partial(cached_jit, static_argnames=("options", "in_turn"))
 def _members(
-    problem: Problem, learners: Learner, shared: PyTree, options: Options, in_turn: bool
+    problem: Problem, learners: Learner | Array, shared: PyTree, options: Options, in_turn: bool
 ) -> Candidate:
-    def member(learner: Learner) -> Candidate:
-        return candidate_of(evolve(problem, learner=learner), options, shared=shared)
+    def member(own: Learner | Array) -> Candidate:
+        if isinstance(own, Learner):
+            return candidate_of(evolve(problem, learner=own), options, shared=shared)
+        return candidate_of(evolve(problem, X=blanked(problem.X, own)), options)
 
     members = jax.lax.map(member, learners) if in_turn else jax.vmap(member)(learners)
     size = 2.0 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(members))
@@ -139,17 +142,20 @@ def _members(
     return members
 
 
-def family_of(problem: Problem, learners: Learner | None, options: Options) -> Family:
-    """`learners` stacks the candidates' leaves; None stands for the problem's own learner."""
+def family_of(problem: Problem, learners: Learner | Array | None, options: Options) -> Family:
+    """`learners` stacks the candidates' leaves, or the masks of the columns that the problem's own one sees.
+
+    None stands for that learner alone.
+    """
     if learners is None:
         return Family(candidate_of(problem, options), alone=True, in_turn=False)
-    # Real refits are batched within a candidate already, and a larger batch could deadlock LAPACK.
-    in_turn = learners.refits_are_fits or not serves(learners.refits, problem.metadata)
-    shared = None
-    if serves(learners.prepare_grid, problem.metadata):
-        shared = learners.prepare_grid(
-            problem.X, problem.y, **accepted(learners.prepare_grid, problem.metadata)
-        )
+    in_turn, shared = True, None
+    if isinstance(learners, Learner):
+        # Real refits are batched within a candidate already, and a larger batch could deadlock LAPACK.
+        in_turn = learners.refits_are_fits or not serves(learners.refits, problem.metadata)
+        if serves(learners.prepare_grid, problem.metadata):
+            keywords = accepted(learners.prepare_grid, problem.metadata)
+            shared = learners.prepare_grid(problem.X, problem.y, **keywords)
     require_same_on_all_hosts(options.mesh, (problem, learners))
     members = _members(problem, learners, shared, options=options, in_turn=in_turn)
     count, n = members.losses.shape

@@ -19,7 +19,7 @@ from jaxstab._risk.assess import Estimate
 from jaxstab._risk.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast
-from jaxstab.metrics._means import Metric
+from jaxstab.metrics._means import Metric, Risk
 from jaxstab.metrics._moments import JointMoments, quantile
 from jaxstab.metrics._request import loss_or_metric, measure_several, suited
 
@@ -92,13 +92,16 @@ def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Compar
 
 
 @numpy_or_jit
-def _conclude_metric(metric: Metric, joint: JointMoments, delta: Array) -> Comparison:
+def compare_metric(metric: Metric, joint: JointMoments, delta: Array) -> Comparison:
+    """From the moments of two learners."""
     xp, members = namespace(joint), [joint.member(k) for k in (0, 1)]
     first, second = map(metric._linear, members)
     estimate = first.estimate - second.estimate
-    span = metric._range[1] - metric._range[0]
+    low, high = metric.loss.limits if isinstance(metric, Risk) else metric._range
+    zero_one = isinstance(metric, Risk) and metric._is_zero_one(joint)
     direction = xp.concatenate([first.direction, -second.direction])
-    s = joint.along(direction, xp.nan_to_num(estimate), (-span, span), difference=True)
+    span = (low - high, high - low)
+    s = joint.along(direction, xp.nan_to_num(estimate), span, zero_one=zero_one, difference=True)
     if first.trials is None or second.trials is None:
         found, less = default_interval(s, delta), p_value_of_less(s)
         limits = found.lower, found.upper
@@ -180,5 +183,5 @@ def compare(
     else:
         metric = cast(metric, level.dtype)
         joint = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
-        result = _conclude_metric(metric, joint, level)
+        result = compare_metric(metric, joint, level)
     return evolve(result, names=(text.describe(first), text.describe(second)))

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import namespace, sample_size, stop_gradient
+from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, is_tracing, take
 from jaxstab._data.problem import check_learner_type, open_each
 from jaxstab._engine.entry import entry_point
@@ -35,8 +35,14 @@ from jaxstab._risk.approximate import default_interval, degrees_of_freedom, stan
 from jaxstab._risk.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, to_host
-from jaxstab._selection.simultaneous import Errors, simultaneous, simultaneous_through_anchors
-from jaxstab.metrics._means import Linear, Metric
+from jaxstab._selection.simultaneous import (
+    Errors,
+    metric_errors,
+    pairs_in_sample,
+    simultaneous,
+    simultaneous_through_anchors,
+)
+from jaxstab.metrics._means import Metric
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._request import loss_or_metric, measure_several, suited
 
@@ -251,19 +257,9 @@ class _Choice(NamedTuple):
     ranks: Array | None
 
 
-def _pair_count(s: Stability) -> Numeric:
-    """The pairs in the sample. All candidates have the same weights."""
-    sets = s.pairs.folds or sample_size(s.n, take(s.weights, 0))
-    return sets * (sets - 1) / 2
-
-
-def _jointly(s: Stability, costs: Array, cross: Array, n: Numeric, choice: _Choice) -> tuple[Array, Array]:
-    """Each interval's δ, and the contenders. A failed candidate's cost is infinite, and its errors masked."""
-    s, costs, cross, n = stop_gradient((s, costs, cross, n))
-    xp, ok, order = namespace(s, cross), costs < np.inf, choice.order
-    terms, influence = (xp.where(ok[:, None], each, 0)[order] for each in (s._terms, s.influence))
-    cross = xp.where(ok[:, None] & ok[None], cross, 0)[order][:, order]
-    return simultaneous(costs[order], Errors.of(terms, influence, cross, s.pairs.folds), n, choice.delta)
+def _jointly(costs: Array, errors: Errors, n: Numeric, choice: _Choice) -> tuple[Array, Array]:
+    """Each interval's δ, and the contenders. A failed candidate's cost is infinite."""
+    return simultaneous(costs[choice.order], errors.in_order(choice.order), n, choice.delta)
 
 
 def _chosen(
@@ -312,9 +308,10 @@ def _conclude(
     s = for_each(summarize, (losses, flags, sums.each), plan, description)
     costs = namespace(s).where(s.ok, s.estimate, np.inf)
     n = degrees_of_freedom(evolve(s, weights=description.weights)) + 1
-    total = _pair_count(s)
+    total = pairs_in_sample(s)
     if anchors is None:
-        each_delta, contenders = _jointly(s, costs, sums.cross / total, n, choice)
+        errors = Errors.of_those(costs < np.inf, s, sums.cross / total)
+        each_delta, contenders = _jointly(costs, errors, n, choice)
     else:
         # What is finite of a failed anchor still serves the others.
         terms, influence, cross = (
@@ -328,13 +325,6 @@ def _conclude(
     return _chosen(s, costs, intervals, each_delta, contenders, plan, choice)
 
 
-def _linearised(learner: Array, metric: Metric, joint: JointMoments) -> tuple[Linear, Stability]:
-    own = joint.member(learner)
-    linear = metric._linear(own)
-    s = own.along(linear.direction)
-    return linear._replace(unseen=namespace(s).asarray(linear.unseen, s.losses.dtype)), s
-
-
 def _interval_of(learner: Array, metric: Metric, joint: JointMoments, delta: Array) -> Interval:
     return metric._interval(joint.member(learner), delta)
 
@@ -342,14 +332,12 @@ def _interval_of(learner: Array, metric: Metric, joint: JointMoments, delta: Arr
 @np.errstate(all="ignore")
 def _conclude_metric(metric: Metric, joint: JointMoments, choice: _Choice) -> Selection:
     xp, learners = namespace(joint), np.arange(len(choice.order), dtype=np.int32)
-    linear, s = for_each(_linearised, (learners,), metric, joint)
+    linear, s, errors = metric_errors(metric, joint)
     sign = -1 if metric.higher_is_better else 1
     costs = xp.where(s.ok & ~xp.isnan(linear.estimate), sign * linear.estimate, np.inf)
-    cross = joint.sums.cross.reshape(linear.direction.shape * 2)
-    cross = xp.einsum("ak,akbl,bl->ab", linear.direction, cross, linear.direction) / _pair_count(s)
     trials = joint.size if linear.trials is None else xp.median(linear.trials)
     n = xp.maximum(xp.asarray(trials, costs.dtype), 3)
-    each_delta, contenders = _jointly(s, costs, cross + xp.diag(linear.unseen), n, choice)
+    each_delta, contenders = _jointly(costs, errors, n, choice)
     intervals = for_each(_interval_of, (learners,), metric, joint, each_delta)
     result = _chosen(s, costs, intervals, each_delta, contenders, joint.plan, choice)
     return evolve(

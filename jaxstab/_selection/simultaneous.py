@@ -18,11 +18,17 @@ from jaxstab._core.numerics import (
     normal_quantile,
     safe_divide,
     safe_sqrt,
+    sample_size,
+    stop_gradient,
     student_quantile,
 )
-from jaxstab._core.pytree import Array, Numeric, is_tracing
+from jaxstab._core.pytree import Array, Numeric, is_tracing, take
+from jaxstab._engine.stack import for_each
+from jaxstab._results.moments import Stability
 from jaxstab._risk.approximate import fold_terms
 from jaxstab._runtime.compilation import cached_jit
+from jaxstab.metrics._means import Linear, Metric
+from jaxstab.metrics._moments import JointMoments
 
 _DRAWS = 8192
 _ROWS_AT_ONCE = 32
@@ -48,6 +54,45 @@ class Errors(NamedTuple):
             slopes = xp.mean(influence, axis=1)
             cross = cross - slopes[:, None] * slopes[None]
         return cls(xp.concatenate([centred / (n * (n - 1.0)) ** 0.5, shifts], axis=1), (cross + cross.T) / 2)
+
+    @classmethod
+    def of_those(cls, ok: Array, s: Stability, cross: Array) -> "Errors":
+        """From each candidate's stability. Those that are not `ok` have no errors."""
+        s, cross = stop_gradient((s, cross))
+        xp = namespace(s, cross)
+        terms, influence = (xp.where(ok[:, None], each, 0) for each in (s._terms, s.influence))
+        return cls.of(terms, influence, xp.where(ok[:, None] & ok[None], cross, 0), s.pairs.folds)
+
+    def in_order(self, order: Array) -> "Errors":
+        return Errors(self.rows[order], self.cross[order][:, order])
+
+    def less_first(self) -> "Errors":
+        """Those of each other candidate's difference from the first."""
+        cross = self.cross[1:] - self.cross[:1]
+        return Errors(self.rows[1:] - self.rows[:1], cross[:, 1:] - cross[:, :1])
+
+
+def pairs_in_sample(s: Stability) -> Numeric:
+    """All candidates have the same weights."""
+    sets = s.pairs.folds or sample_size(s.n, take(s.weights, 0))
+    return sets * (sets - 1) / 2
+
+
+def _linearised(learner: Array, metric: Metric, joint: JointMoments) -> tuple[Linear, Stability]:
+    own = joint.member(learner)
+    linear = metric._linear(own)
+    s = own.along(linear.direction)
+    return linear._replace(unseen=namespace(s).asarray(linear.unseen, s.losses.dtype)), s
+
+
+def metric_errors(metric: Metric, joint: JointMoments) -> tuple[Linear, Stability, Errors]:
+    """Each learner's linear form of the metric and its stability, and the errors of all."""
+    xp, learners = namespace(joint), np.arange(len(joint.defined), dtype=np.int32)
+    linear, s = for_each(_linearised, (learners,), metric, joint)
+    cross = joint.sums.cross.reshape(linear.direction.shape * 2)
+    # A failed learner's NaN stays in its own row and column.
+    cross = xp.einsum("ak,akbl,bl->ab", linear.direction, cross, linear.direction) / pairs_in_sample(s)
+    return linear, s, Errors.of_those(s.ok & ~xp.isnan(linear.estimate), s, cross + xp.diag(linear.unseen))
 
 
 def _root(matrix: Array) -> Array:
@@ -119,19 +164,36 @@ def _contenders(
     return verdicts
 
 
-def simultaneous(estimates: Array, errors: Errors, n: Numeric, delta: Array) -> tuple[Array, Array]:
-    """The δ at which to run each interval so that all hold at once, and who cannot be told from the best."""
-    xp, count, root = namespace(estimates, errors, delta), len(estimates), _root(errors.cross)
+def _drawn(errors: Errors) -> tuple[Array, Array]:
+    """The errors' covariance, and draws of them in units of their standard deviations."""
+    xp, count, root = namespace(errors), len(errors.cross), _root(errors.cross)
     covariance = errors.rows @ errors.rows.T + root @ root
     scales, own = safe_sqrt(xp.diag(covariance)), xp.eye(count, dtype=bool)
     # An error of variance 0 is taken to be independent.
     correlation = xp.where(own, 1, safe_divide(covariance, scales[:, None] * scales[None]))
-    standardised = _root(correlation) @ _normals(count, scales.dtype)
-    tail = _tail_beyond(xp.max(xp.abs(standardised), axis=0), delta)
+    return covariance, _root(correlation) @ _normals(count, scales.dtype)
 
+
+def _delta_of_each(standardised: Array, delta: Array) -> Array:
+    xp = namespace(standardised, delta)
+    tail = _tail_beyond(xp.max(xp.abs(standardised), axis=0), delta)
+    return xp.clip(2 * tail, delta / len(standardised), delta)
+
+
+def shared_delta(errors: Errors, delta: Array) -> Array:
+    """The δ at which to run each interval so that all hold at once."""
+    return _delta_of_each(_drawn(errors)[1], delta)
+
+
+def simultaneous(estimates: Array, errors: Errors, n: Numeric, delta: Array) -> tuple[Array, Array]:
+    """`shared_delta`, and who cannot be told from the best."""
+    estimates, n = stop_gradient((estimates, n))
+    xp, count = namespace(estimates, errors, delta), len(estimates)
+    covariance, standardised = _drawn(errors)
+    scales, own = safe_sqrt(xp.diag(covariance)), xp.eye(count, dtype=bool)
     draws = scales[:, None] * standardised
     gap_errors = _gap_errors(scales**2, covariance, xp.arange(count), scales.dtype)
-    return xp.clip(2 * tail, delta / count, delta), _contenders(
+    return _delta_of_each(standardised, delta), _contenders(
         estimates[:, None] - estimates[None],
         gap_errors,
         xp.isfinite(estimates)[None] & ~own,

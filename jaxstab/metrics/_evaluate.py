@@ -75,6 +75,11 @@ class Evaluation(Refitted):
     _contests: Array | None = field(default=None, repr=False)
 
     _brief = ("names",)
+    _first_column = "Metric"
+
+    @property
+    def _scope(self) -> str:
+        return "Each interval holds on its own"
 
     def _position(self, metric: Any) -> int | None:
         if isinstance(metric, str) and metric in self.names:
@@ -85,7 +90,7 @@ class Evaluation(Refitted):
 
     def __getitem__(self, metric: str | Metric) -> Interval:
         if (position := self._position(metric)) is None:
-            raise KeyError(f"There is no metric {metric!r} here, only {', '.join(self.names)}.")
+            raise KeyError(f"There is no {metric!r} here, only {', '.join(map(str, self.names))}.")
         return worded(self.intervals[position], self._wording)
 
     def __contains__(self, metric: object) -> bool:
@@ -119,14 +124,14 @@ class Evaluation(Refitted):
             name: [getattr(i, name) for i in self.intervals] for name in ("estimate", "lower", "upper")
         }
         rest = {"baseline": self.baselines, "ok": [interval.ok for interval in self.intervals]}
-        return Table.of("metric", self.names, columns | rest)
+        return Table.of(self._first_column.lower(), self.names, columns | rest)
 
     def to_pandas(self) -> Any:
         """`table` as a DataFrame."""
         return self.table.to_pandas()
 
     def _cells(self) -> list[list[str]]:
-        rows = [["Metric", "Estimate", f"{text.level(self.delta)} interval", "Baseline"]]
+        rows = [[self._first_column, "Estimate", f"{text.level(self.delta)} interval", "Baseline"]]
         for label, i, baseline in zip(self.labels, self.intervals, self.baselines, strict=True):
             # Shares get three decimals, so that they line up, unless two digits of the width need more.
             width = float(i.upper - i.lower)
@@ -152,9 +157,7 @@ class Evaluation(Refitted):
         for name, label in zip(self.names, self.labels, strict=True):
             for finding in self[name].findings:
                 about.setdefault((not finding.fails, finding.message), []).append(label)
-        lines = [
-            f"  Each interval holds on its own ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."
-        ]
+        lines = [f"  {self._scope} ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."]
         for (is_advice, message), labels in sorted(about.items(), key=lambda item: item[0][0]):
             whose = "" if len(labels) == len(self) else f" ({', '.join(labels)})"
             lines.append(text.wrapped(f"{'Advice' if is_advice else 'FAILED'}{whose}: {message}"))

@@ -242,8 +242,11 @@ class Risk(Metric):
             return math.nan
         return namespace(joint.values).where(joint.means[1] > 0, joint.means[1], math.nan)
 
+    def _is_zero_one(self, joint: JointMoments) -> bool:
+        return isinstance(self.loss, ZeroOne) and self.loss.limits == (0, 1) and joint.unit == "row"
+
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
-        zero_one = isinstance(self.loss, ZeroOne) and self.loss.limits == (0, 1) and joint.unit == "row"
+        zero_one = self._is_zero_one(joint)
         s = joint.along(self._linear(joint).direction, None, self.loss.limits, zero_one=zero_one)
         return evolve(default_interval(s, delta), name=self.name)
 

@@ -126,12 +126,14 @@ class JointMoments(Module):
         return self.values.mean(axis=1) if self.weights is None else self.weighted(self.values).sum(axis=1)
 
     def member(self, learner: Array | int) -> "JointMoments":
+        """Those of one learner, or of a vector of them."""
         count = len(self.values) // len(self.defined)
+        learners = namespace(learner).atleast_1d(learner)
         own = {
-            name: jax.tree.map(lambda leaf: leaf[learner][None], getattr(self, name))
+            name: jax.tree.map(lambda leaf: leaf[learners], getattr(self, name))
             for name in ("flags", "failures", "causes", "defined")
         }
-        index = learner * count + np.arange(count, dtype=np.int32)
+        index = (learners[:, None] * count + np.arange(count, dtype=np.int32)[None]).ravel()
         return evolve(self, values=self.values[index], sums=self.sums.pick(index), **own)
 
     def along(

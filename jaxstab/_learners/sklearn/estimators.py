@@ -42,6 +42,14 @@ def last_step(estimator: Any) -> Any:
     return last_step(steps[-1]) if (steps := _steps(estimator)) else estimator
 
 
+def takes_any_columns(estimator: Any) -> bool:
+    """Whether it is known to pick no column by name or position, as a list or a user's code might."""
+    if steps := _steps(estimator):
+        return all(map(takes_any_columns, steps))
+    is_known = type(estimator).__module__.startswith(("sklearn.", "sksurv."))
+    return is_known and all(each is None or np.isscalar(each) for each in parameters(estimator).values())
+
+
 def name_of(estimator: Any) -> str:
     inner = ", ".join(map(name_of, _steps(estimator)))
     return type(estimator).__name__ + (f"({inner})" if inner else "")

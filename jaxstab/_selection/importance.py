@@ -1,0 +1,200 @@
+"""`importance`: what each column adds, from refits with and without it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import narwhals.stable.v2 as nw
+import numpy as np
+
+from jaxstab._contracts.inputs import MixedTable
+from jaxstab._contracts.learner import Learner
+from jaxstab._core.pytree import Array, evolve, field, is_tracing, take
+from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_pytree
+from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
+from jaxstab._engine.entry import entry_point
+from jaxstab._engine.folds import leaving_out
+from jaxstab._engine.job import Options
+from jaxstab._engine.stack import for_each
+from jaxstab._learners.sklearn.estimators import takes_any_columns
+from jaxstab._results import text
+from jaxstab._results.interval import Interval
+from jaxstab._runtime.compilation import cached_jit
+from jaxstab._runtime.precision import HostData, cast, to_host
+from jaxstab._selection.compare import compare_metric
+from jaxstab._selection.simultaneous import metric_errors, shared_delta
+from jaxstab.metrics._evaluate import Evaluation
+from jaxstab.metrics._means import Metric, Risk
+from jaxstab.metrics._moments import JointMoments
+from jaxstab.metrics._request import loss_or_metric, measure_several, suited
+
+
+class Importance(Evaluation):
+    """An `Interval` for each column or set, as `result["age"]`: the figure without it, less that with it.
+
+    All intervals hold at once, each at `column_delta`. `estimate` is the held-out figure with every column.
+    """
+
+    estimate: Array = field(kw_only=True)
+    column_delta: Array = field(kw_only=True)
+    metric_name: str = ""
+    higher_is_better: bool | None = False
+
+    _first_column = "Without"
+
+    def _position(self, column: Any) -> int | None:
+        return self.names.index(column) if column in self.names else None
+
+    @property
+    def _learners(self) -> int:
+        return len(self.names) + 1
+
+    @property
+    def _scope(self) -> str:
+        if self.higher_is_better is None:
+            return "All intervals hold at once"
+        return (
+            f"{'Below' if self.higher_is_better else 'Above'} 0, a column helps. All intervals hold at once"
+        )
+
+    def _heading(self) -> str:
+        return (
+            f"{self.metric_name} of {self.learner_name} without each column, less the {self.estimate:.4g} "
+            f"with all ({self.pairs.n:,} {self.unit}s, {self._effort})"
+        )
+
+
+def _sets_of(columns: Any, X: Any, inputs: Any) -> tuple[dict[Any, list[int]], int]:
+    """The positions in each named set, and the width of X. `inputs` is X as it was read."""
+    if isinstance(inputs, dict):
+        names, width = list(inputs), len(inputs)
+    elif isinstance(inputs, MixedTable):
+        names, width = column_names(X), inputs.layout.width
+    elif is_pytree(X):
+        raise ValueError("importance needs X as one table, or as a dict of arrays.")
+    else:
+        names, width = column_names(X), (*inputs.shape, 1)[1]
+    if isinstance(columns, Mapping):
+        sets = {name: column_positions(each, names, width) for name, each in columns.items()}
+    else:
+        chosen = range(width) if columns is None else column_positions(columns, names, width)
+        sets = {names[k] if names else k: [k] for k in chosen}
+    if not sets or not all(sets.values()):
+        raise ValueError("columns, or a set in it, is empty. Leave it out to have every column.")
+    return sets, width
+
+
+def _plainest_row(column: Column) -> int:
+    """The row of the number nearest 0, or of the first label. Any step can take a value that it holds."""
+    sizes = np.abs(column.values.astype(float)) if column.values.dtype.kind in "biuf" else 0
+    return int(np.argmin(np.where(column.gaps, np.inf, sizes)))
+
+
+def _held_constant(table: Any, kept: np.ndarray) -> Any:
+    """A host learner's table, with one value all through each column that is not kept."""
+    if hasattr(table, "tocsr"):
+        return table.multiply(kept[None]).tocsr()
+    frame, columns = as_narwhals(table), Table(table, "X").columns
+    if isinstance(frame, nw.DataFrame):
+        rows = {k: [_plainest_row(columns[k])] * len(frame) for k in np.flatnonzero(~kept).tolist()}
+        return frame.with_columns(frame[:, k][rows[k]] for k in rows).to_native()
+    values = np.array(table, None if hasattr(table, "shape") else object)
+    by_column = values.reshape(len(values), -1)
+    for k in np.flatnonzero(~kept):
+        by_column[:, k] = by_column[_plainest_row(columns[k]), k]
+    return values
+
+
+def _on_host_without(problem: Problem, kept: np.ndarray) -> Problem:
+    table = problem.X.table
+    if kept.any() and takes_any_columns(getattr(problem.learner, "estimator", None)):
+        table = table[:, kept] if hasattr(table, "tocsr") else choose_columns(table, kept)
+    else:
+        table = _held_constant(table, kept)
+    return evolve(problem, X=HostData(table))
+
+
+def _difference(learner: Array, metric: Metric, joint: JointMoments, delta: Array) -> Interval:
+    return compare_metric(metric, joint.member(learner * np.array([1, 0], np.int32)), delta).interval
+
+
+@np.errstate(all="ignore")
+def _conclude(metric: Metric, joint: JointMoments, delta: Array) -> Importance:
+    """The first learner has every column."""
+    linear, _, errors = metric_errors(metric, joint)
+    each_delta = shared_delta(errors.less_first(), delta)
+    others = np.arange(1, len(linear.estimate), dtype=np.int32)
+    intervals = for_each(_difference, (others,), metric, joint, each_delta)
+    return Importance(
+        tuple(take(intervals, k) for k in range(len(others))),
+        np.full(len(others), np.nan),
+        delta[()],
+        joint.plan,
+        (),
+        (),
+        unit=joint.unit,
+        estimate=linear.estimate[0],
+        column_delta=each_delta,
+        metric_name=metric._title(joint.decoder),
+        higher_is_better=metric.higher_is_better,
+        _flags=jax.tree.map(lambda mask: mask.any(axis=0), intervals._flags),
+    )
+
+
+_conclude_traced = cached_jit(_conclude)
+
+
+@entry_point
+def importance(
+    learner: Learner,
+    X: Any,
+    y: Any = None,
+    *,
+    loss: Any = None,
+    metric: Any = None,
+    columns: Any = None,
+    positive: Any = None,
+    threshold: float | None = None,
+    delta: float = 0.05,
+    folds: Any = "auto",
+    pairs: Any = "auto",
+    groups: Any = None,
+    weights: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Any = None,
+    dtype: Any = None,
+    tile: int | None = None,
+    mesh: Any = None,
+    progress: bool | None = None,
+) -> Importance:
+    """For each column: the true risk of `learner` fitted without it, less that with it (LOCO importance).
+
+    `columns` picks the columns to try, by name, position, slice or mask. A dict names sets of them, each
+    taken away together. The other arguments are those of `compare`.
+
+    >>> X, y = js.datasets.penguins()
+    >>> result = js.importance(js.Ridge(), X, y, loss=js.losses.Squared(), columns={"bill": [0, 1], "fin": 2})
+    >>> print(result["bill"].lower > 0, result["fin"].lower > 0)
+    False True
+    """
+    loss, metric = loss_or_metric(loss, metric, positive, threshold)
+    options = Options(tile, mesh, progress)
+    (learner,) = suited([learner], [metric] * (metric is not None), positive)
+    data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
+    problem = open_problem(learner, X, y, loss, **data)
+    metric = cast(Risk(problem.loss) if metric is None else metric, problem.dtype)
+    sets, width = _sets_of(columns, X, problem.X)
+    kept = np.array([~np.isin(np.arange(width), removed) for removed in ([], *sets.values())])
+    (problem,), pairs = leaving_out([problem], folds, pairs, key, candidates=[len(kept)])
+    if isinstance(problem.X, HostData):
+        problems = [problem, *(_on_host_without(problem, each) for each in kept[1:])]
+        together = [None] * len(kept)
+    else:
+        problems, together = [problem], [kept]
+    joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+    result = (_conclude_traced if is_tracing() else _conclude)(metric, joint, cast(delta, problem.dtype))
+    names = tuple(map(text.plain_label, sets))
+    return evolve(
+        to_host(result), names=names, labels=tuple(map(str, names)), learner_name=text.describe(learner)
+    )
