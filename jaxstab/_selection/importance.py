@@ -58,8 +58,9 @@ class Importance(Evaluation):
         )
 
     def _heading(self) -> str:
+        with_all = text.number(self.estimate, abs(self.estimate) / 10)
         return (
-            f"{self.metric_name} of {self.learner_name} without each column, less the {self.estimate:.4g} "
+            f"{self.metric_name} of {self.learner_name} without each column, less the {with_all} "
             f"with all ({self.pairs.n:,} {self.unit}s, {self._effort})"
         )
 
