@@ -13,6 +13,7 @@ from jaxstab._engine.units import Shares
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Stability
 from jaxstab._risk.approximate import _score_limits, default_interval, dependence, standard_error
+from jaxstab.metrics._calibration import Recalibration
 from jaxstab.metrics._means import Linear, Metric, Shape
 from jaxstab.metrics._measuring import Need
 from jaxstab.metrics._moments import (
@@ -23,6 +24,7 @@ from jaxstab.metrics._moments import (
     proportion_limits,
     quantile,
 )
+from jaxstab.metrics._ranking import Ranking
 from jaxstab.metrics._readings import Decoder, Statistic
 
 # The statistics of a true positive, a false negative, a false positive and a true negative.
@@ -336,7 +338,7 @@ class AUC(_Ranking):
 
     def _need(self, decoder: Decoder, shape: Shape) -> Need:
         self._require_classifier(decoder, 'Use "concordance", which for a y of two values is the AUC.')
-        return "ranking"
+        return Ranking()
 
 
 class Concordance(_Ranking):
@@ -352,7 +354,7 @@ class Concordance(_Ranking):
                 "a wrong number. For Harrell's C, use scikit-survival or lifelines."
             )
         self._require_one_value(decoder, shape, 'Use "roc_auc".')
-        return "ranking"
+        return Ranking()
 
 
 class _Calibration(_OfScores):
@@ -365,7 +367,7 @@ class _Calibration(_OfScores):
             )
         if decoder.positive is None:
             raise ValueError(f"{self.name} is for one class against the rest. Name that class in positive=.")
-        return self._name.removeprefix("calibration_")
+        return Recalibration(slope=isinstance(self, CalibrationSlope))
 
 
 class CalibrationIntercept(_Calibration):

@@ -1,6 +1,6 @@
-"""Ranking and calibration, whose terms need a table of the scores of neighbouring pairs."""
+"""The AUC and concordance: the share of pairs that a model which saw neither row puts in order."""
 
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import safe_divide, safe_sqrt, tie_width
-from jaxstab._core.pytree import Array, Numeric, not_none
+from jaxstab._core.numerics import safe_divide, tie_width
+from jaxstab._core.pytree import Array, not_none
 from jaxstab._engine.units import Shares
 from jaxstab.metrics._moments import effective_count
-from jaxstab.metrics._readings import Decoder, FirstPass, Scorer, rightly_ranked, tie_between
-from jaxstab.metrics._readout import Band, CrossSums
+from jaxstab.metrics._readings import Scorer, rightly_ranked, tie_between
+from jaxstab.metrics._readout import Band
+from jaxstab.metrics._scores import ScoreStatistic, ScoreTable, Terms
 
 FEW_PARTNERS = Kind(
     "few-partners",
@@ -38,36 +39,15 @@ RANKS_LOST = Kind(
     "The scores differ by so little that rounding decides their order",
     "Compute in float64, rescale X, or lower the penalty.",
 )
-CERTAIN = Kind(
-    "infinite-logit",
-    "A held-out probability is 0 or 1 in {rows}, so its log-odds are infinite and calibration is undefined",
-    "Use the Brier score or js.plot.calibration, or a learner whose probabilities stay between 0 and 1.",
+NO_PAIRS = Kind(
+    "few-partners",
+    "A ranking pairs rows within a fold, and no fold holds rows of different outcomes to pair",
+    "Use folds=10, which stratifies them, or folds=None.",
 )
-NO_FIT = Kind(
-    "undefined",
-    "The held-out scores separate the classes, or are all equal, so this calibration figure has no estimate",
-    "It needs more rows.",
-    fails=False,
-)
-_NEWTON_STEPS, _LONGEST_STEP = 40, 4.0
 # Three, less rounding.
 _FEWEST_PARTNERS = 2.999
 # Scores are blurred if their standard deviation is under this many widths of a tie. So few may then tie.
 _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
-
-
-class Terms(NamedTuple):
-    """One learner's errors, as those of a loss. The tables have a row for each place of the band.
-
-    With folds, `changes[a, b]` is the change on fold b when a is left out too.
-    """
-
-    values: Array
-    changes: Array  # on the row's unit, when its neighbour is removed
-    moves: Array | None  # of the metric, when the row's unit is removed, as seen from each neighbour
-    flags: Flags
-    defined: Array
-    concordance: Array | None = None
 
 
 def _rarer_side(scorer: Scorer) -> Array:
@@ -120,19 +100,19 @@ def ranking_errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, 
     return jnp.where(jnp.all(total > 0), jnp.mean(estimates), jnp.nan), errors, scale
 
 
-def _ranking(
-    scorer: Scorer, band: Band, tie: Array | None, table: Array, scales: Array, concordance: Array
-) -> Terms:
+def _ranking_by_band(scores: ScoreTable) -> Terms:
     """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals.
 
     Those compare the scores of different refits, so each refit's are first standardised.
     """
+    scorer, band, table = scores.scorer, not_none(scores.band), scores.table
+    tie, scales, concordance = scores.first.rank_tie, scores.scales, scores.concordance
     units, n, width, neighbours = scorer.units, band.n, band.width, band.neighbours()
     wins, partners = jnp.split(concordance, 2, axis=1)
     estimate, errors, scale = ranking_errors(units, wins, partners)
 
-    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
-    outcomes = scorer.decoder.outcomes(scorer.y, table.dtype)[rows]
+    rows, shares = scores.kept()
+    outcomes = scores.outcomes[rows]
     mean, deviation = jnp.split(scales, 2, axis=2)
     mirror = band.mirrored(table)
     close = tie_between(table, mirror, tie)
@@ -171,142 +151,101 @@ def _ranking(
     # A block marks a failed pair only by NaN, which a comparison of scores would lose.
     failed = jnp.isnan(table).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
     moves = jnp.where(failed[:, None], jnp.nan, jnp.mean(moves, axis=2))
+    moves *= (jnp.sum(units.share) - 1) / (n - 1)
+    # Each flipped pair is seen from both of its units, so their scatter must count twice.
+    moves += (2**0.5 - 1) * (moves - jnp.mean(moves, axis=1, keepdims=True))
     values = estimate + units.mean_within(errors)
     return Terms(
         values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), concordance
     )
 
 
-def _balance_bias(scorer: Scorer, band: Band, outcomes: Array, moved: Array) -> Array:
-    """For each class, how much more a row's log-odds move when a row of its own class is removed."""
-    units, neighbours = scorer.units, band.neighbours()
-    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
+class Counts(NamedTuple):
+    """For each row, the weight of its pairs with rows of another outcome: a tie is half a win."""
 
-    def bias(is_class: Array) -> Array:
-        def mean(removed: Array) -> Array:
-            removals = units.total(removed)[band.order][neighbours]
-            weight = (shares * is_class[rows])[:, None] * removals[..., None]
-            return safe_divide(jnp.sum(weight * moved), jnp.sum(weight))
-
-        return mean(is_class) - mean(jnp.ones_like(is_class))
-
-    return jnp.where(outcomes == 1, bias(outcomes), bias(1 - outcomes))
+    wins: Array
+    ties: Array
+    partners: Array
 
 
-def _logistic_fit(design: Array, offset: Array, outcomes: Array, share: Array) -> tuple[Array, Array, Array]:
-    """The coefficients, the inverse of the information, and whether Newton's method converged."""
-
-    def newton(coefficients: Array) -> tuple[Array, Array]:
-        fitted = jax.nn.sigmoid(offset + design @ coefficients)
-        h = (design.T * (share * fitted * (1 - fitted))[None]) @ design
-        if len(h) == 1:
-            inverse = safe_divide(1, h)
-        else:
-            inverse = safe_divide(
-                jnp.trace(h) * jnp.eye(2, dtype=h.dtype) - h, h[0, 0] * h[1, 1] - h[0, 1] ** 2
-            )
-        return inverse @ (design.T @ (share * (outcomes - fitted))), inverse
-
-    def advance(step: Array, coefficients: Array) -> Array:
-        move = newton(coefficients)[0]
-        # The limit shrinks, so that steps across a flat stretch cannot cycle.
-        longest = _LONGEST_STEP * 0.95 ** step.astype(move.dtype) + jnp.abs(coefficients[1:]).sum()
-        return coefficients + move / jnp.maximum(1, jnp.max(jnp.abs(move)) / longest)
-
-    start = jnp.zeros(design.shape[1], design.dtype)
-    coefficients = jax.lax.fori_loop(0, _NEWTON_STEPS, lambda k, c: advance(jnp.asarray(k), c), start)
-    move, inverse = newton(coefficients)
-    settled = jnp.max(jnp.abs(move)) < 1e-3 * (1 + jnp.max(jnp.abs(coefficients)))
-    return coefficients, inverse, settled & (inverse[-1, -1] > 0)
+def _binary_counts(sets: tuple[Array, ...], is_high: Array, scores: Array, weights: Array) -> Counts:
+    """Rows are paired if they agree in all of `sets`, and differ in `is_high`."""
+    n = len(weights)
+    keys = jnp.tile(jnp.stack(sets), 3)
+    order = jnp.lexsort((scores.ravel(), *keys))
+    sides = jnp.where(jnp.stack([~is_high, is_high], axis=1), weights[:, None], 0)
+    totals = jnp.cumulative_sum(jnp.pad(sides, ((n, n), (0, 0)))[order], axis=0, include_initial=True)
+    low, own, high = jnp.zeros_like(order).at[order].set(jnp.arange(3 * n, dtype=order.dtype)).reshape(3, n)
+    runs = jnp.cumsum(jnp.any(keys[:, order] != jnp.roll(keys[:, order], 1, axis=1), axis=0))
+    start, end = (jnp.searchsorted(runs, runs[own], side=side) for side in ("left", "right"))
+    # The weight of the other side, up to each of these places in the order.
+    start, low, high, end = (totals[place, jnp.where(is_high, 0, 1)] for place in (start, low, high, end))
+    wins = jnp.where(is_high, low - start, end - high) + (high - low) / 2
+    return Counts(weights * wins, weights * (high - low), weights * (end - start))
 
 
-def log_odds(decoder: Decoder, scores: Array) -> tuple[Array, Array]:
-    """The scores as log-odds, and where those are infinite, and so were put to 0."""
-    if decoder.output != "probabilities":
-        return scores, jnp.zeros(scores.shape, bool)
-    at_end = (scores <= 0) | (scores >= 1)
-    return jax.scipy.special.logit(jnp.where(at_end, 0.5, scores)), at_end
+def concordance_counts(sets: Array, outcomes: Array, scores: Array, weights: Array, binary: bool) -> Counts:
+    """Over the pairs of rows that are in one of `sets`. Outcomes that are `binary` are 0 or 1.
 
-
-def calibrated(
-    slope: bool, units: Shares, logits: Array, outcomes: Array, certain: Array
-) -> tuple[Array, Callable[[Array, Array], Array], Flags, Array]:
-    """The estimating equation is solved once, and its influence function then treated as a loss.
-
-    Returns the units' values, that function of log-odds and outcomes, flags, and whether it has a solution.
+    `scores` has three lines: the least that ties with each row's score, that score, and the greatest.
     """
-    share = units.share / jnp.sum(units.share)
-    sides = [(outcomes == side) & (share > 0) for side in (0, 1)]
-    defined = sides[0].any() & sides[1].any()
-    centre: Numeric = 0.0
-    unit: Numeric = 1.0
-    if slope:
-        lows, highs = (
-            [f(logits, where=side, initial=end) for side in sides]
-            for f, end in ((jnp.min, jnp.inf), (jnp.max, -jnp.inf))
+    if binary:
+        return _binary_counts((sets,), outcomes == 1, scores, weights)
+    ranks = jnp.searchsorted(jnp.sort(outcomes), outcomes).astype(jnp.int32)
+
+    # Two ranks are paired at the highest bit in which they differ.
+    def at_bit(bit: Array) -> Counts:
+        return _binary_counts((ranks >> (bit + 1), sets), (ranks >> bit) % 2 == 1, scores, weights)
+
+    by_bit = jax.lax.map(at_bit, jnp.arange(len(ranks).bit_length(), dtype=jnp.int32))
+    return Counts(*(each.sum(axis=0) for each in by_bit))
+
+
+def _ranking_by_folds(table: ScoreTable) -> Terms:
+    """Rows are ranked only within a fold, so no two models' scores are ever compared."""
+    scorer, first, codes = table.scorer, table.first, table.folds
+    units, outcomes = scorer.units, table.outcomes
+    scores = table.after()[:, :, 0].swapaxes(0, 1)
+    tie = first.rank_tie
+
+    def counts(view: tuple[Array, Array]) -> Counts:
+        outcome, score = view
+        width = tie_between(score, score, tie)
+        within = functools.partial(
+            concordance_counts,
+            outcomes=outcome,
+            scores=jnp.stack([score - width, score, score + width]),
+            weights=units.share,
+            binary=bool(scorer.decoder.classes),
         )
-        centre = share @ logits
-        spread = safe_sqrt(share @ (logits - centre) ** 2)
-        is_flat = spread <= 1000 * float(jnp.finfo(logits.dtype).eps) * (1 + jnp.abs(centre))
-        defined &= (highs[0] > lows[1]) & (highs[1] > lows[0]) & ~is_flat
-        unit = jnp.where(is_flat, 1, spread)
+        if units.grouping is None:
+            return within(codes)
+        return jax.tree.map(jnp.subtract, within(codes), within(units.grouping.codes))
 
-    def design(z: Array) -> Array:
-        return jnp.stack([jnp.ones_like(z), (z - centre) / unit][: 1 + slope], axis=-1)
-
-    coefficients, inverse, converged = _logistic_fit(
-        design(logits), logits * float(not slope), outcomes, share
+    # The axes are the other fold, the view and the row.
+    found = jax.lax.map(lambda line: jax.lax.map(counts, (outcomes.T, line.T)), scores)
+    wins, ties, partners = (jnp.asarray(each)[codes, :, jnp.arange(len(codes))] for each in found)
+    estimate, errors, scale = ranking_errors(units, wins, partners)
+    total = jnp.sum(partners, axis=0)
+    # Each pair is counted at both of its rows.
+    changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
+    estimate = jnp.where(jnp.isnan(first.scores).any(), jnp.nan, estimate)
+    tied = safe_divide(jnp.sum(ties, axis=0), total)
+    typical = jnp.mean(jnp.abs(first.scores), axis=0)
+    flags = ranking_flags(
+        scorer, tie, tied, tie_between(typical, typical, tie), jnp.std(first.scores, axis=0)
     )
-    defined = (defined & converged) | jnp.isnan(logits).any()
-
-    def influence(z: Array, y: Array) -> Array:
-        fitted = jax.nn.sigmoid(z * float(not slope) + design(z) @ coefficients)
-        return jnp.where(defined, design(z) @ inverse[-1] * (y - fitted) / unit, 0)
-
-    own = influence(logits, outcomes)
-    values = jnp.where(defined, coefficients[-1] / unit, 0) + units.mean_within(units.total(own))
-    flags = Flags().add(CERTAIN, certain).add(NO_FIT, ~defined & ~certain.any())
-    return values, influence, flags, defined
+    return Terms(
+        estimate + units.mean_within(units.sum(errors)),
+        table.by_fold(changes),
+        None,
+        flags.add(NO_PAIRS, flags.ok & ~jnp.all(total > 0)),
+        jnp.asarray(True),
+        jnp.concatenate([wins, partners], axis=1),
+    )
 
 
-def _calibration(slope: bool, scorer: Scorer, band: Band, scores: Array, table: Array) -> Terms:
-    units = scorer.units
-    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
-    logits, own_at_end = log_odds(scorer.decoder, scores[:, 0])
-    table, at_end = log_odds(scorer.decoder, table[..., 0])
-    certain = (units.sum(own_at_end.astype(table.dtype)) > 0) | jnp.any(at_end, axis=(1, 2))[band.places]
-    outcomes = scorer.decoder.outcomes(scorer.y, table.dtype)[:, 0]
-    moved = table - logits[rows][:, None]
-    if slope:
-        logits = logits - _balance_bias(scorer, band, outcomes, moved)
-    values, influence, flags, defined = calibrated(slope, units, logits, outcomes, certain)
-    after = influence(logits[rows][:, None] + moved, outcomes[rows][:, None])
-    changes = jnp.sum(shares[:, None] * (after - influence(logits, outcomes)[rows][:, None]), axis=2)
-    return Terms(values, changes, band.mirrored(changes), flags, defined)
-
-
-def band_terms(
-    kind: str, scorer: Scorer, band: Band, first: FirstPass, table: Array, scales: Array, concordance: Array
-) -> Terms:
-    """One learner's terms. `kind` names the metric."""
-    if kind == "ranking":
-        return _ranking(scorer, band, *jax.lax.stop_gradient((first.rank_tie, table, scales, concordance)))
-    return _calibration(kind == "slope", scorer, band, first.scores, table)
-
-
-def band_sums(kind: str, scorer: Scorer, band: Band, terms: Terms) -> CrossSums:
-    """The sums over all pairs, estimated from the band's. The first axis of `terms` is over the learners."""
-    mirror, moves = jax.vmap(band.mirrored)(terms.changes), not_none(terms.moves)
-    influence = jnp.mean(moves, axis=2)
-    scatter = moves - influence[..., None]
-    squares = jnp.einsum("kia,lia->kl", scatter, scatter)
-    reach = 0 if band.is_whole else band.reach
-    batches = jnp.einsum("kia,lia->akl", terms.changes[..., :reach], mirror[..., :reach])
-    cross = jnp.einsum("kia,lia->kl", terms.changes, mirror) * ((band.n - 1) / (2 * band.width))
-    if kind == "ranking":
-        # Each flipped pair is seen from both of its units.
-        squares *= 2
-        influence *= jnp.sum(scorer.units.share) - 1
-    else:
-        influence *= band.n - 1
-    return CrossSums(influence.T[band.places], cross, batches, squares)
+class Ranking(ScoreStatistic):
+    def terms(self, table: ScoreTable) -> Terms:
+        table = jax.lax.stop_gradient(table)
+        return _ranking_by_folds(table) if table.band is None else _ranking_by_band(table)
