@@ -14,6 +14,7 @@ from jaxstab._contracts.inputs import Metadata, MixedTable, RowNumbers
 from jaxstab._contracts.learner import OUTPUTS, Learner, overrides, requested
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags, Kind, Wording, rows_shown, worded
+from jaxstab._core.hyperparameters import ByName, with_places
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import (
     Array,
@@ -205,6 +206,19 @@ def _metadata(learner: Learner, n: int, y: Any, grouping: Grouping | None, group
     return requested(learner, offered)
 
 
+def with_columns(learners: PyTree, names: Any, inputs: PyTree) -> PyTree:
+    """The learners, whose penalties by name now know the columns of X."""
+
+    def places(penalty: ByName) -> list[int]:
+        if not isinstance(inputs, MixedTable) and getattr(inputs, "ndim", None) != 2:
+            raise ValueError("A penalty by name needs X as one table, such as a DataFrame.")
+        count = inputs.layout.width if isinstance(inputs, MixedTable) else inputs.shape[1]
+        named = {column_position(column, names or None, count): k for k, column in enumerate(penalty.columns)}
+        return [named.get(position, len(penalty.columns)) for position in range(count)]
+
+    return with_places(learners, places)
+
+
 def _require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
     """A fit that missed the groups would tune on rows of the group that it scores."""
     if barrier is None and not requested(learner, {"groups": None}):
@@ -310,6 +324,7 @@ def _read(
         inputs = read_table(X, learner.intake)
     learner = learner if classes is None else learner.replace(classes=classes)
     learner = evolve(learner, _layout=inputs.layout if isinstance(inputs, MixedTable) else None)
+    learner = with_columns(learner, column_names(X), inputs)
     if labelled := _has_labels(learner, loss, y):
         targets, classes = encode_labels(y, learner.classes)
         learner = evolve(learner, classes=classes)

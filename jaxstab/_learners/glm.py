@@ -477,7 +477,7 @@ class Logistic(ClassWeighted, _LinearModelLearner):
         X, weights = jnp.asarray(X, targets.dtype), self._row_weights(y, weights, targets.dtype)
         offset = jnp.zeros_like(targets) if offset is None else _read_offset("Logistic", offset, targets)
         weights = unit_weights(len(X), X.dtype) if weights is None else weights
-        fit = fit_sparse(family, Penalty.mixed(self, self.max_iter), X, targets, weights, offset, near)
+        fit = fit_sparse(family, Penalty.mixed(self, X, self.max_iter), X, targets, weights, offset, near)
         fit = settle_intercepts(fit) if self.intercept else fit
         coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
         return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta

@@ -6,7 +6,7 @@ bend is one sweep (Goodnight, The American Statistician, 1979) of the full fit's
 that tableau, and each keeps only its own sweeps, as a list of vectors. The diagonal starts at 1.
 """
 
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -86,6 +86,8 @@ class Tableau(Module):
 
     def _limits(self, columns: Array, basic: Array, signs: Array) -> tuple[Array, Array]:
         theta, correlations, l1 = self.theta[columns], self.correlations[columns], self.l1[columns]
+        # A coefficient without a penalty passes through 0.
+        signs = jnp.where(l1 == 0, 0, signs)
         low = jnp.where(basic, jnp.where(signs > 0, -theta, -jnp.inf), -l1 - correlations)
         return low, jnp.where(basic, jnp.where(signs < 0, -theta, jnp.inf), l1 - correlations)
 
@@ -231,7 +233,8 @@ class Downdate(Module):
         allowed = max(16 * eps, eps**0.8) * (scale + l2 * jnp.abs(theta))
         if d >= n:
             # The penalty alone then chooses among fits that the loss cannot tell apart.
-            allowed = jnp.minimum(allowed, tolerance(theta.dtype) * (l1 + l2 * scale))
+            chooses = tolerance(theta.dtype) * (l1 + l2 * scale)
+            allowed = jnp.where(l1 + l2 > 0, jnp.minimum(allowed, chooses), allowed)
 
         size = min(d, max(_LEAST_SCREEN, min(_SCREEN_PER_ROW * n, _MOST_SCREEN)))
         screen: Array = jnp.arange(d)
@@ -430,11 +433,12 @@ _MOST_STEPS = 200
 
 
 class _SparseRegression(LinearLearner):
-    alpha: float = 1.0
+    alpha: float | Any = 1.0
 
     compiler_options = XLA_FAST_LEVEL_1
 
     _constraints: ClassVar = {"alpha": POSITIVE}
+    _by_column = True
 
     def _read(self, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
         X, weights = self._read_table(X, y, weights)
@@ -442,7 +446,7 @@ class _SparseRegression(LinearLearner):
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
         X, y, weights = self._read(X, y, weights)
-        penalty = Penalty.mixed(self, _MOST_STEPS)
+        penalty = Penalty.mixed(self, X, _MOST_STEPS)
 
         def one_output(y: Array) -> LinearModel:
             return fit_least_squares(penalty, X, y, weights)[0]
@@ -458,7 +462,7 @@ class _SparseRegression(LinearLearner):
         if y.ndim != 1:
             return Refits(self, X, y)
         X, y, weights = self._read(X, y, weights)
-        penalty = Penalty.mixed(self, _MOST_STEPS)
+        penalty = Penalty.mixed(self, X, _MOST_STEPS)
         model, fit = fit_least_squares(penalty, X, y, weights)
         return LassoRefits(self, X, y, penalty, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit)))
 
@@ -467,7 +471,7 @@ class Lasso(_SparseRegression):
     """Minimises `½Σ(y − xᵀw − b)² + alpha·‖w‖₁`, with the intercept b unpenalised. `y` may have columns.
 
     That is scikit-learn's `Lasso(alpha / rows)`. Every fit and refit meets the conditions of optimality to
-    rounding, or is flagged.
+    rounding, or is flagged. `alpha` may differ by column, as for `Ridge`.
 
     >>> js.fit(js.Lasso(1.0), [[0, 1], [1, 0], [2, 1]], [1, 3, 5]).model.coef.round(6)
     array([1.5, 0. ])

@@ -232,9 +232,10 @@ def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array
 
 
 def _is_unique(objective: Objective, theta: Array) -> Array:
-    """Without an L2 term, an optimum is unique if the columns that tie for the penalty are independent."""
+    """An optimum is unique if the columns that tie for the penalty, and have no L2 term, are independent."""
     rows, least = jnp.sqrt(objective.weights) * objective.design, _least_damping(theta.dtype)
     tied = jnp.any((theta != 0) | (jnp.abs(objective.gradient(theta)) >= (1 - least) * objective.l1), axis=1)
+    tied &= objective.l2[:, 0] == 0
     count, room = len(tied), min(rows.shape)
     order = jnp.nonzero(tied, size=room, fill_value=count)[0] if count > room else jnp.arange(count)
     chosen = jnp.take(jnp.where(tied[None], rows, 0), order, axis=1, fill_value=0)
@@ -243,7 +244,7 @@ def _is_unique(objective: Objective, theta: Array) -> Array:
     pivots = diagonal(_cholesky(gram + jnp.diag(own))) ** 2
     independent = jnp.all(pivots > least * diagonal(gram)) & (jnp.count_nonzero(tied) <= room)
     # An even number of classes can also shift all of a column's coefficients at no cost.
-    return (objective.l2[0, 0] > 0) | (independent & (theta.shape[1] % 2 == 1))
+    return independent & (jnp.any(objective.l2 > 0) | (theta.shape[1] % 2 == 1))
 
 
 def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tuple[Array, Array]:
@@ -257,7 +258,9 @@ def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tupl
         again = jnp.any(state[0] != 0) & ((status != 0) | ~_is_unique(objective, theta))
         return jnp.where(again, 0, theta), status, again
 
-    start: tuple[Array, ...] = (near, jnp.int32(0), jnp.bool_(True))
+    # Without a penalty, nothing would move the guess for a column that only the removed rows used.
+    is_used = jnp.any(objective.weights * objective.design != 0, axis=0)
+    start: tuple[Array, ...] = (jnp.where(is_used[:, None], near, 0), jnp.int32(0), jnp.bool_(True))
     theta, status, _ = jax.lax.while_loop(lambda state: state[2], attempt, start)
     return theta, status
 
@@ -327,7 +330,7 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 
 class Penalty(Module):
-    """`l1·‖w‖₁ + (l2/2)·‖w‖²`, and how to fit under it."""
+    """`Σ l1·|w| + l2·w²/2`, with one number or one for each column, and how to fit under it."""
 
     l1: Numeric
     l2: Numeric
@@ -335,11 +338,11 @@ class Penalty(Module):
     max_iter: int
 
     @staticmethod
-    def mixed(owner: Any, max_iter: int) -> "Penalty":
+    def mixed(owner: Any, X: Array, max_iter: int) -> "Penalty":
         """From the owner's `alpha`, `l1_ratio` and `intercept`."""
-        return Penalty(
-            owner.alpha * owner.l1_ratio, owner.alpha * (1 - owner.l1_ratio), owner.intercept, max_iter
-        )
+        alpha = owner._penalty(X)
+        ratio = jnp.asarray(owner.l1_ratio, alpha.dtype)
+        return Penalty(alpha * ratio, alpha * (1 - ratio), owner.intercept, max_iter)
 
 
 class SparseFit(NamedTuple):
@@ -374,16 +377,15 @@ def fit_sparse(
     what = f"An L1 penalty on {columns:,} coefficients and {len(X):,} rows"
     Device.current().require_room(what, needed, "Use fewer columns or rows.")
     design, x_mean = centre(X, weights, penalty.intercept)
-    l1, l2 = (jnp.full((X.shape[1], 1), each, X.dtype) for each in (penalty.l1, penalty.l2))
+    l1, l2 = (jnp.full(X.shape[1], each, X.dtype)[:, None] for each in (penalty.l1, penalty.l2))
     if penalty.intercept:
         design = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1)
         l1, l2 = (jnp.pad(each, ((0, 1), (0, 0))) for each in (l1, l2))
     objective = Objective(family, design, targets, weights[:, None], offset, l1, l2)
     theta, status = minimize(objective, near, jnp.int32(penalty.max_iter))
     theta = differentiable(objective, theta[None], jnp.zeros((1, 0), jnp.int32))[0]
-    return SparseFit(
-        objective, theta, x_mean, jnp.where((l1[0, 0] >= 0) & (l2[0, 0] >= 0), status, NOT_CONVERGED)
-    )
+    is_convex = jnp.all((l1 >= 0) & (l2 >= 0))
+    return SparseFit(objective, theta, x_mean, jnp.where(is_convex, status, NOT_CONVERGED))
 
 
 def settle_intercepts(fit: SparseFit) -> SparseFit:

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import Intake, MixedTable, Points, Predicted, RowSets, WithOffset
-from jaxstab._contracts.learner import Learner, Refits, Work, overrides
+from jaxstab._contracts.learner import Learner, Refits, Work, fit_rows, overrides
 from jaxstab._contracts.transform import Transform, TransformRefits
 from jaxstab._contracts.wrapper import HostLearner, Wrapper
+from jaxstab._core.hyperparameters import has_names, with_places
 from jaxstab._core.pytree import Array, PyTree, evolve, is_built_in, take
-from jaxstab._learners.preprocessing import Scaling, Standardize  # noqa: F401  (for older pickles)
+from jaxstab._learners.preprocessing import OneHot, Scaling, Standardize  # noqa: F401  (for older pickles)
 from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, CompilerOptions
 from jaxstab._runtime.device import Device, batch_size, cost_of
 
@@ -94,6 +95,11 @@ class Pipeline(Wrapper):
                 "This learner runs outside JAX. Put its preprocessing in a scikit-learn pipeline, and pass "
                 "that to js.from_sklearn."
             )
+        if has_names(last) and not all(step.keeps_columns for step in before):
+            raise ValueError(
+                "A penalty by name can follow only steps that keep the columns, as Impute, Standardize and "
+                "OneHot do. Give one number, or one for each column that the last step returns."
+            )
         vars(self).update(transforms=tuple(before), learner=last, classes=classes)
         Wrapper.__post_init__(self)
 
@@ -143,13 +149,22 @@ class Pipeline(Wrapper):
                     "weigh only the risk by weights=js.Weights(w, fit=False)."
                 )
 
+    def _inner_after(self, states: tuple[PyTree, ...], X: PyTree) -> Learner:
+        """`inner`, in which a penalty by name follows its column to that column's indicators."""
+        steps = zip(self.transforms, states, strict=True)
+        encodings = [(step, state) for step, state in steps if isinstance(step, OneHot) and state is not None]
+        if not encodings:
+            return self.inner
+        step, state = encodings[0]
+        return with_places(self.inner, lambda penalty: penalty.known_places[step._sources(state, X.layout)])
+
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> PipelineModel:
-        states, X = self._preprocess(X, y, metadata.get("weights"))
-        return PipelineModel(states, super().fit(X, y, **metadata))
+        states, inputs = self._preprocess(X, y, metadata.get("weights"))
+        return PipelineModel(states, fit_rows(self._inner_after(states, X), inputs, y, metadata))
 
     def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PipelineModel:
-        states, X = self._preprocess(X, y, weights)
-        return PipelineModel(states, self.inner.fit_weighted(X, y, weights))
+        states, inputs = self._preprocess(X, y, weights)
+        return PipelineModel(states, self._inner_after(states, X).fit_weighted(inputs, y, weights))
 
     def predict(self, model: PipelineModel, x: PyTree, **metadata: Any) -> Array:
         for transform, state in zip(self._steps(), model.states, strict=True):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import Intake, MixedTable
+from jaxstab._contracts.inputs import Intake, Layout, MixedTable
 from jaxstab._contracts.learner import float_dtype
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.numerics import expand_to, for_each_row, safe_divide, safe_sqrt
@@ -220,6 +220,11 @@ class OneHot(Transform):
         return tuple(used)
 
     fit_weighted = fit
+
+    def _sources(self, state: tuple[Array, ...], layout: Layout) -> list[int]:
+        """For each column that `apply` returns, the position of the one that it came from."""
+        numbers = [k for k in range(layout.width) if k not in layout.positions]
+        return numbers + np.repeat(layout.positions, [len(used) for used in state]).tolist()
 
     def apply(self, state: tuple[Array, ...] | None, x: PyTree) -> PyTree:
         if state is None:

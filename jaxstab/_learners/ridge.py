@@ -9,7 +9,7 @@ import numpy as np
 from jaxstab._contracts.inputs import Points
 from jaxstab._contracts.learner import IMPRECISE, Refits
 from jaxstab._contracts.smoother import WIDEST_CLOSED_FORM, FactoredSmoother, SmootherRefits, StoredSmoother
-from jaxstab._core.hyperparameters import NON_NEGATIVE
+from jaxstab._core.hyperparameters import NON_NEGATIVE, is_by_name
 from jaxstab._core.numerics import expand_to, linear_scores, namespace, safe_divide, safe_sqrt, stop_gradient
 from jaxstab._core.pytree import Array, Numeric, is_concrete
 from jaxstab._learners.base import BALANCED, BuiltInLearner, ClassWeighted, class_weight_field
@@ -203,13 +203,66 @@ def _dual_solution(X: Array, targets: Array, alpha: Numeric, basis: Array) -> Ar
     return coef
 
 
+def _unit_scales(alpha: Array) -> Array:
+    """Factors that give every column a penalty of 1, and 0 for a column that has none."""
+    return jnp.where(alpha == 0, 0, jax.lax.rsqrt(jnp.where(alpha == 0, 1, alpha)))[None]
+
+
+class _Freed(NamedTuple):
+    """A dual problem with its unpenalised columns let in. `M` turns targets into dual coefficients.
+
+    `slopes` turns them into the coefficients of the `columns`, which are padded with the count of all.
+    """
+
+    M: Array
+    slopes: Array
+    columns: Array
+    error: Array
+
+    @staticmethod
+    def of(basis: Array, error: Array, X: Array, alpha: Array, dependent_in: Array) -> "_Freed":
+        """`basis` whitens the problem without them. Those that are dependent in `dependent_in` stay out."""
+        # The zeros may be traced, so there is room for as many as can be independent.
+        room = min(X.shape)
+        columns = jnp.nonzero(alpha == 0, size=room, fill_value=len(alpha))[0]
+        free, seen = (jnp.take(each, columns, axis=1, fill_value=0) for each in (X, dependent_in))
+        dependent = whiten(jax.lax.stop_gradient(seen), 0.0).dropped
+        # These penalties are 0, but their derivatives are not.
+        penalties = jnp.where(dependent, 0, jnp.take(alpha, columns, fill_value=0))
+        whitened = basis.T @ jnp.where(dependent[None], 0, free)
+        inner = whiten(whitened, penalties)
+        directions = whitened @ inner.basis
+        fitted = basis @ directions
+        rest = basis - fitted @ directions.T
+        slopes = fitted @ inner.basis.T
+
+        # What the free columns leave of a row keeps the rounding of the whole. If nothing, it has leverage 1.
+        error = jnp.where(jnp.count_nonzero(alpha == 0) > room, jnp.inf, error + inner.error)
+        before, after = (jnp.linalg.norm(jax.lax.stop_gradient(each), axis=1) for each in (basis, rest))
+        determined = after * tolerance(X.dtype) > error * before
+        rest = jnp.where(determined[:, None], rest, 0)
+        growth = jnp.max(before / after, where=determined, initial=1)
+        return _Freed(rest @ rest.T + (slopes * penalties[None]) @ slopes.T, slopes, columns, error * growth)
+
+    def solution(self, X: Array, targets: Array, alpha: Array) -> Array:
+        """`_dual_solution`, for a penalty for each column."""
+        directions = safe_divide(X.T @ self.M, alpha[:, None])
+        directions = jnp.asarray(directions).at[self.columns].set(self.slopes.T, mode="drop")
+        coef, dual = directions @ targets, self.M @ targets
+        for _ in range(2):
+            misfit = targets - X @ coef - dual
+            coef, dual = coef + directions @ misfit, dual + self.M @ misfit
+        return coef
+
+
 class _RidgeBase(LinearSmoother):
-    alpha: float = 1.0
+    alpha: float | Any = 1.0
     intercept: bool = True
 
     compiler_options = XLA_FAST_COMPILE
 
     _constraints: ClassVar = {"alpha": NON_NEGATIVE}
+    _by_column = True
 
     def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
         return jnp.asarray(y, dtype)
@@ -235,14 +288,14 @@ class _RidgeBase(LinearSmoother):
         return xp.concatenate([centred.T, typical * roots[None]])
 
     def _whiten_dual(
-        self, centred: Array, roots: Array, spectrum: Spectrum | None = None
+        self, centred: Array, roots: Array, alpha: Numeric, spectrum: Spectrum | None = None
     ) -> tuple[Array, Array]:
         """A basis P with `P Pᵀ = (K + αI)⁻¹` on the centred targets of the rows kept, and its error."""
         A = self._dual_matrix(centred, roots)
         if spectrum is None:
-            basis, error, dropped = whiten(A, self.alpha + (roots == 0).astype(A.dtype))
+            basis, error, dropped = whiten(A, alpha + (roots == 0).astype(A.dtype))
         else:
-            basis, error, dropped = whiten_by(spectrum, A, self.alpha)
+            basis, error, dropped = whiten_by(spectrum, A, alpha)
         scales = roots[:, None]
         basis = scales * centre(safe_divide(basis, scales), roots**2, self.intercept)[0]
         return basis, jnp.where(dropped.any(), jnp.inf, error)
@@ -256,12 +309,16 @@ class _RidgeBase(LinearSmoother):
         if weights is not None:
             roots, offsets = safe_sqrt(weights), x_mean * jnp.sqrt(jnp.mean(weights))
             X, targets = (expand_to(roots, rows) * rows for rows in (X, targets))
-        if self._is_dual(X):
-            basis, error = self._whiten_dual(X, roots)
-            coef = _dual_solution(X, targets, self.alpha, basis)
-        else:
-            basis, error, _ = whiten(X, self.alpha, offsets)
+        alpha = self._penalty(X)
+        if not self._is_dual(X):
+            basis, error, _ = whiten(X, alpha, offsets)
             coef = basis @ (basis.T @ (X.T @ targets))
+        elif alpha.ndim:
+            freed = _Freed.of(*self._whiten_dual(X * _unit_scales(alpha), roots, 1.0), X, alpha, X)
+            coef, error = freed.solution(X, targets, alpha), freed.error
+        else:
+            basis, error = self._whiten_dual(X, roots, alpha)
+            coef = _dual_solution(X, targets, alpha, basis)
         return RidgeModel(coef, x_mean, y_mean, error)
 
     fit_weighted = fit
@@ -278,6 +335,8 @@ class _RidgeBase(LinearSmoother):
     def prepare_grid(self, X: Array, y: Array) -> tuple[Spectrum, Array | None] | None:
         """One spectrum for all penalties, and whether it may be used, if that is not known yet."""
         self._require_table(X, y)
+        if is_by_name(self.alpha) or np.ndim(self.alpha) > 1:
+            return None
         dtype, xp = X.dtype, namespace(X, self.alpha)
         X, alpha = (np.asarray(X, float), self.alpha) if xp is np else stop_gradient((X, self.alpha))
         with np.errstate(all="ignore"):
@@ -312,20 +371,23 @@ class _RidgeBase(LinearSmoother):
 
     def _refits(self, X: Array, y: Array, spectrum: Spectrum | None) -> Refits:
         n = len(X)
+        alpha = self._penalty(X)
+        if self._is_dual(X) and alpha.ndim:
+            return self._weighted_refits(X, y, jnp.ones(n, X.dtype))
         regressed = self._regressed(y, None, X.dtype)
         if self._is_dual(X):
             centred, _ = centre(X, None, self.intercept)
-            basis, error = self._whiten_dual(centred, jnp.ones(n, X.dtype), spectrum)
-            return Stored.of(self, X, y, basis @ basis.T, self.alpha, error=error, **regressed)
+            basis, error = self._whiten_dual(centred, jnp.ones(n, X.dtype), alpha, spectrum)
+            return Stored.of(self, X, y, basis @ basis.T, alpha, error=error, **regressed)
         shift: Shift = ()
         if self.intercept:
             # `centre`, without its copy of X.
             origin = jax.lax.stop_gradient(X[0])
             shift = origin, sum_over_chunks(lambda rows: jnp.sum(rows - origin[None], axis=0), X) / n
         if spectrum is None:
-            basis, error, _ = whiten(X, self.alpha, shift=shift)
+            basis, error, _ = whiten(X, alpha, shift=shift)
         else:
-            basis, error, _ = whiten_by(spectrum, shifted(X, shift), self.alpha)
+            basis, error, _ = whiten_by(spectrum, shifted(X, shift), alpha)
         U = map_over_chunks(lambda rows: self._with_constant(shifted(rows, shift) @ basis, n**-0.5), X)
         return Factored.of(self, X, y, U, error=error, **regressed)
 
@@ -334,14 +396,19 @@ class _RidgeBase(LinearSmoother):
         centred, x_mean = centre(X, weights, self.intercept, mask=False)
         regressed = self._regressed(y, weights, X.dtype)
         if self._is_dual(X):
-            A = self._dual_matrix(centred, jnp.ones(len(X), X.dtype))
-            penalties = row_penalties(self.alpha, weights, jnp.max(jnp.sum(A**2, axis=0)))
+            alpha = self._penalty(X)
+            scaled, common = (centred * _unit_scales(alpha), 1.0) if alpha.ndim else (centred, alpha)
+            A = self._dual_matrix(scaled, jnp.ones(len(X), X.dtype))
+            penalties = row_penalties(common, weights, jnp.max(jnp.sum(A**2, axis=0)))
             basis, error, dropped = whiten(A, penalties)
             if self.intercept:
                 constant = jnp.sum(basis, axis=0)
                 basis -= (basis @ constant)[:, None] * (constant / jnp.sum(constant**2))[None]
             error = jnp.where(dropped.any(), jnp.inf, error)
-            return Stored.of(self, X, y, basis @ basis.T, penalties, error=error, **regressed)
+            if not alpha.ndim:
+                return Stored.of(self, X, y, basis @ basis.T, penalties, error=error, **regressed)
+            freed = _Freed.of(basis, error, centred, alpha, safe_sqrt(weights)[:, None] * centred)
+            return Stored.of(self, X, y, freed.M, penalties, error=freed.error, **regressed)
         basis, error, _ = self._whiten_weighted(centred, x_mean, weights)
         U = self._with_constant(centred @ basis, jnp.sum(weights) ** -0.5)
         return Factored.of(self, X, y, U, error=error, weights=weights, **regressed)
@@ -352,7 +419,7 @@ class _RidgeBase(LinearSmoother):
 
     def _whiten_weighted(self, centred: Array, x_mean: Array, weights: Array) -> Whitening:
         offsets = x_mean * jnp.sqrt(jnp.mean(weights))
-        return whiten(safe_sqrt(weights)[:, None] * centred, self.alpha, offsets)
+        return whiten(safe_sqrt(weights)[:, None] * centred, self._penalty(centred), offsets)
 
     def _with_constant(self, columns: Array, value: Numeric) -> Array:
         return jnp.pad(columns, ((0, 0), (0, int(self.intercept))), constant_values=value)
@@ -361,7 +428,8 @@ class _RidgeBase(LinearSmoother):
 class Ridge(_RidgeBase):
     """Minimises `Σ‖y − xᵀw − b‖² + alpha·‖w‖²`, with the intercept b unpenalised. `y` may have columns.
 
-    `alpha=0` is least squares, of least norm where there are more columns than rows.
+    `alpha=0` is least squares, of least norm where there are more columns than rows. `alpha` may list a
+    penalty for each column, or map names to penalties, as in `{"age": 0, ...: 10}`.
 
     >>> js.fit(js.Ridge(0.0), [0, 1, 2], [1, 3, 5]).predict([3]).round(6)
     array([7.])

@@ -271,7 +271,7 @@ def _parts(value: Any) -> Iterator[Any]:
         for f in dataclasses.fields(value):
             name, part = f.name, getattr(value, f.name, None)
             # A field newer than a stored digest leaves it as it was, until it is used.
-            if f.metadata.get("added") and repr(part) == repr(f.default):
+            if not f.compare or (f.metadata.get("added") and repr(part) == repr(f.default)):
                 continue
             yield from _parts(len(part) if name == "classes" and isinstance(part, tuple) else part)
     elif isinstance(value, dict | tuple | list):

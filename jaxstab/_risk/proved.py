@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstab import losses
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import mean_norm, safe_sqrt
+from jaxstab._core.numerics import mean_norm, namespace, safe_sqrt
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, is_built_in, is_concrete, is_tracing
 from jaxstab._data.problem import Problem, bind_loss, check_learner_type, open_problem
 from jaxstab._engine.entry import entry_point
@@ -81,6 +81,12 @@ def _check_kernel(kernel: Any) -> None:
             _check_kernel(part)
 
 
+def _least_penalty(learner: Any) -> Numeric:
+    """Larger penalties on other columns amount to shrinking those, which keeps every premise."""
+    alpha, _ = learner._constrained("alpha")
+    return namespace(alpha).min(alpha) if learner._by_column else alpha
+
+
 def _check_setting(family: str, learner: Any, loss: losses.Loss, premises: Premises) -> None:
     if type(loss) is not _LOSSES[family]:
         raise _refuse(
@@ -91,8 +97,8 @@ def _check_setting(family: str, learner: Any, loss: losses.Loss, premises: Premi
         return
     if learner.intercept:
         raise _refuse("an unpenalised intercept voids the proof. Use intercept=False and a constant column")
-    if is_concrete(learner.alpha) and not np.all(np.asarray(learner.alpha) > 0):
-        raise _refuse("the proof needs a penalty, but alpha is 0")
+    if is_concrete(learner.alpha) and not np.all(_least_penalty(learner) > 0):
+        raise _refuse("the proof needs a penalty on every column, but alpha is 0")
     if getattr(learner, "tol", 0) > _LOOSEST_TOL:
         raise _refuse(f"the proof is about the exact minimiser, so tol must be at most {_LOOSEST_TOL:g}")
     if getattr(learner, "kernel", None) is not None:
@@ -167,6 +173,7 @@ def _constants(
     if family == "KNNClassifier":
         proved = _neighbours(learner, n)
     else:
+        learner = evolve(learner, alpha=_least_penalty(learner))
         flags = flags.add(NO_PENALTY, ~(learner.alpha > 0))
         is_ridge = _LOSSES[family] is losses.Squared
         proved = (

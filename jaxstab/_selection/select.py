@@ -11,9 +11,10 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.hyperparameters import has_names
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, is_tracing, take
-from jaxstab._data.problem import check_learner_type, open_each
+from jaxstab._data.problem import check_learner_type, open_each, with_columns
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
@@ -212,7 +213,7 @@ def _structure(learner: Learner) -> Any:
 def _candidates(learners: Any, grid: Mapping[str, Any] | None) -> list[Learner]:
     if isinstance(learners, Learner) and grid is None:
         lengths = {len(leaf) for leaf in jax.tree.leaves(learners) if np.ndim(leaf)}
-        if len(lengths) != 1:
+        if len(lengths) != 1 or has_names(learners):
             raise ValueError(
                 'select needs a list of learners, or one with a grid: grid={"alpha": [0.1, 1, 10]}.'
             )
@@ -426,6 +427,7 @@ def select(
     together = []
     for problem, members in zip(problems, kin.values(), strict=True):
         learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
+        learners = with_columns(learners, problem.schema.names, problem.X)
         together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
     order = np.argsort(np.concatenate(list(kin.values()))).astype(np.int32)
     choice = _Choice(cast(delta, dtype), order, ranks)

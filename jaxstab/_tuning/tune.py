@@ -83,6 +83,11 @@ class Goal(Module):
         }
         return with_leaves(start, moved)
 
+    def is_fixed(self, start: Learner) -> Array:
+        """For each coordinate, whether it is the log of a 0."""
+        zeros = {n: (v == 0) & (n not in self.unconstrained) for n, v in self._starts(start).items()}
+        return jax.flatten_util.ravel_pytree(zeros)[0]
+
     def probes(self, start: Learner) -> np.ndarray:
         sizes = {name: np.size(value) for name, value in sorted(self._starts(start).items())}
         owner = np.repeat(list(sizes), list(sizes.values()))
@@ -101,6 +106,12 @@ class Goal(Module):
             return default_interval(s, self.delta).upper
         # The bound optimises its own parameters, so descent on this is descent on all of them jointly.
         return s.estimate + self.objective(s, delta=self.delta).radius
+
+
+def _is_positive(name: str, value: Array) -> bool:
+    """A penalty for each column may hold zeros, which a log scale leaves as they are."""
+    holds = np.any if ".alpha." in f".{name}." else np.all
+    return not is_concrete(value) or bool(holds(np.asarray(value) > 0))
 
 
 def chosen_names(
@@ -123,9 +134,9 @@ def chosen_names(
     signed, asked = (
         {n for wanted in as_names(each) for n in full_names(wanted)} for each in (unconstrained, parameters)
     )
-    positive = {
-        name for name, value in floats.items() if not is_concrete(value) or np.all(np.asarray(value) > 0)
-    }
+    positive = {name for name, value in floats.items() if _is_positive(name, value)}
+    # The named columns of a penalty may all have 0, beside the others.
+    asked -= {name for name in asked - positive if name.replace("alpha.values", "alpha.others") in positive}
     names = (asked or positive) | signed
     if stuck := sorted((names or set(floats)) - positive - signed):
         raise ValueError(
@@ -233,6 +244,7 @@ def _at_optimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     # Through the rule again, so that higher derivatives see the point move too.
     (point, reported), (_, problem, goal, plan) = _at_optimum(*primals), primals
     curvature = jax.jacfwd(jax.grad(goal.value))(point, problem, plan)
+    curvature += jnp.diag(jnp.where(goal.is_fixed(problem.learner), jnp.max(jnp.abs(curvature)), 0))
     (value, slope), (_, drift) = jax.jvp(
         lambda problem: jax.value_and_grad(goal.value)(point, problem, plan), (problem,), (tangents[1],)
     )
