@@ -6,6 +6,7 @@ from jaxstab.bounds._choice import applicable, rows_needed
 from jaxstab.bounds._classical import Bernstein, BousquetElisseeff, Moment, SecondMoment
 from jaxstab.bounds._constants import Constants, Inputs, Premises, Proxy
 from jaxstab.bounds._efron_stein import EfronStein, RelaxedEfronStein
+from jaxstab.bounds._unconstrained import Unconstrained
 
 __all__ = [
     "Bernstein",
@@ -19,6 +20,7 @@ __all__ = [
     "Proxy",
     "RelaxedEfronStein",
     "SecondMoment",
+    "Unconstrained",
     "applicable",
     "kutin_niyogi",
     "optimize",

@@ -136,7 +136,7 @@ class Bound(Module):
     _flagged_lack: ClassVar[str | None] = None
 
     def __call__(self, constants: Any, *, delta: Numeric, side: str = "both") -> Interval:
-        return worded(_run(_interval, self, constants, delta, side), getattr(constants, "_wording", None))
+        return worded(run_job(_interval, self, constants, delta, side), getattr(constants, "_wording", None))
 
     def read(self, source: Any, delta: Array) -> Any:
         """The user's argument as an `Inputs`. Override it for another kind of constants."""
@@ -167,7 +167,7 @@ class Bound(Module):
 
     def starts(self, given: Any, delta: Array, side: str) -> Array:
         """Starting coordinates, one start along the first axis. The best run wins."""
-        return np.zeros((1, len(self.free)))
+        return np.zeros((1, *self._shape))
 
     def place(self, z: Array, given: Any, delta: Array, side: str) -> Self:
         """The bound with each parameter that is None set from the coordinates `z`.
@@ -177,6 +177,16 @@ class Bound(Module):
         edge that moves with the constants must stay differentiable.
         """
         raise NotImplementedError(f"{type(self).__name__} must define place(self, z, given, delta, side).")
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        """The shape of the coordinates that `place` takes."""
+        return (len(self.free),)
+
+    def _claim(self, of_constants: str) -> str:
+        """The guarantee of an interval on constants that have this one."""
+        guarantee = weakest(of_constants, self.guarantee)
+        return guarantee if is_built_in(type(self)) else unearned(guarantee)
 
     def _solve(self, given: Any) -> Array | None:
         """The best coordinates for `place`, if they need no descent."""
@@ -199,14 +209,14 @@ def optimize(bound: _B, constants: Any, *, delta: Numeric, side: str = "both", p
     """
     if not isinstance(bound, Bound):
         raise TypeError(f"optimize takes a bound, such as js.bounds.EfronStein(); got {bound!r}.")
-    return _run(_path if path else _optimum, bound, constants, delta, side)
+    return run_job(_path if path else _optimum, bound, constants, delta, side)
 
 
 def tail_count(side: str) -> int:
     return 2 if side == "both" else 1
 
 
-def _run(job: Callable[..., Any], bound: Bound, source: Any, delta: Any, side: str) -> Any:
+def run_job(job: Callable[..., Any], bound: Bound, source: Any, delta: Any, side: str) -> Any:
     delta = check_delta(delta)
     check_side(side)
     constants = bound.read(source, delta)
@@ -249,15 +259,25 @@ def _over_batch(job: Callable[..., Any], side: str, bound: Bound, constants: Inp
     return member(*spread)
 
 
+def _checked_radius(bound: Bound, given: PyTree, delta: Array, side: str, z: Array) -> Array:
+    placed = bound.place(z, given, delta, side)
+    total = sum(placed.terms(given, delta, side).values())
+    return jnp.where(placed.faults(given, delta, side).ok, total, jnp.inf)
+
+
+def best_start(bound: Bound, starts: Array, given: PyTree, delta: Array, side: str) -> Array:
+    """Of the coordinates along the first axis, those with the least radius."""
+    if len(starts) == 1:
+        return starts[0]
+    radius = functools.partial(_checked_radius, *stop_gradient((bound, given, delta)), side)
+    return starts[jnp.argmin(jax.vmap(radius)(stop_gradient(starts)))]
+
+
 def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path: bool = False) -> _B:
     """Fill the parameters that `bound` leaves out, starting from those of `origin`."""
     # Nothing differentiable enters the search: its result is differentiated implicitly.
     still, origin, fixed, level = stop_gradient((bound, origin, given, delta))
-
-    def radius(z: Array) -> Array:
-        placed = still.place(z, fixed, level, side)
-        total = sum(placed.terms(fixed, level, side).values())
-        return jnp.where(placed.faults(fixed, level, side).ok, total, jnp.inf)
+    radius = functools.partial(_checked_radius, still, fixed, level, side)
 
     def place(z: Array) -> _B:
         return bound.place(z, given, delta, side)
@@ -327,8 +347,8 @@ def _interval(bound: Bound, constants: Inputs, delta: Array, side: str) -> Inter
     flags = flags.add(NO_RADIUS, flags.ok & sound_delta & ~xp.isfinite(radius))
     flags = flags.add(NEGATIVE_RADIUS, flags.ok & (radius < 0))
 
-    centred, guarantee = constants.estimate is not None, weakest(constants.guarantee, bound.guarantee)
-    guarantee = guarantee if is_built_in(type(bound)) else unearned(guarantee)
+    centred = constants.estimate is not None
+    guarantee = bound._claim(constants.guarantee)
     interval = make_interval(
         bound.name,
         estimate=constants.estimate if centred else xp.zeros_like(radius),  # type: ignore[arg-type]

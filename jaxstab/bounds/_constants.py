@@ -111,14 +111,17 @@ def in_unit(proxy: Proxy, unit: Array) -> Proxy:
     )
 
 
-def normalised(proxy: Proxy, log_term: Array) -> Proxy:
-    """The same proxy in the unit that puts the best `a` near 1."""
+def natural_size(proxy: Proxy, log_term: Array) -> Array:
+    """About the best `1/a`, in the proxy's unit."""
     xp = namespace(proxy, log_term)
-    mean, v, c, b, unit = stop_gradient((proxy.mean, proxy.v, proxy.c, proxy.b, proxy._unit))
-    log_term = stop_gradient(log_term)
-    size = xp.maximum(safe_sqrt(xp.maximum(mean / log_term, c)), safe_power(v / log_term, 0.25))
-    size = xp.maximum(size, b)
-    return in_unit(proxy, unit * xp.where((size > 0) & xp.isfinite(size), size, 1))
+    square = xp.maximum(xp.maximum(proxy.mean / log_term, proxy.c), safe_sqrt(proxy.v / log_term))
+    size = xp.maximum(safe_sqrt(square), proxy.b)
+    return xp.where((size > 0) & xp.isfinite(size), size, 1)
+
+
+def normalised(proxy: Proxy, log_term: Array) -> Proxy:
+    """The same proxy in the unit that makes its `natural_size` 1. Derivatives hold that unit fixed."""
+    return in_unit(proxy, proxy._unit * natural_size(*stop_gradient((proxy, log_term))))
 
 
 def _as_range(stated: Any) -> tuple[Array, Array]:

@@ -10,9 +10,9 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, same_rank
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, not_none
-from jaxstab.bounds._bound import REACH, Bound, _run, tail_count
+from jaxstab.bounds._bound import REACH, Bound, run_job, tail_count
 from jaxstab.bounds._classical import lacks_moments
-from jaxstab.bounds._constants import Constants, Proxy, in_unit, normalised
+from jaxstab.bounds._constants import Constants, Proxy, in_unit, natural_size, normalised
 
 # The table holds q = 1..32, and then one entry that stands for all higher q.
 _TABLE = np.arange(1.0, 34.0)
@@ -107,6 +107,12 @@ class Given(NamedTuple):
     bias: Array
 
 
+def natural_start(given: Any, shape: tuple[int, ...]) -> Array:
+    """Coordinates of 0. That of `a` carries the derivative of the proxy's unit, for `Unconstrained`."""
+    z = -jnp.log(natural_size(given.proxy, given.log_term))
+    return jnp.zeros((1, *shape), z.dtype).at[0, 0].set(z)
+
+
 def _is_constant(proxy: Proxy) -> Array | bool:
     return (proxy.mean == 0) & (proxy.v == 0) & (proxy.c == 0) & (proxy.b == 0)
 
@@ -162,11 +168,11 @@ class _FromProxies(Bound):
 
     def proxies(self, constants: Any, *, delta: float, side: str = "both") -> Proxy:
         """The `(mean, v, c, b)` that the bound uses, each a pair for terms I and II."""
-        return _run(_proxies, self._cleared(), constants, delta, side)
+        return run_job(_proxies, self._cleared(), constants, delta, side)
 
     def growth(self, constants: Any, *, delta: float, side: str = "both") -> Growth:
         """Assumptions 2 and 3, fitted to the L_q stability in `constants`."""
-        return _run(_growth, evolve(self._cleared(), source="stability"), constants, delta, side)
+        return run_job(_growth, evolve(self._cleared(), source="stability"), constants, delta, side)
 
     def _stated(self, constants: Constants) -> tuple[Proxy, Proxy] | None:
         if self.source == "stability":
@@ -192,6 +198,13 @@ class _FromProxies(Bound):
         else:
             proxy = fit_growth(constants, log_term)[1]
         return Given(normalised(proxy, log_term), log_term, constants._beta(1.0))
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return len(self.free), 2
+
+    def starts(self, given: Given, delta: Array, side: str) -> Array:
+        return natural_start(given, self._shape)
 
     @staticmethod
     def _blame(given: Given, kind: Kind, inside: Array | bool) -> Flags:
@@ -249,13 +262,14 @@ class EfronStein(_FromProxies):
         return _least_coordinates(given.proxy, given.log_term) if self._needs_no_descent() else None
 
     def starts(self, given: Given, delta: Array, side: str) -> Array:
+        natural = super().starts(given, delta, side)
         if self.a is None or self.theta is None:
-            return np.zeros((1, 2, 2))
+            return natural
         proxy = given.proxy
-        a = self.a * proxy._unit
-        floor = proxy.c * a**2
-        z = -jnp.log(jnp.stack([1 / a - _edge(proxy, 1), (1 - self.theta) / (self.theta - floor)]))
-        return jnp.where(jnp.isfinite(z), jnp.clip(z, -6, 6), 0)[None]
+        a = _in_units(self.a, proxy)[0]
+        beyond_edge = (1 / a - _edge(proxy, 1)) / natural_size(proxy, given.log_term)
+        gaps = jnp.stack([beyond_edge, safe_divide(1 - self.theta, self.theta - proxy.c * a**2)])
+        return natural - jnp.clip(jnp.log(jnp.where(gaps > 0, gaps, 1)), -6, 6)[None]
 
     def place(self, z: Array, given: Given, delta: Array, side: str) -> Self:
         xp = namespace(z, given)
@@ -324,14 +338,11 @@ class RelaxedEfronStein(_FromProxies):
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
         return self._blame(given, A_NOT_POSITIVE, not_none(self.a) > 0)
 
-    def starts(self, given: Given, delta: Array, side: str) -> Array:
-        return np.zeros((1, 2))
-
     def place(self, z: Array, given: Given, delta: Array, side: str) -> Self:
         proxy = given.proxy
         # The best a may lie on the kink a·c + 1/a = b, which moves with the constants. So z counts from
         # there, and the envelope theorem still holds.
         kinked = proxy.b**2 > 4 * proxy.c
         kink = jnp.where(kinked, (proxy.b + safe_sqrt(proxy.b**2 - 4 * proxy.c)) / 2, 0)
-        inverse = kink + jnp.where((proxy.v == 0) & (proxy.c == 0), jnp.finfo(z.dtype).eps, jnp.exp(-z))
+        inverse = kink + jnp.where((proxy.v == 0) & (proxy.c == 0), jnp.finfo(z.dtype).eps, jnp.exp(-z[0]))
         return evolve(self, a=jnp.where(_is_constant(proxy), jnp.inf, 1 / inverse / proxy._unit))

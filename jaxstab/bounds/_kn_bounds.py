@@ -9,7 +9,7 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import mean_norm, safe_power
 from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
-from jaxstab.bounds._bound import Bound, tail_count
+from jaxstab.bounds._bound import Bound, best_start, tail_count
 from jaxstab.bounds._classical import WithSplit, root_sum_of_squares
 from jaxstab.bounds._constants import centring_norm, chaining_factor
 from jaxstab.bounds._kn_constants import IMPLIES, DifferenceBounded, Stable, read_stable
@@ -201,11 +201,8 @@ class Explicit(_OnGap, WithSplit):
 
     def starts(self, given: Points, delta: Array, side: str) -> Array:
         # Each point of a curve has its own minimum, so start in the deepest.
-        def radius(z: Array) -> Numeric:
-            return sum(self.place(z, given, delta, side).terms(given, delta, side).values())
-
         grid = jnp.linspace(-10, 14, 97, dtype=delta.dtype)[:, None]
-        return grid[jnp.argmin(jax.vmap(radius)(grid))][None]
+        return best_start(self, grid, given, delta, side)[None]
 
 
 class CV(_OnGap):
@@ -246,11 +243,11 @@ class CV(_OnGap):
         return Flags().add(BAD_ORDER, ~((q >= 2) & jnp.isfinite(q)))
 
     def starts(self, given: Points, delta: Array, side: str) -> Array:
-        # The second coordinate has no gradient: it holds one run at q = 2, where the radius jumps down.
-        return np.array([[0.0, -1.0], [-1.0, 1.0], [1.0, 1.0], [3.0, 1.0]])
+        # The first start stays at q = 2, where the radius jumps down.
+        return np.array([[-30.0], [-1.0], [0.0], [1.0], [2.0], [3.0]])
 
     def place(self, z: Array, given: Points, delta: Array, side: str) -> Self:
-        return evolve(self, q=jnp.where(z[1] < 0, 2, 2 + jnp.exp(z[0])))
+        return evolve(self, q=jnp.where(z[0] < -10, 2, 2 + jnp.exp(z[0])))
 
 
 class _OnVariable(Bound):

@@ -21,7 +21,7 @@ from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import Bound, _over_batch
 from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
-from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, envelopes
+from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, envelopes, natural_start
 
 __all__ = ["Lemma1", "Lemma3", "Lemma5", "Theorem4", "lemma_2"]
 
@@ -59,6 +59,9 @@ class _Published(Bound):
 
     def faults(self, given: _Given, delta: Array, side: str) -> Flags:
         return Flags().add(A_NOT_POSITIVE, ~(not_none(self.a) * given.proxy._unit > 0))
+
+    def starts(self, given: _Given, delta: Array, side: str) -> Array:
+        return natural_start(given, self._shape)
 
     def place(self, z: Array, given: _Given, delta: Array, side: str) -> Self:
         return evolve(self, a=jnp.exp(z[0]) / given.proxy._unit)
