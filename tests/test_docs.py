@@ -38,7 +38,8 @@ def test_docstring(example):
 
 
 def test_the_readme_shows_real_output(capsys, monkeypatch):
-    exec("".join(blocks("README.md", "python")), {})
+    with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
+        exec("".join(blocks("README.md", "python")), {})
     shown = blocks("README.md", "text")
     assert capsys.readouterr().out == "".join(shown)
     monkeypatch.setattr("sys.argv", ["jaxstab"])
