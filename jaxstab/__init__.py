@@ -24,6 +24,7 @@ from jaxstab._learners.descent import GradientLearner
 from jaxstab._learners.glm import Logistic, Poisson
 from jaxstab._learners.kernel_ridge import KernelRidge
 from jaxstab._learners.lasso import ElasticNet, Lasso
+from jaxstab._learners.m_estimator import MEstimator
 from jaxstab._learners.mlp import MLP, MLPClassifier
 from jaxstab._learners.neighbours import KNNClassifier, KNNRegressor
 from jaxstab._learners.pipeline import Pipeline
@@ -87,6 +88,7 @@ __all__ = [
     "Learner",
     "Logistic",
     "Loss",
+    "MEstimator",
     "MLPClassifier",
     "Mixture",
     "OneHot",

@@ -24,7 +24,7 @@ from jaxstab._contracts.inputs import (
     serves,
     with_offset,
 )
-from jaxstab._core.flags import Flags
+from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import with_values
 from jaxstab._core.numerics import map_where, namespace
 from jaxstab._core.pytree import (
@@ -82,6 +82,8 @@ class Learner(Module):
     output: ClassVar[str] = "value"
     symmetric: ClassVar[bool] = False
     fit_metadata: ClassVar[tuple[str, ...]] = ()
+    # Its remedy is added to every finding of its name.
+    bad_fit: ClassVar[Kind | None] = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

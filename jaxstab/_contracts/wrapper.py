@@ -74,6 +74,11 @@ class Wrapper(Learner):
         return self.learner.compiler_options
 
     @property
+    def bad_fit(self) -> Kind | None:  # type: ignore[override]
+        """The inner learner's words for a bad fit."""
+        return self.learner.bad_fit
+
+    @property
     def has_fit_weighted(self) -> bool:
         return super().has_fit_weighted and self.learner.has_fit_weighted
 

@@ -92,7 +92,7 @@ class Problem(Module):
         if not is_concrete(result) or getattr(result, "unit", None) == "repeat":
             return result
         learners = (problem.learner for problem in (self, *others))
-        faults = [learner.bad_fit for learner in learners if isinstance(learner, HostLearner)]
+        faults = [learner.bad_fit for learner in learners if learner.bad_fit]
         remedies = {fault.name: fault.remedy for fault in faults}
         shown = () if self.labels is None else rows_shown(result)
         return worded(result, Wording.of(self.unit, self.labels, shown, remedies))

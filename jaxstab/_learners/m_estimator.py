@@ -1,0 +1,247 @@
+"""A learner that is given by its objective, and its fast path."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from jaxstab._contracts.inputs import Metadata, Points, Predicted, RowSets
+from jaxstab._contracts.learner import (
+    NOT_CONVERGED,
+    Doubles,
+    Learner,
+    Refits,
+    Singles,
+    Work,
+    float_dtype,
+    overrides,
+    predict_rows,
+)
+from jaxstab._core.flags import Kind
+from jaxstab._core.hyperparameters import COUNT, Constrained
+from jaxstab._core.numerics import read_weights, unit_weights
+from jaxstab._core.pytree import Array, PyTree, field, row_count, take
+from jaxstab._learners.base import tile_size
+from jaxstab._learners.removal import Guess, Removal, chunk_width, differentiable
+from jaxstab._learners.smooth_solver import Objective, minimize, probes, times
+from jaxstab._runtime.device import Device, cost_of
+
+_CHORDS = 16
+_TYPICAL_GRADIENTS, _TYPICAL_NEWTON_GRADIENTS = 5, 200
+_CHUNKS_IN_TILE = 64
+_CPU_TILE_FLOPS = 4e9
+
+
+class MEstimator(Constrained, Learner):
+    """A learner that minimises `Σ weight·row_loss + penalty` over any pytree of parameters.
+
+    Define `init`, `row_loss`, `predict` and optionally `penalty`; or `objective`, if the loss is no sum over
+    rows. Refits start at the full fit, and are differentiable in every float field and in the data.
+
+    A fit is flagged, and its parameters are NaN, unless `max_iter` Newton steps reach an isolated minimum.
+    If the objective shows itself not to be convex, the held-out predictions come from fits started at `init`.
+
+    >>> class Robust(js.MEstimator):
+    ...     def init(self, X, y):
+    ...         return jnp.zeros(X.shape[1])
+    ...
+    ...     def row_loss(self, params, x, y):
+    ...         return jnp.sqrt(1 + (x @ params - y) ** 2)
+    ...
+    ...     def predict(self, params, x):
+    ...         return x @ params
+    >>> js.fit(Robust(), [1, 2, 3, 4], [2, 4, 6, 100]).model.round(1)
+    array([2.4])
+    """
+
+    max_iter: int = field(default=100, kw_only=True, repr=False)
+
+    fit_metadata: ClassVar[tuple[str, ...]] = ("weights",)
+    bad_fit = Kind(
+        "not-converged",
+        "The fit to all rows reached no isolated minimum",
+        "An MEstimator fails unless it reaches an isolated minimum, where the objective is smooth and curves "
+        "upwards in every direction: drop or penalise the parameters that the rows do not determine.",
+    )
+
+    _constraints: ClassVar = {"max_iter": COUNT}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # The fast path calls `predict`, so a new one must not drop it.
+        if cls.fit is MEstimator.fit and cls.converged is MEstimator.converged:
+            cls.refits = cls.refits  # type: ignore[method-assign]
+        super().__init_subclass__(**options)
+
+    def init(self, X: PyTree, y: PyTree) -> PyTree:
+        """The parameters that a fit starts from. They take the data's precision."""
+        raise NotImplementedError(f"{type(self).__name__} must define init(self, X, y).")
+
+    def row_loss(self, params: PyTree, x: PyTree, y: PyTree) -> Array:
+        """One row's loss. It gets that row's `offset=` too, if `fit_metadata` lists "offset"."""
+        raise NotImplementedError(f"{type(self).__name__} must define row_loss or objective.")
+
+    def penalty(self, params: PyTree) -> Array | float:
+        """Optional: what is added to the summed loss."""
+        return 0.0
+
+    def objective(self, params: PyTree, X: PyTree, y: PyTree, weights: Array, **offset: Array) -> Array:
+        """What is minimised, with any penalty. A row of weight 0 must count for nothing."""
+        return weights @ self._row_losses(params, X, y, offset) + self.penalty(params)
+
+    def _row_losses(self, params: PyTree, X: PyTree, y: PyTree, offset: Metadata) -> Array:
+        losses = jax.vmap(lambda x, y, offset: self.row_loss(params, x, y, **offset))(X, y, offset)
+        if losses.ndim != 1:
+            name = type(self).__name__
+            raise ValueError(f"{name}.row_loss must return one number; got shape {losses.shape[1:]}.")
+        return losses
+
+    def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> Removal:
+        n, dtype = row_count(X), float_dtype(X, y, self)
+        weights = unit_weights(n, dtype) if weights is None else read_weights(self, weights, dtype)
+        objective = _Objective(
+            self, *jax.tree.map(jnp.asarray, (X, y, {} if offset is None else {"offset": offset}))
+        )
+        fixed, fixed_weights = jax.lax.stop_gradient((objective, weights))
+        start = fixed.start(fixed_weights, n)
+        full = minimize(fixed, fixed_weights, start, jnp.int32(self.max_iter))
+        width = chunk_width((n + len(start)) * start.dtype.itemsize)
+        return Removal(objective, weights, full, self.max_iter, width).differentiable()
+
+    def fit(self, X: PyTree, y: PyTree, weights: Array | None = None, offset: Array | None = None) -> PyTree:
+        """The parameters at the minimum that Newton's method finds from `init`."""
+        removal: Any = self._minimize(X, y, weights, offset)
+        return removal.objective.params(jnp.where(removal.full.converged, removal.full.theta, jnp.nan))
+
+    fit_weighted = fit
+
+    def converged(self, model: PyTree) -> Array:
+        return jnp.all(jnp.isfinite(ravel_pytree(model)[0]))
+
+    def refits(
+        self, X: PyTree, y: PyTree, weights: Array | None = None, offset: Array | None = None
+    ) -> Refits:
+        removal = self._minimize(X, y, weights, offset)
+        return _Refits(self, X, y, removal, _looks_convex(jax.lax.stop_gradient(removal)))
+
+
+class _Objective(Objective):
+    learner: MEstimator
+    X: PyTree
+    y: PyTree
+    offset: Metadata = field(static=False)
+
+    def _init(self, X: PyTree, y: PyTree, dtype: Any) -> tuple[Array, Any]:
+        return ravel_pytree(jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self.learner.init(X, y)))
+
+    def params(self, theta: Array) -> PyTree:
+        return self._init(self.X, self.y, theta.dtype)[1](theta)
+
+    def start(self, weights: Array, size: int) -> Array:
+        """`init` of `size` rows. It must not see those of weight 0, so the others are repeated if need be."""
+        kept = jnp.nonzero(weights, size=size)[0]
+        rows = kept[jnp.arange(size) % jnp.count_nonzero(weights)]
+        return self._init(*take((self.X, self.y), rows), weights.dtype)[0]
+
+    def value(self, theta: Array, weights: Array) -> Array:
+        value = self.learner.objective(self.params(theta), self.X, self.y, weights, **self.offset)
+        return jnp.asarray(value, theta.dtype)
+
+    def value_and_gradient(self, theta: Array, weights: Array) -> tuple[Array, Array]:
+        return jax.value_and_grad(self.value)(theta, weights)
+
+    def terms(self, theta: Array, weights: Array) -> Array:
+        """The objective's finest parts that are known."""
+        if overrides(self.learner, MEstimator.objective):
+            return self.value(theta, weights)[None]
+        params = self.params(theta)
+        losses = self.learner._row_losses(params, self.X, self.y, self.offset)
+        return jnp.append(weights * losses, self.learner.penalty(params))
+
+
+def _looks_convex(removal: Any) -> Array:
+    """False if a term rises above a chord from the minimum, either to `init` or to a random point."""
+    objective, weights, (theta, root, *_) = removal.objective, removal.weights, removal.full
+    at_minimum = objective.terms(theta, weights)
+    lengths = np.geomspace(2**-6, 2**4, _CHORDS, dtype=theta.dtype)[None]
+    chords = times(root, probes(theta, _CHORDS)) * lengths * jnp.sqrt(jnp.sum(jnp.abs(at_minimum)))
+    chords = jnp.column_stack([chords, objective.start(weights, len(weights)) - theta])
+
+    def rises(chord: Array) -> Array:
+        middle, end = (objective.terms(theta + share * chord, weights) for share in (0.5, 1))
+        rounding = jnp.finfo(theta.dtype).eps ** 0.5 * (jnp.abs(middle) + jnp.mean(jnp.abs(at_minimum)))
+        return jnp.any(middle > (at_minimum + end) / 2 + rounding)
+
+    return ~jnp.any(jax.lax.map(rises, chords.T))
+
+
+class _Refits(Refits):
+    """An objective that is not `convex` may have several minima, and the full fit chose one by all rows.
+
+    Its refits then start at `init`. Pairs start at the full fit only if that gave the same without each row.
+    """
+
+    removal: Any
+    convex: Array
+
+    def _solve(self, removed: RowSets, guess: Guess, is_trusted: Array) -> tuple[Array, Array, tuple]:
+        """The shifts and statuses; and what L-BFGS found, with whether Newton's method strayed from that."""
+        fixed, guess = jax.lax.stop_gradient((self.removal, guess))
+        theta, root, noise, converged = fixed.full
+
+        def start(weights: Array) -> Array:
+            return jnp.where(self.convex, theta, fixed.objective.start(weights, self.n - removed.sizes[0]))
+
+        guess = fixed.iterate(removed.rows, guess, jnp.broadcast_to(converged, guess.rate.shape))
+        near, is_found = times(root, guess.shift.T).T, guess.rate < 1
+        shifts, failed = fixed.rescue(removed.rows, near, converged & ~(is_found & is_trusted), start)
+        solved = converged & ~failed
+        allowed = 0.01 * jnp.abs(near) + 100 * noise * times(jnp.abs(root), jnp.ones_like(theta)[:, None]).T
+        strayed = is_found & jnp.any(jnp.abs(shifts - near) > allowed, axis=1)
+        status = jnp.where(solved, 0, NOT_CONVERGED).astype(jnp.int32)
+        return differentiable(self.removal, removed.rows, shifts, solved), status, (guess, strayed)
+
+    def _predicted(
+        self, removed: RowSets, at: Points | None, guess: Guess | None = None, is_trusted: Any = False
+    ) -> tuple[Predicted, tuple]:
+        theta, count = self.removal.full.theta, len(removed.rows)
+        guess = guess or Guess(jnp.zeros((count, len(theta)), theta.dtype), jnp.ones(count, theta.dtype))
+        shifts, status, state = self._solve(removed, guess, self.convex | is_trusted)
+        models = jax.vmap(self.removal.objective.params)(theta[None] + shifts)
+        return self.predictions_of(models, removed, at)._replace(status=status), state
+
+    def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
+        return self._predicted(removed, at)[0]
+
+    def without_one(self, i: Array) -> Singles:
+        found, state = self._predicted(RowSets.of(i[:, None], self.n), None)
+        return Singles(jax.tree.map(lambda leaf: leaf[:, 0], found.held_out), found.status, state)
+
+    def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
+        alone, strayed = singles.state
+        guess = jax.tree.map(lambda leaf: leaf[i] + leaf[j], alone)
+        is_trusted = ~jnp.any(strayed) & jnp.isfinite(guess.rate)
+        found = self._predicted(RowSets.of(jnp.stack([j, i], axis=1), self.n), None, guess, is_trusted)[0]
+        return Doubles(
+            *(jax.tree.map(lambda leaf, k=k: leaf[:, k], found.held_out) for k in (0, 1)), found.status
+        )
+
+    def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
+        theta, *_, converged = self.removal.full
+        fitted = predict_rows(self.learner, self.removal.objective.params(theta), X)
+        return Points(X, fitted, jnp.where(converged, 0, NOT_CONVERGED).astype(jnp.int32))
+
+    def fitted(self) -> Array:
+        return self.read_points(self.predict_inputs, ()).fitted
+
+    def refit_cost(self, width: int) -> Work:
+        removal = self.removal
+        theta, root = removal.full[:2]
+        gradients = _TYPICAL_GRADIENTS * min(width, 5) if root.ndim == 2 else _TYPICAL_NEWTON_GRADIENTS
+        flops = gradients * cost_of(_Objective.gradient, removal.objective, theta, removal.weights).flops
+        chunks = tile_size(8 * removal.width * (len(theta) + width) * theta.dtype.itemsize, _CHUNKS_IN_TILE)
+        if Device.current().is_cpu:
+            chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
+        tile = max(1, chunks) * removal.width
+        return Work(tile, tile, flops)
