@@ -156,7 +156,7 @@ def test_ordinary_refits_need_no_newton_step():
         return shifts, pending
 
     with mock.patch.object(Removal, "rescue", no_rescue):
-        held_out = js.leave_two_out(ROBUST, X.astype(np.float32), y.astype(np.float32))
+        held_out = js.leave_two_out(ROBUST, X.astype(np.float32), y.astype(np.float32), tile=128)
     assert held_out.dtype == np.float32
     predict = robust_predictor(0.5)
     for i, j in np.random.default_rng(0).integers(200, size=(10, 2)):
