@@ -39,6 +39,7 @@ nav:
       - intervals.md
       - folds.md
       - metrics.md
+      - survival.md
       - prediction.md
       - weights.md
       - workflows.md

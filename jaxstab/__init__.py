@@ -17,9 +17,11 @@ from jaxstab._contracts.loss import Loss
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.flags import ResultError
 from jaxstab._core.pytree import field
+from jaxstab._data.survival import Survival
 from jaxstab._data.weights import Weights
 from jaxstab._learners.adaboost import AdaBoost
 from jaxstab._learners.baseline import Baseline
+from jaxstab._learners.cox import Cox
 from jaxstab._learners.descent import GradientLearner
 from jaxstab._learners.glm import Logistic, Poisson
 from jaxstab._learners.kernel_ridge import KernelRidge
@@ -72,6 +74,7 @@ __all__ = [
     "CertifiedChoice",
     "Comparison",
     "Constants",
+    "Cox",
     "Curve",
     "Diagnosis",
     "ElasticNet",
@@ -106,6 +109,7 @@ __all__ = [
     "Simulation",
     "Stability",
     "Standardize",
+    "Survival",
     "TrainingPath",
     "Transform",
     "Tuned",

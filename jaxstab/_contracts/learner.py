@@ -62,6 +62,7 @@ class Learner(Module):
     - `symmetric`: True if the order of the rows does not matter. A new `fit` or `predict` must say so again.
     - `fit_metadata`: the keywords that `fit` takes: the kept rows' "groups", "weights" and "offset" when
       there are any, and "rows", their numbers in the full data. `predict` gets its row's `offset=` too.
+    - `takes_survival`: True if y may be a `Survival`. It then predicts a risk, higher for an earlier event.
 
     `classes` lists a classifier's labels, or counts them. It is read from `y` unless `y` is traced.
 
@@ -81,6 +82,7 @@ class Learner(Module):
 
     output: ClassVar[str] = "value"
     symmetric: ClassVar[bool] = False
+    takes_survival: ClassVar[bool] = False
     fit_metadata: ClassVar[tuple[str, ...]] = ()
     # Its remedy is added to every finding of its name.
     bad_fit: ClassVar[Kind | None] = None

@@ -66,6 +66,10 @@ class Wrapper(Learner):
         return self.learner.output
 
     @property
+    def takes_survival(self) -> bool:  # type: ignore[override]
+        return self.learner.takes_survival
+
+    @property
     def intake(self) -> Intake:
         return self.learner.intake
 

@@ -42,6 +42,7 @@ from jaxstab._data.arrays import (
     time_order,
 )
 from jaxstab._data.groups import Folds, Grouping, encode_groups, encode_labels, is_text
+from jaxstab._data.survival import Survival, check_survival
 from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
 from jaxstab._data.weights import (
     Weights,
@@ -165,6 +166,8 @@ def to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
     """A bare table becomes floats. In a pytree, integers stay integers: they may be indices."""
     if isinstance(data, MixedTable):
         return evolve(data, numbers=to_floats(data.numbers, dtype))
+    if isinstance(data, Survival):
+        return Survival(to_floats(data.time, dtype), to_floats(data.event, dtype))
     with np.errstate(over="ignore"):
         if hasattr(data, "dtype") and not is_float(data):
             return data.astype(dtype)
@@ -317,6 +320,7 @@ def _read(
     fewest: int,
     by_row: bool,
 ) -> Problem:
+    flags = check_survival(as_targets(y), learner, loss) if isinstance(y, Survival) else Flags()
     loss = None if loss is None else bind_loss(loss, learner)
     if isinstance(learner, HostLearner):
         inputs = HostData(learner.read_table(X))
@@ -350,7 +354,7 @@ def _read(
     checks.require_finite(targets, "y", column_names(y))
     learner.require_targets(targets)
 
-    flags = checks.value_flags(numbers, targets, as_given, names)
+    flags |= checks.value_flags(numbers, targets, as_given, names)
     flags |= label_flags(inputs, column_names(X))
     if grouping is None:
         flags |= checks.duplicate_flags(_comparable(X) if isinstance(inputs, HostData) else inputs, targets)

@@ -9,6 +9,7 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.pytree import evolve, row_count
 from jaxstab._data.groups import Folds, deal, read_folds, stated
 from jaxstab._data.problem import Problem
+from jaxstab._data.survival import Survival
 from jaxstab._engine.plans import check_pairs
 from jaxstab._engine.singles import Outline, announce
 from jaxstab._results.moments import Pairs
@@ -59,14 +60,16 @@ def share_of_budget(problem: Problem, pairs: Any) -> float:
 
 
 def folds_of(problem: Problem, folds: Any, key: Any, fewest: int) -> Folds:
-    """So many folds, stratified by class, or the user's own."""
+    """So many folds, stratified by class or by event, or the user's own."""
+    is_censored = isinstance(problem.y, Survival)
+    y = problem.y.event.astype(np.int32) if is_censored else problem.y
     if not isinstance(folds, int | np.integer):
-        found = read_folds(folds, problem.y, problem.grouping, row_count(problem.X))
+        found = read_folds(folds, y, problem.grouping, row_count(problem.X))
         _require_enough(found.count, fewest)
         return found
     require_units(problem, folds)
     n = row_count(problem.X)
-    classes = np.zeros(n, np.int32) if problem.learner.classes is None else problem.y
+    classes = y if is_censored or problem.learner.classes is not None else np.zeros(n, np.int32)
     present = np.ones(n, bool) if problem.weights is None else problem.weights > 0
     if (grouping := problem.grouping) is not None:
         classes = grouping.reduce(classes, "max", initial=0)

@@ -355,7 +355,10 @@ class SelectBest(Constrained, Transform):
         """As constants: X, a column for each target, the weights, and whether the targets mark classes."""
         X = as_matrix(self, X)
         if getattr(y, "ndim", None) not in (1, 2):
-            raise ValueError("SelectBest ranks columns by y, which must be one array of labels or values.")
+            raise ValueError(
+                "SelectBest ranks columns by y, which must be one array of labels or observed values. For "
+                "censored times, use PCA or a penalty."
+            )
         if X.shape[1] > _MOST_COLUMNS:
             raise ValueError(f"SelectBest takes up to {_MOST_COLUMNS:,} columns; X has {X.shape[1]:,}.")
         # Two classes have the F of a regression on 0 and 1.

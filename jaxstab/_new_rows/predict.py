@@ -16,6 +16,7 @@ from jaxstab._core.pytree import Array, PyTree, evolve, is_concrete, is_tracing,
 from jaxstab._data.categories import unlisted_columns
 from jaxstab._data.groups import deal_blindly, uniform_draws
 from jaxstab._data.problem import Problem, open_problem, read_points
+from jaxstab._data.survival import ONLY_CONCORDANCE, Survival
 from jaxstab._data.weights import as_weights
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, prediction_status, single_flags
@@ -247,6 +248,8 @@ def predict_interval(
     problem = open_problem(learner, X, y, groups=groups, dtype=dtype, weights=weights, offset=offset)
     if problem.learner.classes is not None:
         raise TypeError(f"{learner.printed_name} predicts classes. Use js.predict_set.")
+    if isinstance(y, Survival):
+        raise ValueError(f"A prediction interval {ONLY_CONCORDANCE}")
     if not hasattr(problem.y, "shape"):
         raise ValueError("predict_interval needs y as one array, of the values that the learner predicts.")
     points, flags = read_points(problem, X_new, offset_new, "new")

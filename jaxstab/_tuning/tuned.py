@@ -88,6 +88,8 @@ class HostTuned(_Around):
     grid: Grid
     folds: Any = tuning_folds_field()
 
+    takes_survival = False
+
     def __post_init__(self) -> None:
         check_tuning_folds(self.folds)
         object.__setattr__(self, "grid", Grid.of(self.learner, self.grid))
@@ -176,6 +178,9 @@ class Tuned(Wrapper):
     steps: int = 50
     grid: Any = field(static=False, default=None, kw_only=True)
     folds: Any = tuning_folds_field()
+
+    # It tunes by a loss.
+    takes_survival = False
 
     def __new__(cls, learner: Any = None, loss: Any = None, *others: Any, **options: Any) -> Any:
         """The engine tells by its class that a learner runs outside JAX."""

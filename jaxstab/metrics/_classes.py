@@ -342,16 +342,21 @@ class AUC(_Ranking):
 
 
 class Concordance(_Ranking):
-    """The share of pairs with different y that the predictions put in the right order. A tie counts ½."""
+    """The share of pairs with different y that the predictions put in the right order. A tie counts ½.
+
+    For a `Survival` it is Harrell's C: of two rows, the one known to end first should have the higher risk.
+    """
 
     _name, _label = "concordance", "Concordance"
 
     def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        if decoder.censored:
+            return Ranking()
         if not decoder.classes and (shape is None or math.prod(shape) != 1):
             raise ValueError(
-                "concordance needs one number in each row of y. Censored outcomes, such as (time, event), "
-                "are not supported: a censored time is only a lower limit, so one column of it would give "
-                "a wrong number. For Harrell's C, use scikit-survival or lifelines."
+                "concordance needs one number in each row of y. Pass censored outcomes as js.Survival(time, "
+                "event): a censored time is only a lower limit, so one column of it would give a wrong "
+                "number."
             )
         self._require_one_value(decoder, shape, 'Use "roc_auc".')
         return Ranking()

@@ -10,6 +10,7 @@ import numpy as np
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, evolve, take
 from jaxstab._data.problem import Problem
+from jaxstab._data.survival import urgency
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.job import Options
 from jaxstab._engine.plans import pair_count
@@ -117,10 +118,11 @@ def measure_metrics(
     counted = [k for k in sorted(set(firsts)) if isinstance(needs[0][k], Statistic)]
     keeps = any(isinstance(need, ScoreStatistic) for need in needs[0])
     ranks = Ranking() in needs[0]
+    y = urgency(problem.y) if decoders[0].censored else problem.y
     scored = []
     for family, decoder, own in zip(families, decoders, needs, strict=True):
         statistics = tuple(own[k] for k in counted)
-        scorer = Scorer(decoder, statistics, units, problem.y, ranks, keeps)
+        scorer = Scorer(decoder, statistics, units, y, ranks, keeps)
         scored.append(ScoredFamily.of(family, scorer))
     learners = sum(family.size for family in families)
     candidates: Candidates

@@ -12,13 +12,14 @@ from jaxstab._core.numerics import safe_divide, tie_width
 from jaxstab._core.pytree import Array, not_none
 from jaxstab._engine.units import Shares
 from jaxstab.metrics._moments import effective_count
-from jaxstab.metrics._readings import Scorer, rightly_ranked, tie_between
+from jaxstab.metrics._readings import Decoder, Scorer, rightly_ranked, tie_between
 from jaxstab.metrics._readout import Band
 from jaxstab.metrics._scores import ScoreStatistic, ScoreTable, Terms
 
 FEW_PARTNERS = Kind(
     "few-partners",
-    "A ranking needs three rows on its rarer side, and the sample has fewer, or weights that count as fewer",
+    "A ranking needs three rows on its rarer side, or three events before other times, and the sample has "
+    "fewer, or weights that count as fewer",
     "Collect more of them, merge rare classes, or cap the largest weights.",
 )
 FEW_GROUPS = Kind(
@@ -51,10 +52,14 @@ _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
 
 
 def _rarer_side(scorer: Scorer) -> Array:
-    """The effective number of units outside the commonest outcome; of the views together, if several."""
+    """The effective number of units outside the commonest outcome, in each view; or with a usable event."""
     units = scorer.units
     outcomes = scorer.decoder.outcomes(scorer.y, units.share.dtype)
     size = effective_count(units.sum(units.share))
+    if scorer.decoder.censored:
+        last = jnp.min(outcomes, where=units.share[:, None] > 0, initial=2 * len(outcomes))
+        leads = scorer.decoder.order(outcomes, last, size.dtype).clip(0)
+        return effective_count(units.total(leads).T)
     if not scorer.decoder.classes:
         values = jnp.where(units.share > 0, outcomes[:, 0], jnp.nan)
         ordered = jnp.sort(values)
@@ -131,7 +136,7 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
         first = jnp.take(table[j], columns, axis=1, mode="clip")[:, :, :, None]
         second = jnp.take(mirror[j], columns, axis=1, mode="clip")[:, :, None]
         on_j, on_k = moved[:, column][:, None, :, None], moved[:, :, None]
-        order = jnp.sign(outcomes[j][:, None, :, None] - their_outcomes)
+        order = scorer.decoder.order(outcomes[j][:, None, :, None], their_outcomes, table.dtype)
         close = jnp.take(ties[j], columns, axis=1, mode="clip")[:, :, :, None]
         # Rows that tie, as in one leaf of a tree, move alike but not equally: their own removals differ.
         stay_tied = (jnp.abs(first - second) <= close) & (
@@ -184,18 +189,23 @@ def _binary_counts(sets: tuple[Array, ...], is_high: Array, scores: Array, weigh
     return Counts(weights * wins, weights * (high - low), weights * (end - start))
 
 
-def concordance_counts(sets: Array, outcomes: Array, scores: Array, weights: Array, binary: bool) -> Counts:
-    """Over the pairs of rows that are in one of `sets`. Outcomes that are `binary` are 0 or 1.
+def concordance_counts(
+    sets: Array, outcomes: Array, scores: Array, weights: Array, decoder: Decoder
+) -> Counts:
+    """Over the pairs of rows that are in one of `sets`, and whose order is known.
 
     `scores` has three lines: the least that ties with each row's score, that score, and the greatest.
     """
-    if binary:
+    if decoder.classes:
         return _binary_counts((sets,), outcomes == 1, scores, weights)
     ranks = jnp.searchsorted(jnp.sort(outcomes), outcomes).astype(jnp.int32)
 
     # Two ranks are paired at the highest bit in which they differ.
     def at_bit(bit: Array) -> Counts:
-        return _binary_counts((ranks >> (bit + 1), sets), (ranks >> bit) % 2 == 1, scores, weights)
+        is_high = (ranks >> bit) % 2 == 1
+        # A censored row can only be the later of a pair.
+        counted = jnp.where(is_high & (outcomes % 2 == 0), 0, weights) if decoder.censored else weights
+        return _binary_counts((ranks >> (bit + 1), sets), is_high, scores, counted)
 
     by_bit = jax.lax.map(at_bit, jnp.arange(len(ranks).bit_length(), dtype=jnp.int32))
     return Counts(*(each.sum(axis=0) for each in by_bit))
@@ -216,7 +226,7 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
             outcomes=outcome,
             scores=jnp.stack([score - width, score, score + width]),
             weights=units.share,
-            binary=bool(scorer.decoder.classes),
+            decoder=scorer.decoder,
         )
         if units.grouping is None:
             return within(codes)

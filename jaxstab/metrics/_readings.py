@@ -30,6 +30,8 @@ class Decoder(Module):
     threshold: Numeric | None = None
     tie: Array | None = None
     grouped: bool = False
+    # The scores are risks, and a scorer's y is each row's `urgency`.
+    censored: bool = False
 
     @property
     def sides(self) -> int:
@@ -78,9 +80,14 @@ class Decoder(Module):
     def outcomes(self, y: Array, dtype: np.dtype) -> Array:
         """What `scores` should rank, for all rows: of shape (rows, views)."""
         if not self.classes:
-            return y.reshape(-1, 1).astype(dtype)
+            return y.reshape(-1, 1).astype(y.dtype if self.censored else dtype)
         viewed = np.arange(self.classes) if self.positive is None else np.array([self.positive])
         return (y[:, None] == viewed.astype(y.dtype)[None]).astype(dtype)
+
+    def order(self, first: Array, second: Array, dtype: np.dtype) -> Array:
+        """Of two outcomes: 1 if the first should score higher, −1 if lower, and 0 if that is unknown."""
+        order = jnp.sign(first - second).astype(dtype)
+        return jnp.where(jnp.maximum(first, second) % 2 == 1, order, 0) if self.censored else order
 
 
 class Statistic(Module):
@@ -191,7 +198,8 @@ class Scorer(Module):
         null = nulls = None
         if not self.decoder.classes and self.keeps:
             least = 16 * float(jnp.finfo(dtype).eps)
-            tie = jnp.maximum(least if tie is None else tie, least) * jnp.max(jnp.abs(self.y)).astype(dtype)
+            size = jnp.nanmax(jnp.abs(predictions if self.decoder.censored else self.y)).astype(dtype)
+            tie = jnp.maximum(least if tie is None else tie, least) * size
         if any(each.needs_null for each in self.statistics):
             targets = jnp.pad(self.decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
             sums: Array = targets * self.units.in_fit[:, None]
@@ -247,8 +255,12 @@ class PairScorer(PairStatistic):
         return total if units.folds is None else total * units.fold_scale
 
     def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
-        of_j, of_i = (self.scorer.decoder.outcomes(side.y, scores_j.dtype) for side in (j, i))
-        order = jnp.sign(of_j[:, None] - of_i[None])
+        decoder, dtype = self.scorer.decoder, scores_j.dtype
+        of_j, of_i = (
+            decoder.outcomes(self.scorer.y[side.rows] if decoder.censored else side.y, dtype)
+            for side in (j, i)
+        )
+        order = decoder.order(of_j[:, None], of_i[None], dtype)
         first, second = scores_j[:, None], scores_i[None]
         partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
         tie = tie_between(first, second, self.first.rank_tie)

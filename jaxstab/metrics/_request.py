@@ -12,6 +12,7 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.pytree import Array, PyTree, evolve, is_concrete, plain_values
 from jaxstab._data.problem import Problem, bind_loss, check_learner_type
+from jaxstab._data.survival import ONLY_CONCORDANCE, Survival
 from jaxstab._engine.job import Options
 from jaxstab._engine.stack import family_of
 from jaxstab._runtime.precision import cast
@@ -104,6 +105,8 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
 
 
 def usual_metrics(decoder: Decoder, shape: Shape) -> list[str]:
+    if decoder.censored:
+        return ["concordance"]
     if decoder.classes:
         by_class = ["f1"] if decoder.positive is None else ["recall", "specificity", "precision", "npv"]
         proper = ["brier_score"] * (decoder.output != "margin" and decoder.sides == decoder.classes)
@@ -163,7 +166,7 @@ def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
             raise ValueError(
                 "positive= and threshold= are for a classifier, but this learner predicts values."
             )
-        return Decoder("value", 0, None, grouped=grouped)
+        return Decoder("value", 0, None, grouped=grouped, censored=isinstance(problem.y, Survival))
     code = _code_of(positive, learner.classes)
     if threshold is not None and code is None:
         raise ValueError(f"With {len(learner.classes)} classes, a threshold needs its class, as positive=.")
@@ -179,6 +182,9 @@ def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
 
 
 def needs_of(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[Need]:
+    for metric in metrics:
+        if decoder.censored and not isinstance(metric, Concordance):
+            raise ValueError(f"{metric.name} {ONLY_CONCORDANCE}")
     if "offset" in problem.metadata and any(isinstance(metric, Skill) for metric in metrics):
         raise ValueError(
             "skill is against the mean of y, which knows no offset, so the offset alone would pass for "
@@ -206,7 +212,7 @@ def with_carrier(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) 
         loss = ZeroOne()
     elif decoder.classes:
         loss = Hinge() if decoder.output == "margin" else Brier()
-    elif not all(isinstance(metric, Risk | OfMeans) for metric in metrics):
+    elif not (decoder.censored or all(isinstance(metric, Risk | OfMeans) for metric in metrics)):
         loss = Squared()
     elif isinstance(first := metrics[0], Risk) and (len(metrics) == 1 or first.loss.fn is None):
         loss = evolve(first.loss, range=None)

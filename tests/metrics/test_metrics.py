@@ -323,7 +323,7 @@ def test_net_benefit_cuts_at_the_threshold(learner):
 
 @pytest.mark.parametrize("y", [np.c_[R[1], R[1] > 2], (R[1], R[1] > 2)])
 def test_concordance_refuses_censored_outcomes(y):
-    with pytest.raises(ValueError, match=r"Censored outcomes.* not supported") as raised:
+    with pytest.raises(ValueError, match=r"censored outcomes as js.Survival") as raised:
         js.evaluate(js.Ridge(), R[0], y, metrics=["concordance"])
     assert "one column of it would give a wrong number" in str(raised.value)
 

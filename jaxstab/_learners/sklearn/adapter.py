@@ -12,6 +12,7 @@ import numpy as np
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Kind
 from jaxstab._core.pytree import PyTree, evolve, field, plain_values
+from jaxstab._data.survival import Survival
 from jaxstab._learners.sklearn import estimators
 from jaxstab._runtime.precision import HostData
 from jaxstab.losses import Loss, ZeroOne
@@ -27,6 +28,8 @@ class SklearnModel:
 
     estimator: Any
     converged: bool
+    # It predicts a survival time, whose negative is the risk.
+    is_reversed: bool = False
 
 
 class SklearnLearner(HostLearner):
@@ -68,6 +71,10 @@ class SklearnLearner(HostLearner):
     @property
     def printed_name(self) -> str:
         return estimators.name_of(self.estimator)
+
+    @property
+    def takes_survival(self) -> bool:  # type: ignore[override]
+        return estimators.is_for_survival(self.estimator)
 
     def at_grid_point(self, point: Mapping[str, Any]) -> "SklearnLearner":
         """Names that are no field of this learner are the estimator's, as in its `set_params`."""
@@ -133,6 +140,8 @@ class SklearnLearner(HostLearner):
         """y as the user passed it, unless it is in a form that only this library reads."""
         from sklearn.utils import get_tags
 
+        if isinstance(y, Survival):
+            return np.array(list(zip(y.event, y.time, strict=True)), [("event", bool), ("time", float)])
         if self.output == "value" and self.classes is not None:
             return y  # what it predicts must be codes too
         if given is not None and _is_readable(given):
@@ -157,7 +166,8 @@ class SklearnLearner(HostLearner):
         others = [warning for warning in caught if not issubclass(warning.category, ConvergenceWarning)]
         for warning in caught if self.accept_unconverged else others:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
-        return SklearnModel(estimator, len(others) == len(caught))
+        is_reversed = isinstance(y, Survival) and estimators.predicts_time(estimator)
+        return SklearnModel(estimator, len(others) == len(caught), is_reversed)
 
     def converged(self, model: SklearnModel) -> bool:
         return model.converged or self.accept_unconverged
@@ -179,6 +189,7 @@ class SklearnLearner(HostLearner):
         if self.output == "value":
             values = estimator.predict(table)
             values = np.asarray(values.toarray() if hasattr(values, "toarray") else values, float)
+            values = -values if model.is_reversed else values
             return values[:, 0] if values.shape[1:] == (1,) else values
         has_scores = hasattr(estimator, _METHODS[self.output])
         if has_scores and not self._follows_predict:

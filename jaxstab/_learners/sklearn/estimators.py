@@ -50,6 +50,22 @@ def takes_any_columns(estimator: Any) -> bool:
     return is_known and all(each is None or np.isscalar(each) for each in parameters(estimator).values())
 
 
+def is_for_survival(estimator: Any) -> bool:
+    """Whether it holds one of scikit-survival's models."""
+    return any(
+        cls.__name__ == "SurvivalAnalysisMixin" for part in parts(estimator) for cls in type(part).__mro__
+    )
+
+
+def predicts_time(fitted: Any) -> bool:
+    """Whether scikit-survival's own `score` would reverse its predictions, to have a risk."""
+    fitted = last_step(fitted)
+    if hasattr(fitted, "_predict_risk_score"):
+        return not fitted._predict_risk_score
+    inner = ("best_estimator_", "final_estimator_", "estimator_")
+    return any(predicts_time(getattr(fitted, name)) for name in inner if hasattr(fitted, name))
+
+
 def name_of(estimator: Any) -> str:
     inner = ", ".join(map(name_of, _steps(estimator)))
     return type(estimator).__name__ + (f"({inner})" if inner else "")
