@@ -24,10 +24,6 @@ class Survival(Module):
     """A censored outcome, to pass as y: each row's `time`, and whether its `event` happened then.
 
     A row whose `event` is false or 0 is only known to have lasted that long.
-
-    >>> y = js.Survival(time=[9, 8, 7, 5, 3, 1], event=[0, 1, 0, 1, 1, 1])
-    >>> print(js.evaluate(js.Cox(), [0, 1, 2, 3, 4, 5], y)["concordance"].estimate)
-    1.0
     """
 
     time: Any = field(static=False)

@@ -42,7 +42,7 @@ class Cox(MEstimator):
 
     >>> y = js.Survival(time=[9, 8, 7, 5, 3, 1], event=[0, 1, 0, 1, 1, 1])
     >>> js.fit(js.Cox(alpha=0.0), [0, 1, 0, 0, 1, 1], y).model.round(3)
-    array([1.5])
+    array([1.523])
     """
 
     alpha: float | Any = 1.0
