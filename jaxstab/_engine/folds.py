@@ -48,10 +48,12 @@ def _require_enough(count: int, fewest: int) -> None:
         raise ValueError(f"At least {fewest} folds are needed{reason}; got {count}. Use folds=10.")
 
 
-def share_of_budget(problem: Problem, pairs: Any) -> float:
-    """What leaving out each unit costs, and then `pairs` unless that is None. A call may cost 1."""
-    outline = Outline.of(problem, pairs)
-    fits_by_folds = 1 + USUAL_FOLDS if pairs is None else USUAL_FITS
+def share_of_budget(problem: Problem) -> float:
+    """What leaving out each unit costs, with no pairs. A call may cost 1."""
+    return _share(problem, Outline.of(problem, None), 1 + USUAL_FOLDS)
+
+
+def _share(problem: Problem, outline: Outline, fits_by_folds: int) -> float:
     if outline.has_shortcut or outline.fits < _LEAST_SAVING * fits_by_folds:
         return 0.0
     if isinstance(problem.learner, HostLearner):
@@ -111,8 +113,12 @@ def leaving_out(
     if is_auto(folds):
         folds = None
         if is_auto(pairs) and not needs_rows:
-            costs = [share_of_budget(problem, pairs) for problem in problems]
-            folds = USUAL_FOLDS if np.dot(costs, candidates) > 1 else None
+            outlines = [Outline.of(problem, pairs) for problem in problems]
+            costs = [_share(*each, USUAL_FITS) for each in zip(problems, outlines, strict=True)]
+            if np.dot(costs, candidates) <= 1:
+                announce(outlines, candidates)
+                return list(problems), pairs
+            folds = USUAL_FOLDS
     found = None
     if folds is not None:
         found = folds_of(first, folds, key, USUAL_FOLDS)
@@ -120,5 +126,5 @@ def leaving_out(
     elif isinstance(pairs, Pairs) and pairs.folds is not None:
         found = stated(np.asarray(pairs.fold_of), first.grouping)
     problems = [evolve(problem, folds=found) for problem in problems]
-    announce(problems, pairs, candidates)
+    announce([Outline.of(problem, pairs) for problem in problems], candidates)
     return problems, pairs

@@ -177,10 +177,11 @@ class Outline(NamedTuple):
     fits: int
     flops: float
     has_shortcut: bool
+    has_folds: bool
 
     @staticmethod
     def of(problem: Problem, pairs: object) -> "Outline":
-        """From shapes alone. `pairs` is None if none are to follow."""
+        """From shapes alone. `pairs` is None if none are to follow. Too many pairs are refused."""
         plan = _WorthOptimising.of(problem, pairs, 4)
         flops = HOST_FLOPS
         has_shortcut = sparse = False
@@ -193,15 +194,14 @@ class Outline(NamedTuple):
         count = 0 if pairs is None or sparse else pair_count(plan.pairs, plan.n, flops)
         if not (has_shortcut and count == math.comb(plan.n, 2)):
             require_listable(count)
-        return Outline(plan.n + count, flops, has_shortcut)
+        return Outline(plan.n + count, flops, has_shortcut, problem.folds is not None)
 
 
-def announce(problems: Sequence[Problem], pairs: object, candidates: Sequence[int] = (1,)) -> None:
-    """Declare a call's work, for so many `candidates` like each problem's. Too many pairs are refused."""
-    outlines = [Outline.of(problem, pairs) for problem in problems]
+def announce(outlines: Sequence[Outline], candidates: Sequence[int] = (1,)) -> None:
+    """Declare a call's work, for so many `candidates` of each outline."""
     fits = [count * outline.fits for count, outline in zip(candidates, outlines, strict=True)]
     cheaper = "With folds=10, assess and evaluate take 56."
-    if problems[0].folds is not None:
+    if outlines[0].has_folds:
         cheaper = "To try something out, use fewer rows or a smaller model."
     work = sum(count * outline.flops for count, outline in zip(fits, outlines, strict=True))
     current_call().progress.expect(work, sum(fits) + sum(candidates), cheaper)

@@ -130,7 +130,7 @@ def _with_folds(
         can_fold = key is not None or not is_tracing()
         if request.proved:
             can_fold = can_fold and is_concrete(request.delta) and n * request.delta >= 2 * USUAL_FOLDS
-        folds = USUAL_FOLDS if can_fold and share_of_budget(problem, None) > 1 else None
+        folds = USUAL_FOLDS if can_fold and share_of_budget(problem) > 1 else None
     dealt = n if isinstance(folds, int | np.integer) else 0
     key = key_for_all_hosts(request.options.mesh, key) if dealt or shares else None
     draws = uniform_draws(key, dealt + shares)

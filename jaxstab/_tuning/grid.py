@@ -218,7 +218,7 @@ def with_tuning_folds(problem: Problem, folds: Any, families: Sequence[Learner],
     if needs_weights and not all(refits_by_weights(family, problem.metadata) for family in families):
         return problem
     if is_auto(folds):
-        costs = [share_of_budget(evolve(problem, learner=family), None) for family in families]
+        costs = [share_of_budget(evolve(problem, learner=family)) for family in families]
         # The fit that tunes will itself be refitted.
         if trials * sum(costs) * USUAL_FITS <= 1:
             return problem
