@@ -404,7 +404,9 @@ class Refits(Module):
             return Predicted(*self.without(RowSets.of(i[None, None], self.n), points)).at(points)[0]
 
         size = fits_at_once(self, RowSets.of(i[:1, None], self.n), points)
-        return jax.lax.map(predictions, i, batch_size=min(len(i), size))
+        # A remainder would compile the fit a second time.
+        size = max(k for k in range(1, min(len(i), size) + 1) if len(i) % k == 0)
+        return jax.lax.map(predictions, i, batch_size=size)
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
         """New rows as `without` gets them, for sets of these `sizes`. The base class makes one real fit."""

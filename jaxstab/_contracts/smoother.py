@@ -106,8 +106,8 @@ class SmootherRefits(BlockRefits):
         return values * expand_to(take(self.inverse_root, rows), values)
 
     def without_one(self, i: Array) -> Singles:
-        targets, t, status = take((self.targets, self.t, self.status), i)
-        return Singles(targets - self._scaled(t, i), status)
+        held_out = self.targets - self.t * expand_to(self.inverse_root, self.t)
+        return Singles(*take((held_out, self.status), i))
 
     def _side(self, rows: Array | Span) -> _Side:
         return _Side(indices(rows), *take((self.noise, self.t, self.inverse_root), rows))

@@ -95,6 +95,13 @@ def _column_limits(table: Array) -> tuple[Array, Array]:
         width, whole = table.shape[1], len(table) // 64 * 64
         wide = table[:whole].reshape(-1, 64 * width)
         table = np.concatenate([wide.min(0), wide.max(0), table[whole:].ravel()]).reshape(-1, width)
+    if isinstance(table, jax.Array) and table.size < 4096:
+        # On a small table, XLA:CPU compiles this as one kernel and two separate reductions as four.
+        ends = tuple(np.array([np.inf, -np.inf], table.dtype))
+        table = jax.lax.stop_gradient(table)
+        return jax.lax.reduce(
+            (table, table), ends, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), (0,)
+        )
     return table.min(axis=0), table.max(axis=0)
 
 

@@ -65,6 +65,8 @@ NEVER_MOVES = Kind(
 _MODELS, _PROBES = 6, 256
 # A gap counts from this many standard errors.
 _FAR = 2.0
+# Beside the refits of this many sets and their pairs, those few go unnoticed even in unoptimised code.
+_MANY_SETS = 200
 
 
 def _spread(count: int, n: int) -> np.ndarray:
@@ -136,11 +138,15 @@ class Candidates(Module):
 
 
 class Candidate(Candidates):
-    """One learner, scored by one loss. With folds, `units` holds those."""
+    """One learner, scored by one loss. With folds, `units` holds those.
+
+    `fitted` holds the predictions of the fit to all rows, if its check has made them.
+    """
 
     held_out: HeldOut
     loss: Loss
     units: Units
+    fitted: Array | None = field(default=None, kw_only=True)
 
     @property
     def block_outputs(self) -> int:
@@ -156,8 +162,11 @@ class Candidate(Candidates):
     def sensitivities(self) -> Array:
         if self.held_out.partition is not None:
             return _deviations(self.losses)
+        refits, held_out = self.held_out.refits, self.held_out.singles.prediction
+        if self.fitted is not None:
+            return _sensitivity_of_rows(self.loss, held_out, self.fitted, refits.y)
         # Without a shortcut this is one fit after n others, and not worth optimising.
-        operands = (self.held_out.refits, self.held_out.singles.prediction, self.loss)
+        operands = (refits, held_out, self.loss)
         return _sensitivities.program(operands, runs=float(self.held_out.has_shortcut))(*operands)
 
 
@@ -224,9 +233,10 @@ def candidate_of(
     refits, singles, loss = stop_gradient((held_out.refits, held_out.singles, found.loss))
     operands = (refits, singles if held_out.partition is None else None)
     # A few fits among many are not worth optimising.
-    predicted = _predictions.program(operands, runs=0.01)(*operands)
-    flags = _with_findings(found.flags, loss, refits.y, singles.prediction, *predicted)
-    return evolve(found, flags=to_host(flags))
+    runs = 0 if found.n >= _MANY_SETS else 0.01
+    fitted, status, few = _predictions.program(operands, runs=runs)(*operands)
+    flags = _with_findings(found.flags, loss, refits.y, singles.prediction, fitted, status, few)
+    return evolve(found, flags=to_host(flags), fitted=fitted)
 
 
 def combined_work(works: list[Work]) -> Work:

@@ -92,6 +92,8 @@ def _shift(s: Stability) -> Array:
     xp = namespace(s.cross)
     if s.pairs.folds is not None:
         return xp.sum(fold_terms(s.influence) ** 2)
+    if s.pairs.is_all:
+        return xp.sum(s.influence**2) / s._size
     # `v_del` is net of the noise that sampled pairs add to each row's influence.
     noise = xp.sum(s.deleted_changes**2) - s.v_del
     return xp.maximum(xp.sum(s.influence**2) - noise, 0) / s._size

@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Kind, Wording, worded
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, evolve, is_concrete, is_tracing, take
-from jaxstab._data.problem import open_problem
+from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import PAIR_KINDS
 from jaxstab._engine.folds import leaving_out
@@ -26,7 +26,7 @@ from jaxstab._risk.approximate import basic_interval, default_interval, standard
 from jaxstab._risk.proved import constants_of, narrowest_interval
 from jaxstab._risk.stability import describe, measure_problem, plan_pairs, summarize
 from jaxstab._runtime.compilation import numpy_or_jit
-from jaxstab._runtime.precision import cast, evaluate, to_host
+from jaxstab._runtime.precision import cast, evaluate, forward_if_scalar, to_host
 from jaxstab.bounds._constants import read_constants
 
 _standard_error = numpy_or_jit(standard_error)
@@ -211,9 +211,13 @@ def assess(
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
     if premises is not None and problem.folds is not None:
         raise ValueError("The proved bound needs each row left out. Leave out folds or premises.")
-    s = to_host(measure_problem(problem, orders, pairs, key, options))
+
+    def run(problem: Problem, pairs: Any, key: Any, delta: Any) -> tuple[Stability, Interval]:
+        s = to_host(measure_problem(problem, orders, pairs, key, options))
+        return s, default_interval(s, cast(delta, s.losses.dtype))
+
+    s, interval = forward_if_scalar(run, problem, pairs, key, delta)
     proved = None if constants is None else narrowest_interval(constants, s, delta=delta)
-    interval = default_interval(s, cast(delta, s.losses.dtype))
     names = text.describe(learner), text.describe(problem.loss)
     return Assessment(interval, s, proved, *names, _flags=interval._flags)
 

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -120,16 +119,24 @@ def _sampling_errors(sums: Sums, plan: Pairs, unit: Array, n: Numeric) -> tuple[
     return unit**2 * spread / (share * n * (n - 1) / 2), unit**2 * row_variance
 
 
-def _failure_flags(losses: Array, flags: Flags, sums: Sums, plan: Pairs) -> Flags:
-    xp = namespace(losses)
+def _failed_pairs(sums: Sums, plan: Pairs) -> Flags:
+    xp = namespace(sums)
     # Blocks report a failed pair only as NaN in its two rows' sums.
-    unexplained = ~xp.isfinite(sums.influence) & ~xp.any(sums.failures > 0)
-    causes = sums.causes + ((np.array(BITS) == UNDETERMINED) & xp.any(unexplained)).astype(sums.causes.dtype)
-    # A failed single fit takes all its pairs with it, and is the thing to report.
-    failures = sums.failures + unexplained.astype(sums.failures.dtype)
+    is_counted = xp.any(sums.causes > 0)
+    failures = xp.where(is_counted, sums.failures, (~xp.isfinite(sums.influence)).astype(np.int32))
+    causes = xp.where(is_counted, sums.causes, (np.array(BITS) == UNDETERMINED).astype(sums.causes.dtype))
     if plan.fold_of is not None:
-        failures = xp.asarray(failures)[plan.fold_of]
-    return flags | pair_flags(failures, causes).where(xp.all(xp.isfinite(losses)))
+        failures = failures[plan.fold_of]
+    return pair_flags(failures, causes)
+
+
+def _underflows(losses: Array) -> Array:
+    """Whether the losses are so small, yet not all 0, that their squares lose digits."""
+    xp, limits = namespace(losses), np.finfo(losses.dtype)
+    least = math.sqrt(float(limits.tiny) * len(losses) / float(limits.eps) ** 0.5)
+    squares = xp.maximum((stop_gradient(losses) / least) ** 2, limits.tiny)
+    total = xp.sum(xp.where(losses == 0, 0, squares))
+    return (total > 0) & (total < len(losses))
 
 
 @numpy_or_jit
@@ -138,7 +145,6 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     n = sample_size(len(losses), weights)
     sets = plan.folds or n
     pair_total = sets * (sets - 1) / 2
-    flags = _failure_flags(losses, flags, sums, plan)
     unit = stop_gradient(sums.largest)
     norms = [
         unit * safe_power(total / (2 * pair_total), 1 / q)
@@ -146,6 +152,8 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     ]
     betas = xp.stack(norms + [sums.largest] * (math.inf in description.orders))
     estimate = weighted_mean(losses, weights)
+    # A failed single fit takes all its pairs with it, and is the thing to report.
+    flags = flags | _failed_pairs(sums, plan).where(xp.isfinite(estimate))
     terms = linearised(losses, estimate, weights)
     variance = xp.var(losses, ddof=1) if weights is None else xp.sum((terms - estimate) ** 2) / (n - 1)
     influence = sums.influence / (sets - 1)
@@ -158,19 +166,20 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
     cross_error, added_by_sampling = _sampling_errors(sums, plan, unit, n)
     v_del = xp.maximum(xp.sum(deleted_changes**2) - added_by_sampling, 0)
 
-    size, limits = stop_gradient(mean_norm(losses, 2)), np.finfo(losses.dtype)
-    underflows = (size > 0) & (size < math.sqrt(float(limits.tiny) * len(losses) / float(limits.eps) ** 0.5))
-    flags = flags.add(OVERFLOW, flags.ok & (underflows | ~xp.isfinite(variance + cross)))
+    flags = flags.add(OVERFLOW, flags.ok & (_underflows(losses) | ~xp.isfinite(variance + cross)))
     if description.subtracts and not description.zero_one and plan.folds is None:
         beta_2 = betas[description.orders.index(2)]
-        flags = flags.add(NEAR_ROUNDING, (beta_2 > 0) & (beta_2 < 1000 * limits.eps * size))
+        rounding = np.finfo(losses.dtype).eps * stop_gradient(mean_norm(losses, 2))
+        flags = flags.add(NEAR_ROUNDING, (beta_2 > 0) & (beta_2 < 1000 * rounding))
+
+    ok = flags.ok
 
     def measured(value: Array) -> Array:
-        return unless_failed(flags.ok, value, np.nan)
+        return unless_failed(ok, value, np.nan)
 
     return Stability(
         losses=losses,
-        estimate=unless_failed(flags.ok, estimate, estimate),
+        estimate=unless_failed(ok, estimate, estimate),
         variance=variance,
         betas=measured(betas),
         cross=measured(cross),
@@ -212,17 +221,14 @@ def measure_problem(
     orders = check_orders(orders)
     check_pairs(pairs, of_folds=problem.folds is not None)
 
-    def run(operand: tuple[Problem, Pairs | None, Any]) -> Stability:
-        problem, plan, traced_key = operand
+    def run(problem: Problem, pairs: Any, key: Any) -> Stability:
         if reported:
             candidates = candidate_of(problem, options, pairs)
         else:
             candidates = scored(problem, leave_each_out(problem, options, pairs))
-        chosen = (plan or pairs, key if traced_key is None else traced_key)
-        return measure(candidates, describe(problem, candidates, orders), *chosen, options)
+        return measure(candidates, describe(problem, candidates, orders), pairs, key, options)
 
-    arrays = (pairs if isinstance(pairs, Pairs) else None, key if isinstance(key, jax.Array) else None)
-    s = forward_if_scalar(run, (problem, *arrays))
+    s = forward_if_scalar(run, problem, pairs, key)
     return evolve(s, _basis=Basis.of(problem.learner, problem.loss, problem.draw)) if reported else s
 
 

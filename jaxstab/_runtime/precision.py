@@ -1,6 +1,7 @@
 """The precision that a call and its derivatives compute in, and how results return to the host."""
 
 import contextlib
+import functools
 import operator
 import time
 from collections.abc import Callable, Iterator
@@ -146,34 +147,37 @@ def _holds_user_code(node: Any) -> bool:
     return any(map(_holds_user_code, node)) if isinstance(node, tuple) else callable(node)
 
 
-def _canonical(leaf: Any) -> Any:
-    """Inside `jit`, `custom_jvp` fails an assertion on a NumPy array that came straight from `vmap`."""
-    return jnp.copy(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
+def _scaled(tangent: Any, slope: Any) -> Any:
+    return slope * tangent.astype(slope.dtype) if is_float(slope) else slope
 
 
-def forward_if_scalar(function: Callable[[PyTree], PyTree], operand: PyTree) -> PyTree:
-    """`function(operand)`. Differentiated in a single number, it is linearised once and then only scaled."""
+def forward_if_scalar(function: Callable[..., _T], *args: PyTree) -> _T:
+    """`function(*args)`. Differentiated in a single number, it is linearised once and then only scaled."""
     # A user's function may close over a tracer, which a custom derivative cannot see.
-    if not is_tracing() or _holds_user_code(operand):
-        return function(operand)
-    wrapped = jax.custom_jvp(function)
+    if not is_tracing() or _holds_user_code(args):
+        return function(*args)
+    leaves, structure = jax.tree.flatten(args)
+    # Inside `jit`, `custom_jvp` fails an assertion on a NumPy array that came straight from `vmap`.
+    traced = {k: jnp.copy(leaf) for k, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)}
+    fixed = {k: leaf for k, leaf in enumerate(leaves) if k not in traced}
 
-    def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[PyTree, PyTree]:
-        leaves, structure = jax.tree.flatten(primals[0])
-        moving = {k: t for k, t in enumerate(jax.tree.leaves(tangents)) if not isinstance(t, SymbolicZero)}
+    def at(values: dict[int, Any]) -> _T:
+        return function(*jax.tree.unflatten(structure, jax.tree.leaves(fixed | values)))
 
-        def moved(values: dict[int, Any]) -> PyTree:
-            return function(
-                jax.tree.unflatten(structure, [values.get(k, leaf) for k, leaf in enumerate(leaves)])
-            )
+    def rule(primals: tuple[dict[int, Any]], tangents: tuple[dict[int, Any]]) -> tuple[_T, _T]:
+        moving = {k: t for k, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
+        point = ({k: primals[0][k] for k in moving},)
 
-        point = ({k: leaves[k] for k in moving},)
+        def moved(values: dict[int, Any]) -> _T:
+            return at(primals[0] | values)
+
         with computing_in(np.float32):
             if [tangent.shape for tangent in moving.values()] != [()]:
                 return jax.jvp(moved, point, (moving,))
             ((k, tangent),) = moving.items()
             result, slopes = jax.jvp(moved, point, ({k: np.ones((), tangent.dtype)},))
-        return result, jax.tree.map(lambda slope: slope * tangent if is_float(slope) else slope, slopes)
+        return result, jax.tree.map(functools.partial(_scaled, tangent), slopes)
 
+    wrapped = jax.custom_jvp(at)
     wrapped.defjvp(rule, symbolic_zeros=True)
-    return wrapped(jax.tree.map(_canonical, operand))
+    return wrapped(traced)
