@@ -46,7 +46,7 @@ def _named(name: str, function: Callable[..., list[Row]], *arguments: Any) -> Ca
 def reference_values(quick: bool) -> list[Row]:
     import pytest
 
-    path = pathlib.Path(__file__).parents[1] / "tests" / "inference" / "test_reference_values.py"
+    path = pathlib.Path(__file__).parents[1] / "tests" / "risk" / "test_reference_values.py"
     os.environ["JAXSTAB_OPTIMISE"] = "1"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         status = pytest.main([str(path), "-q", "--tb=short", "-o", "addopts=", "-p", "no:cacheprovider"])
