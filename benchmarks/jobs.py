@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import jaxstab as js
 from benchmarks.curves import draw
@@ -63,6 +63,16 @@ def _cancer(n: int) -> tuple[np.ndarray, np.ndarray]:
     return standardized(X)[:n], y[:n]
 
 
+def _diabetes(n: int) -> tuple[np.ndarray, np.ndarray]:
+    X, y = load_diabetes(return_X_y=True)
+    return standardized(X)[:n], y[:n]
+
+
+def _tied(n: int) -> tuple[np.ndarray, np.ndarray]:
+    X, y = _labels(8)(n)
+    return np.round(X), y
+
+
 def _penguins(n: int) -> tuple[np.ndarray, np.ndarray]:
     X, y = js.datasets.penguins()
     return X[:n], y[:n]
@@ -105,6 +115,11 @@ def _select(X: np.ndarray, y: np.ndarray) -> list[Any]:
 def _tune(X: np.ndarray, y: np.ndarray) -> list[Any]:
     # The optimum is flat, so its value is compared and not its place.
     return _limits(js.tune(js.Ridge(), X, y, loss=SQUARED))
+
+
+def _evaluate(X: np.ndarray, y: np.ndarray) -> list[Any]:
+    report = js.evaluate(js.RidgeClassifier(), X, y, metrics=["accuracy", "f1", "roc_auc"])
+    return [[report[name].estimate for name in ("accuracy", "f1", "roc_auc")]]
 
 
 def _gradient(argument: int) -> Callable[[int], Call]:
@@ -177,6 +192,11 @@ JOBS = (
     Job("card_kernel_ridge", "kernel ridge, all pairs, {:,}×20", _moments(_KERNEL, _values(20, np.float64)),
         2000, 100, "float64"),
     Job("card_neighbours", "5-NN, all pairs, {:,}×16", _on(_labels(16), _neighbours), 20_000, 500),
+    Job("card_tied_neighbours", "5-NN, all pairs, {:,}×8 of whole numbers", _on(_tied, _neighbours),
+        20_000, 500),
+    Job("card_lasso", "lasso, all pairs, diabetes, {} rows", _moments(js.Lasso(44.2), _diabetes), 442, 60,
+        "float64"),
+    Job("card_evaluate", "three metrics, ridge, {:,}×20", _on(_labels(20), _evaluate), 20_000, 200),
     Job("card_adaboost", "AdaBoost, all pairs, {}×10", _moments(js.AdaBoost(), _labels(10), _ZERO_ONE),
         200, 30),
     Job("card_groups", "assess, ridge, {:,}×32 in groups of 5", _on(_values(32), _groups), 2000, 200),

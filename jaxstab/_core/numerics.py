@@ -1,5 +1,6 @@
 """Arithmetic in NumPy and JAX: safe at zero, robust to outliers, weighted, and for parts of a batch."""
 
+import math
 import statistics
 from collections.abc import Callable
 from typing import Any
@@ -239,6 +240,10 @@ def _batch_max_rule(size: int, batched: list[bool], count: Array) -> tuple[Array
     return batch_max(jnp.max(count, axis=0) if batched[0] else count), False
 
 
+# A GPU waits for the host at each test of a chunk, so more chunks than these are tested in groups first.
+_MOST_TESTS = 64
+
+
 def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyTree, chunk: int) -> PyTree:
     """`function(positions)` where `needed`, for `chunk` positions at a time, and `otherwise` elsewhere.
 
@@ -246,13 +251,21 @@ def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyT
     """
     count = len(needed)
     chunk = min(chunk, count)
-    chunks = jnp.nonzero(needed, size=ceil_div(count, chunk) * chunk, fill_value=count)[0].reshape(-1, chunk)
+    shape: tuple[int, ...] = (ceil_div(count, chunk), chunk)
+    if shape[0] > _MOST_TESTS:
+        group = math.isqrt(shape[0])
+        shape = (ceil_div(shape[0], group), group, chunk)
+    chunks = jnp.nonzero(needed, size=math.prod(shape), fill_value=count)[0].reshape(shape)
 
     def skip(positions: Array) -> PyTree:
-        return jax.tree.map(lambda leaf: jnp.zeros((chunk, *leaf.shape[1:]), leaf.dtype), otherwise)
+        return jax.tree.map(lambda leaf: jnp.zeros(positions.shape + leaf.shape[1:], leaf.dtype), otherwise)
 
     def apply_if_any(positions: Array) -> PyTree:
-        return jax.lax.cond(batch_max(count - positions[0]) > 0, function, skip, positions)
+        apply = function if positions.ndim == 1 else apply_to_each
+        return jax.lax.cond(batch_max(count - positions.ravel()[0]) > 0, apply, skip, positions)
 
-    found = jax.lax.map(jax.checkpoint(apply_if_any, prevent_cse=False), chunks)
+    def apply_to_each(parts: Array) -> PyTree:
+        return jax.lax.map(jax.checkpoint(apply_if_any, prevent_cse=False), parts)
+
+    found = apply_to_each(chunks)
     return jax.tree.map(lambda old, new: old.at[chunks].set(new, mode="drop"), otherwise, found)

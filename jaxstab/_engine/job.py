@@ -358,7 +358,7 @@ def run(job: Job, options: Options) -> PyTree:
         current_call().progress.skip(0 if is_tracing() else job.work)
         return carry
     with job.reporting(options, job.tiles) as advance:
-        return _run_in_lanes(job, advance)
+        return (_run_in_lanes if Device.current().is_cpu else _run_queued)(job, advance)
 
 
 @cached_jit
@@ -379,8 +379,45 @@ def merged(owner: Any, carries: list[PyTree]) -> PyTree:
 _advance = cached_jit(add_tiles, donate_argnums=(1,))
 
 
+@functools.partial(cached_jit, donate_argnums=(1,))
+def _step(job: Job, carry: PyTree, tile: Array) -> PyTree:
+    return job.step(carry, tile)
+
+
+def _in_spells(
+    run_tiles: Callable[[PyTree, range], PyTree],
+    carry: PyTree,
+    tiles: range,
+    advance: Callable[[int], None],
+    stop: threading.Event,
+) -> PyTree:
+    """The carry after `tiles`, with a pause about four times a second for the progress bar and Ctrl-C."""
+    count = 1
+    while tiles and not stop.is_set():
+        spell, tiles = tiles[:count], tiles[count:]
+        started = time.perf_counter()
+        carry = jax.block_until_ready(run_tiles(carry, spell))
+        count = max(1, int(count * min(16, _CHUNK_SECONDS / max(time.perf_counter() - started, 1e-6))))
+        advance(len(spell))
+    return carry
+
+
+def _run_queued(job: Job, advance: Callable[[int], None]) -> PyTree:
+    """The host queues tile after tile. A loop on an accelerator would wait for the host at every turn."""
+    job = jax.device_put(job)
+    carry = _empty(job)
+    step = _step.program((job, carry, np.int32(0)))
+
+    def run_tiles(carry: PyTree, tiles: range) -> PyTree:
+        for tile in tiles:
+            carry = step(job, carry, np.int32(tile))
+        return carry
+
+    return _in_spells(run_tiles, carry, range(job.tiles), advance, threading.Event())
+
+
 def _lane_count(job: Job) -> int:
-    if not Device.current().is_cpu or job.flops < _FLOPS_FOR_LANES:
+    if job.flops < _FLOPS_FOR_LANES:
         return 1
     return max(1, min(Device.current().cores, _MOST_LANES, job.tiles))
 
@@ -401,16 +438,12 @@ def _run_in_lanes(job: Job, advance: Callable[[int], None]) -> PyTree:
     carries = [step(job, carry, *nothing) for carry in carries]
     advance(0)
 
+    def run_tiles(carry: PyTree, tiles: range) -> PyTree:
+        return step(job, carry, *np.array([tiles[0], len(tiles), lanes], np.int32))
+
     def run_lane(lane: int) -> PyTree:
-        carry, tiles, chunk = carries[lane], range(lane, job.tiles, lanes), 1
         with jax.enable_x64(wide), transfers_meant():
-            while tiles and not stop.is_set():
-                count, started = min(chunk, len(tiles)), time.perf_counter()
-                carry = jax.block_until_ready(step(job, carry, *np.array([tiles[0], count, lanes], np.int32)))
-                tiles, elapsed = tiles[count:], time.perf_counter() - started
-                chunk = max(1, int(count * min(16, _CHUNK_SECONDS / max(elapsed, 1e-6))))
-                advance(count)
-        return carry
+            return _in_spells(run_tiles, carries[lane], range(lane, job.tiles, lanes), advance, stop)
 
     if lanes == 1:
         return run_lane(0)

@@ -45,8 +45,8 @@ def reciprocal(largest: Array) -> Array:
     return stop_gradient(1 / jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
 
 
-def _reduce(arrays: list[Array], combine: Any) -> tuple[Array, ...]:
-    return jax.lax.reduce(tuple(arrays), tuple(np.zeros((), x.dtype) for x in arrays), combine, (0,))
+def _reduce(arrays: list[Array], combine: Any, axis: int = 0) -> tuple[Array, ...]:
+    return jax.lax.reduce(tuple(arrays), tuple(np.zeros((), x.dtype) for x in arrays), combine, (axis,))
 
 
 def _together(*arrays: Array) -> tuple[Array, ...]:
@@ -59,12 +59,14 @@ def _larger(first: Array, second: Array) -> Array:
     return jnp.where(first > second, first, second)
 
 
-def _fold(peaks: list[Array], terms: list[Array]) -> tuple[Array, ...]:
-    """The maxima of `peaks` and the sums of `terms`: over a whole list, or over the layers of a block."""
+def _fold(peaks: list[Array], terms: list[Array], axis: int = 0) -> tuple[Array, ...]:
+    """The maxima of `peaks` and the sums of `terms` along an axis, in one reduction."""
     rules = [_larger] * len(peaks) + [jnp.add] * len(terms)
-    return _reduce(
-        [*peaks, *terms], lambda old, new: tuple(f(a, b) for f, a, b in zip(rules, old, new, strict=True))
-    )
+
+    def combine(old: tuple[Array, ...], new: tuple[Array, ...]) -> tuple[Array, ...]:
+        return tuple(rule(a, b) for rule, a, b in zip(rules, old, new, strict=True))
+
+    return _reduce([*peaks, *terms], combine, axis)
 
 
 def _in_layers(x: Array) -> Array:
@@ -97,14 +99,26 @@ def _sums(
     return TileSums(on_j, on_i, largest, jnp.stack([_total(x) for x in powers]), total, *margins)
 
 
+def _sums_along_rows(orders: tuple[float, ...], on_j: Array, on_i: Array, largest: Array) -> TileSums:
+    """For a GPU: a block's sums, which have no weights, in two reductions along its rows and one down it."""
+    peak, cross, rows = _fold([_larger(jnp.abs(on_j), jnp.abs(on_i))], [on_j * on_i, on_j], axis=1)
+    largest = jnp.maximum(largest, jnp.max(peak))
+    sizes = [jnp.abs(half) * reciprocal(largest) for half in (on_j, on_i)]
+    powers = _fold([], [power(sizes[0], q) + power(sizes[1], q) for q in orders], axis=1)
+    totals = jnp.sum(jnp.stack(powers), axis=1)
+    return TileSums(on_j, on_i, largest, totals, jnp.sum(cross), rows, jnp.sum(on_i, axis=0))
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def tile_sums(
     worth_folding: bool, orders: tuple[float, ...], on_j: Array, on_i: Array, weight: Array, largest: Array
 ) -> TileSums:
     """Weighted sums over a list, a block or a stack of blocks, given the `largest` change before it."""
     if Device.current().is_cpu:
-        on_j, on_i = _together(on_j, on_i)
-    return _sums(worth_folding and Device.current().is_cpu, orders, on_j, on_i, weight, largest)
+        return _sums(worth_folding, orders, *_together(on_j, on_i), weight, largest)
+    if on_j.ndim == 2:
+        return _sums_along_rows(orders, on_j, on_i, largest)
+    return _sums(False, orders, on_j, on_i, weight, largest)
 
 
 @tile_sums.defjvp

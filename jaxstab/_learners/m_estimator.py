@@ -200,7 +200,11 @@ class _Refits(Refits):
         allowed = 0.01 * jnp.abs(near) + 100 * noise * times(jnp.abs(root), jnp.ones_like(theta)[:, None]).T
         strayed = is_found & jnp.any(jnp.abs(shifts - near) > allowed, axis=1)
         status = jnp.where(solved, 0, NOT_CONVERGED).astype(jnp.int32)
-        return differentiable(self.removal, removed.rows, shifts, solved), status, (guess, strayed.astype(jnp.int32))
+        return (
+            differentiable(self.removal, removed.rows, shifts, solved),
+            status,
+            (guess, strayed.astype(jnp.int32)),
+        )
 
     def _predicted(
         self, removed: RowSets, at: Points | None, guess: Guess | None = None, is_trusted: Any = False

@@ -22,7 +22,7 @@ _FEWEST_ROWS, _FEWEST_QUERIES = 2048, 16
 _SPARE_CANDIDATES = 2
 _MOST_PASSES = 32
 _COLUMNS_UNROLLED = 8
-_RECHECKED_AT_ONCE = 8
+_RECHECKED_ON_CPU, _MOST_RECHECKED = 8, 1024
 _CPU_QUERIES = 64
 
 
@@ -145,10 +145,14 @@ def search(table: Table, queries: Array, excluded: Array, count: int) -> Neighbo
     distances, rows = jax.lax.sort((jnp.where(allowed, distances, jnp.inf), rows), num_keys=2)
     found = Neighbours(rows[:, :count], distances[:, :count])
 
+    size = tile_size(8 * len(X) * X.dtype.itemsize, _MOST_RECHECKED)
+    if Device.current().is_cpu:
+        size = _RECHECKED_ON_CPU
+
     # A list stands only if no other row can enter it or tie with it. The rest are measured in full.
     def recheck(state: tuple[Neighbours, jax.Array]) -> tuple[Neighbours, jax.Array]:
         found, doubtful = state
-        batch = jnp.argsort(~doubtful)[:_RECHECKED_AT_ONCE]
+        batch = jnp.argsort(~doubtful)[:size]
         exact = measure_all(queries[batch], excluded[batch])
         found = jax.tree.map(lambda old, new: old.at[batch].set(new), found, exact)
         return found, doubtful.at[batch].set(False)

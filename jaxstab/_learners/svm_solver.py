@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED
+from jaxstab._core.numerics import batch_max
 from jaxstab._core.pytree import Array, Module, evolve
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
@@ -244,17 +245,24 @@ class Dual(Module):
         def may_step(at: Iterate) -> Array:
             return ~at.finished & ~at.sweeps.is_full & (at.steps < self.max_steps)
 
+        def goes_on(at: Iterate) -> Array:
+            # One answer for a whole batch, or vmap would copy every table to choose between old and new.
+            # A round changes nothing in a fit that has finished.
+            return batch_max(~at.finished)
+
         def one_round(carry: tuple[Array, Iterate]) -> tuple[Array, Iterate]:
-            own, at = carry
+            own, before = carry
 
             def row_of(k: Array) -> Array:
-                return jnp.where(at.owns_table, own[k], shared[k])
+                return jnp.where(before.owns_table, own[k], shared[k])
 
-            at = self._check(jax.lax.while_loop(may_step, partial(self._step, row_of), at), fewest_rebuilds)
+            at = jax.lax.while_loop(may_step, partial(self._step, row_of), before)
+            at = self._check(at, fewest_rebuilds)
+            at = at._replace(status=jnp.where(before.finished, before.status, at.status))
             # A loop that runs once or never: a cond would copy the table.
-            return jax.lax.while_loop(lambda carry: carry[0], write, (~at.finished, own, at))[1:]
+            return jax.lax.while_loop(lambda carry: carry[0], write, (goes_on(at), own, at))[1:]
 
-        return jax.lax.while_loop(lambda carry: ~carry[1].finished, one_round, (own, at))
+        return jax.lax.while_loop(lambda carry: goes_on(carry[1]), one_round, (own, at))
 
     def _started(self, at: Iterate) -> Iterate:
         """Reset the counts. With an intercept, one class alone has the fit β = 0 and b = its sign."""

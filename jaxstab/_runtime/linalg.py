@@ -54,7 +54,7 @@ def _inverse_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tupl
 
 
 def sum_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
-    """`function(rows)`, for a function that adds over rows, holding one chunk's intermediates at a time."""
+    """`function(rows)`, for a function that adds over rows. A CPU holds one chunk's work at a time."""
     chunks = len(rows) // _CHUNK
     if chunks < 4:
         return function(rows)
@@ -63,12 +63,15 @@ def sum_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
         return total + function(jax.lax.dynamic_slice_in_dim(rows, start, _CHUNK)), None
 
     last = function(rows[chunks * _CHUNK :])
+    if not Device.current().is_cpu:  # a chunk alone would leave most of a card idle
+        stacked = rows[: chunks * _CHUNK].reshape(chunks, _CHUNK, *rows.shape[1:])
+        return last + jnp.sum(jax.vmap(function)(stacked), axis=0)
     return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), last, jnp.arange(chunks) * _CHUNK)[0]
 
 
 def map_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
     """The same, for a function that treats each row alone."""
-    if len(rows) < 4 * _CHUNK:
+    if len(rows) < 4 * _CHUNK or not Device.current().is_cpu:
         return function(rows)
 
     def fill(result: Array, start: Array) -> tuple[Array, None]:

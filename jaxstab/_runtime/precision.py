@@ -121,13 +121,18 @@ def to_host(tree: _T) -> _T:
     if is_tracing():
         return tree
 
+    def moves(leaf: Any) -> bool:
+        return isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
     def host_leaf(leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = np.asarray(leaf)
+        leaf = np.asarray(leaf) if moves(leaf) else leaf
         return leaf[()] if type(leaf) is np.ndarray and leaf.ndim == 0 else leaf
 
     leaves, structure = jax.tree.flatten(tree)
     with transfers_meant():
+        # All copies start before any is awaited, so a card is waited for once.
+        for leaf in filter(moves, leaves):
+            leaf.copy_to_host_async()
         moved = list(map(host_leaf, leaves))
     return tree if all(map(operator.is_, moved, leaves)) else jax.tree.unflatten(structure, moved)
 

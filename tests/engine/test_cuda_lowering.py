@@ -14,6 +14,7 @@ import pytest
 
 import jaxstab as js
 from jaxstab import losses
+from jaxstab._core.numerics import map_where
 from jaxstab._engine.pallas.job import HAS_TRITON
 
 _random = np.random.default_rng(0)
@@ -222,3 +223,27 @@ def test_accelerator_branches_give_the_same_numbers(name):
     assert actual.ok and expected.ok and expected.beta(2) > 0
     np.testing.assert_allclose(actual.betas, expected.betas, rtol=2e-3)
     np.testing.assert_allclose(actual.influence, expected.influence, atol=2e-3 * expected.beta(2))
+
+
+def test_a_plain_call_queues_its_tiles_and_stacks_its_chunks_of_rows():
+    X = _random.normal(size=(33_000, 3)).astype(np.float32)
+    call = functools.partial(js.stability, js.Ridge(), X, X[:, 0] ** 2, loss=losses.Squared(), pairs=5000)
+    expected = call(tile=1000)
+    with pretending_gpu():
+        actual = call(tile=1000)
+    np.testing.assert_allclose(actual.losses, expected.losses, rtol=1e-4, atol=1e-5)
+    np.testing.assert_allclose(actual.betas, expected.betas, rtol=1e-4)
+
+
+@pytest.mark.parametrize("wanted", [0, 7, 150, 201])
+def test_chunks_tested_in_groups_give_values_and_slopes_only_where_needed(wanted):
+    needed = _random.permutation(201) < wanted
+    values = np.arange(201, dtype=np.float32)
+
+    def total(values):
+        found = map_where(needed, lambda positions: values[positions] ** 2, -values, chunk=2)
+        return found.sum(), found
+
+    slopes, found = jax.grad(total, has_aux=True)(jax.numpy.asarray(values))
+    np.testing.assert_array_equal(found, np.where(needed, values**2, -values))
+    np.testing.assert_array_equal(slopes, np.where(needed, 2 * values, -1))
