@@ -43,6 +43,10 @@ def upper(X: jax.Array, y: jax.Array, alpha: jax.Array) -> jax.Array:
     return js.assess(js.Ridge(alpha), X, y, loss=SQUARED).upper
 
 
+def efron_stein(X: jax.Array, y: jax.Array, alpha: jax.Array) -> jax.Array:
+    return js.bounds.EfronStein()(js.stability(js.Ridge(alpha), X, y, loss=SQUARED), delta=0.05).upper
+
+
 def jitted(function: Callable[..., Any]) -> Callable[[], Any]:
     compiled = jax.jit(function)
     return jax.enable_x64(True)(lambda: jax.block_until_ready(compiled(X, Y, 1.0)))
@@ -59,6 +63,7 @@ JOBS = {
     "Ridge again, 233 rows": printed(js.Ridge(), Y[:233], SQUARED),
     "Logistic": printed(js.Logistic(), LABELS, js.losses.Log()),
     "jit(value_and_grad(upper))": jitted(jax.value_and_grad(upper, 2)),
+    "jit(value_and_grad(efron_stein))": jitted(jax.value_and_grad(efron_stein, 2)),
     "RidgeClassifier": printed(js.RidgeClassifier(), LABELS, ZERO_ONE),
     "KernelRidge": printed(js.KernelRidge(), Y, SQUARED),
     "Poisson": printed(js.Poisson(), COUNTS, js.losses.PoissonDeviance()),

@@ -188,9 +188,10 @@ class Bound(Module):
         guarantee = weakest(of_constants, self.guarantee)
         return guarantee if is_built_in(type(self)) else unearned(guarantee)
 
-    def _solve(self, given: Any) -> Array | None:
-        """The best coordinates for `place`, if they need no descent."""
-        return None
+    @property
+    def _solves_itself(self) -> bool:
+        """Whether `terms` and `faults` optimise on their own, and `_solve` gives the best coordinates."""
+        return False
 
     def _runs_in_numpy(self, constants: Any) -> bool:
         """Whether every hook that these constants reach is written against `namespace`."""
@@ -276,23 +277,21 @@ def best_start(bound: Bound, starts: Array, given: PyTree, delta: Array, side: s
 def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path: bool = False) -> _B:
     """Fill the parameters that `bound` leaves out, starting from those of `origin`."""
     # Nothing differentiable enters the search: its result is differentiated implicitly.
-    still, origin, fixed, level = stop_gradient((bound, origin, given, delta))
-    radius = functools.partial(_checked_radius, still, fixed, level, side)
+    operands = (bound, given, delta)
+    origin, (still, fixed, level) = stop_gradient((origin, operands))
+    radius, solved = functools.partial(_radius_at, side), bound._solves_itself and not path
 
     def place(z: Array) -> _B:
         return bound.place(z, given, delta, side)
 
-    found = None if path else bound._solve(fixed)
-    solved = found is not None
-    if found is None:
-        found = descend(radius, jnp.asarray(origin.starts(fixed, level, side), delta.dtype), path=path)
-    operands = (bound, given, delta)
+    if solved:
+        found = bound._solve(fixed)  # type: ignore[attr-defined]
+    else:
+        starts = jnp.asarray(origin.starts(fixed, level, side), delta.dtype)
+        found = descend(functools.partial(_checked_radius, still, fixed, level, side), starts, path=path)
     if path:  # the optimiser's steps have no derivative
-        moving = found + _radius_at(side, found[-1], operands)
-        return jax.vmap(place)(unless_failed(np.False_, moving, found))
-    if is_concrete(operands):
-        return place(found)
-    return place(at_optimum(functools.partial(_radius_at, side), solved, found, operands))
+        return jax.vmap(place)(unless_failed(np.False_, found + radius(found[-1], operands), found))
+    return place(found if is_concrete(operands) else at_optimum(radius, solved, found, operands))
 
 
 def _radius_at(side: str, z: Array, operands: tuple[Bound, PyTree, Array]) -> Any:
@@ -313,12 +312,10 @@ _path = functools.partial(_optimum, path=True)
 def best_terms(bound: Bound, constants: Inputs, delta: Array, side: str) -> tuple[dict[str, Array], Flags]:
     """The terms and faults of `bound`, with the parameters that it leaves out optimised."""
     given = bound.prepare(constants, delta, side)
-    if any(getattr(bound, name) is None for name in bound.free):
+    if not bound._solves_itself and any(getattr(bound, name) is None for name in bound.free):
         bound = _search(bound, bound, given, delta, side)
-    terms = {
-        name: namespace(delta).asarray(term, delta.dtype)
-        for name, term in bound.terms(given, delta, side).items()
-    }
+    xp = namespace(delta)
+    terms = {name: xp.asarray(term, delta.dtype) for name, term in bound.terms(given, delta, side).items()}
     return terms, bound.faults(given, delta, side)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import (
-    mean_norm,
     namespace,
     safe_divide,
     safe_power,
@@ -23,6 +22,7 @@ from jaxstab._core.numerics import (
     stop_gradient,
 )
 from jaxstab._core.pytree import Array, Module, Numeric, _brief, evolve, field, is_concrete
+from jaxstab._results.curves import weighted_norm
 from jaxstab._results.interval import GUARANTEES, weakest
 from jaxstab._results.moments import Stability
 from jaxstab._results.record import Claim
@@ -93,14 +93,15 @@ class Proxy(Module):
     _unit: float | Array = field(default=1.0, kw_only=True, repr=False)
 
 
-def measured_proxy(changes: Array, total: Array | None = None) -> Proxy:
+def measured_proxy(changes: Array) -> Proxy:
     """The plug-in proxy of a statistic that moves by `changes[..., i]` when row i is removed."""
     xp = namespace(changes)
     largest = xp.max(abs(changes), axis=-1)
     unit = stop_gradient(xp.where(largest > 0, largest, 1))
     squares, b = (changes / unit[..., None]) ** 2, largest / unit
-    mean = xp.sum(squares, axis=-1) if total is None else xp.maximum(total, 0) / unit / unit
-    return Proxy(mean, changes.shape[-1] * xp.var(squares, axis=-1), b**2 / 3, b, _unit=unit)
+    return Proxy(
+        xp.sum(squares, axis=-1), changes.shape[-1] * xp.var(squares, axis=-1), b**2 / 3, b, _unit=unit
+    )
 
 
 def in_unit(proxy: Proxy, unit: Array) -> Proxy:
@@ -196,7 +197,7 @@ class Inputs(Claim):
     spent: float | Array = 0.0
 
     # Fields that are not scalars, with their number of axes. Any axes before those are a batch.
-    _axes: ClassVar[dict[str, int]] = {"_flags": 1}
+    _axes: ClassVar[dict[str, int]] = {"_flags": 1, "_measured": 1}
 
     def __post_init__(self) -> None:
         stated = (-math.inf, math.inf) if self.range is None else self.range
@@ -356,6 +357,7 @@ class Constants(Inputs):
     proxy: Any = None
     averaged: bool = False
     sampled_sup: bool = False
+    # A sample's `Proxy`, with terms I and II along the last axis.
     _measured: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -371,6 +373,10 @@ class Constants(Inputs):
             check_not_negative(name, getattr(self, name))
         if self.largest_loss is not None and not math.isfinite(self.range[0]):
             raise ValueError("largest_loss needs a range with a finite low end, such as (0, math.inf).")
+
+    def _faults(self) -> Flags:
+        # A sample's own norms cannot be negative, and checking them would compile them for every bound.
+        return Inputs._faults(self if self._measured is None else evolve(self, spread=None, _measured=None))
 
     def _stated_betas(self, before: bool) -> Norms:
         return (self.beta_before if before and self.beta_before else self.beta) or {}
@@ -418,12 +424,12 @@ def _plug_in(sample: Stability) -> Constants:
         # A weighted loss has no known limit, by which to allow for losses that the sample missed.
         limits, flags = (limits[0], math.inf), flags.add(_ALL_EQUAL, (sample.variance == 0)[..., None])
 
-    def spread(q: float) -> Array:
-        if q == 2:
-            return safe_sqrt(sample.variance)
-        if q == math.inf:
-            return xp.max(deviations, axis=-1)
-        return mean_norm(deviations, q)
+    norms = weighted_norm(deviations[..., None, :], 1 / sample.n, np.array(sample.orders))
+    spread = {q: norms[..., k] for k, q in enumerate(sample.orders) if q > 2}
+    proxy = measured_proxy(xp.stack([sample.deleted_changes, sample.influence], axis=-2))
+    # Term I takes `v_del`, which leaves out what sampling the pairs adds.
+    v_del = sample.v_del[..., None] / proxy._unit / proxy._unit
+    proxy = evolve(proxy, mean=xp.where(np.array([True, False]), v_del, proxy.mean))
 
     # A failed sample's NaN travels with its flags, so the constructor must not refuse it.
     return evolve(
@@ -433,8 +439,8 @@ def _plug_in(sample: Stability) -> Constants:
         guarantee=weakest(sample.guarantee, "plug-in"),
         spent=xp.zeros((), sample.estimate.dtype),
         beta={q: sample.betas[..., k] for k, q in enumerate(sample.orders)},
-        spread={q: spread(q) for q in sample.orders if q >= 2},
-        _measured=(measured_proxy(sample.deleted_changes, sample.v_del), measured_proxy(sample.influence)),
+        spread={2.0: safe_sqrt(sample.variance), **spread},
+        _measured=proxy,
         _flags=flags,
     )
 

@@ -1,5 +1,6 @@
 """The exponential Efron–Stein bound of Abou-Moustafa and Szepesvári (2019), from L_q stability."""
 
+import functools
 import math
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -8,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, same_rank
+from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, same_rank, stop_gradient
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, not_none
-from jaxstab.bounds._bound import REACH, Bound, run_job, tail_count
+from jaxstab.bounds._bound import REACH, Bound, at_optimum, run_job, tail_count
 from jaxstab.bounds._classical import lacks_moments
 from jaxstab.bounds._constants import Constants, Proxy, in_unit, natural_size, normalised
 
 # The table holds q = 1..32, and then one entry that stands for all higher q.
 _TABLE = np.arange(1.0, 34.0)
 ORDERS = np.append(4 * _TABLE[:-1], math.inf)
+_GRID_POINTS = 32
+_GRID_STEPS = 2 * REACH / _GRID_POINTS ** np.arange(1.0, 7.0)
 
 
 class Growth(Module):
@@ -50,14 +53,60 @@ def sub_gamma(u: float | Array, w: float | Array) -> tuple[float | Array, float 
     return 2 * (u + w**2), math.e / 2 * w
 
 
-def _least_deviation(proxy: Proxy, log_term: Array) -> Array:
-    """The least ε to about 4 digits, from a grid of `a` and the best θ for each, to rank the envelopes."""
-    proxy = normalised(proxy, log_term)
-    mean, v, c = (jnp.expand_dims(value, -1) for value in (proxy.mean, proxy.v, proxy.c))
-    a, mean, v, c = same_rank(np.geomspace(0.2, 1.0, 96).astype(mean.dtype), mean, v, c)
-    room, tail = 1 - c * a**2, v * a**2 / 2
-    excess = safe_divide((safe_sqrt(tail) + safe_sqrt(tail + room * mean)) ** 2, room**2)
-    return proxy._unit * jnp.min(jnp.where(room > 0, log_term / a + a * excess, jnp.inf), axis=-1)
+def _edge(proxy: Proxy, theta: Numeric) -> Array:
+    """The least `1/a` that leaves room for `theta`, with a margin for rounding."""
+    margin = 1 + 16 * jnp.finfo(jnp.result_type(proxy.c)).eps
+    return namespace(proxy, theta).maximum(proxy.b, safe_sqrt(proxy.c / theta) * margin)
+
+
+def _at_best_theta(z: Array, proxy: Proxy) -> tuple[Array, Array, Array, Array]:
+    """The `a` that `z` places, `room = 1 − c·a²`, `tail = a²v/(2·room)` and `odds = √(tail/(tail + EV))`.
+
+    The best θ for this `a` is `c·a² + room·odds/(1 + odds)`.
+    """
+    a = 1 / (_edge(proxy, 1) + namespace(z, proxy).exp(-z))
+    room = 1 - proxy.c * a**2
+    tail = a**2 * proxy.v / (2 * room)
+    return a, room, tail, safe_sqrt(safe_divide(tail, tail + proxy.mean))
+
+
+def _least_z(proxy: Proxy, log_term: Array) -> Array:
+    """The `z` that minimises ε. Its slope rises with `a`, and ever finer grids find the change of sign."""
+    xp, dtype = namespace(proxy, log_term), log_term.dtype
+    # A grid's points run along a new last axis.
+    proxy = jax.tree.map(lambda leaf: leaf[..., None], proxy)
+    points = np.arange(1, _GRID_POINTS, dtype=dtype).reshape((1,) * (proxy.mean.ndim - 1) + (-1,))
+
+    def refine(low: Array, step: Array) -> Array:
+        a, room, tail, odds = _at_best_theta(low[..., None] + step * points, proxy)
+        rise = (tail + proxy.mean) * (1 + odds) ** 2 * (2 * (1 + odds) - room)
+        return low + step * xp.sum(rise * a**2 < log_term * room**2, axis=-1, dtype=dtype)
+
+    low, steps = np.full(proxy.mean.shape[:-1], -REACH, dtype), _GRID_STEPS.astype(dtype)
+    if xp is np:
+        return functools.reduce(refine, steps, low)
+    return jax.lax.scan(lambda low, step: (refine(low, step), None), low, steps)[0]
+
+
+def _profile(z: Array, proxy: Proxy, log_term: Array) -> Array:
+    """ε at the `a` that `z` places and the best θ for it."""
+    a, room, tail, odds = _at_best_theta(z, proxy)
+    epsilon = log_term / a + a / room * (tail + proxy.mean) * (1 + odds) ** 2
+    return namespace(z, proxy).where(_is_constant(proxy), 0, proxy._unit * epsilon)
+
+
+@jax.custom_jvp
+def least_deviation(proxy: Proxy, log_term: Array) -> Array:
+    """The least ε over `a` and θ."""
+    return _profile(_least_z(proxy, log_term), proxy, log_term)
+
+
+@least_deviation.defjvp
+def _envelope_theorem(primals: tuple[Proxy, Array], tangents: tuple[Proxy, Array]) -> tuple[Array, Array]:
+    """A first derivative holds the optimum fixed. Only a higher one reaches `at_optimum`'s implicit solve."""
+    z = _least_z(*stop_gradient(primals))
+    z = at_optimum(lambda z, given: _profile(z, *given).sum(), True, z, primals)
+    return jax.jvp(functools.partial(_profile, z), primals, tangents)
 
 
 def fit_growth(constants: Constants, log_term: Array) -> tuple[Growth, Proxy]:
@@ -73,15 +122,14 @@ def fit_growth(constants: Constants, log_term: Array) -> tuple[Growth, Proxy]:
     unit = jnp.where((top > 0) & jnp.isfinite(top), top, 1)
     mean, moments = constants.n * (second / unit) ** 2, 4 * constants.n * (norms / unit[:, None]) ** 2
     us, ws = envelopes(moments)
-    candidates = Proxy(jnp.broadcast_to(mean[:, None], us.shape), *sub_gamma(us, ws))
-    best = jnp.argmin(_least_deviation(jax.lax.stop_gradient(candidates), log_term), axis=1)[:, None]
+    candidates = normalised(Proxy(mean[:, None], *sub_gamma(us, ws)), log_term)
+    best = jnp.argmin(least_deviation(*stop_gradient((candidates, log_term))), axis=1)[:, None]
     u, w = (jnp.take_along_axis(table, best, axis=1)[:, 0] for table in (us, ws))
     growth = Growth(_TABLE.astype(u.dtype), moments * unit[:, None] ** 2, u * unit**4, w * unit**2)
     return growth, Proxy(mean, *sub_gamma(u, w), jnp.zeros_like(u), _unit=unit)
 
 
 SOURCES = ("auto", "measured", "stability")
-_GRIDS, _GRID_POINTS = 4, 256
 
 OUTSIDE_DOMAIN = Kind(
     "outside-domain",
@@ -100,7 +148,7 @@ UNBOUNDED_MOMENTS = Kind(
 
 
 class Given(NamedTuple):
-    """Both terms' proxies, stacked and normalised; the log of one over a tail's probability; term III."""
+    """Both terms' proxies, stacked, in a unit near their size; L; term III."""
 
     proxy: Proxy
     log_term: Array
@@ -108,7 +156,7 @@ class Given(NamedTuple):
 
 
 def natural_start(given: Any, shape: tuple[int, ...]) -> Array:
-    """Coordinates of 0. That of `a` carries the derivative of the proxy's unit, for `Unconstrained`."""
+    """Coordinates that put `1/a` at the proxy's natural size. `Unconstrained` needs their derivative."""
     z = -jnp.log(natural_size(given.proxy, given.log_term))
     return jnp.zeros((1, *shape), z.dtype).at[0, 0].set(z)
 
@@ -174,7 +222,7 @@ class _FromProxies(Bound):
         """Assumptions 2 and 3, fitted to the L_q stability in `constants`."""
         return run_job(_growth, evolve(self._cleared(), source="stability"), constants, delta, side)
 
-    def _stated(self, constants: Constants) -> tuple[Proxy, Proxy] | None:
+    def _stated(self, constants: Constants) -> Proxy | tuple[Proxy, Proxy] | None:
         if self.source == "stability":
             return None
         return constants._measured if self.source == "measured" else constants.proxy or constants._measured
@@ -193,11 +241,12 @@ class _FromProxies(Bound):
     def prepare(self, constants: Constants, delta: Array, side: str) -> Given:
         xp = namespace(delta)
         log_term = xp.log(self._statistics * tail_count(side) / delta)
-        if (stated := self._stated(constants)) is not None:
-            proxy = jax.tree.map(lambda *pair: xp.stack(pair), *stated)
-        else:
-            proxy = fit_growth(constants, log_term)[1]
-        return Given(normalised(proxy, log_term), log_term, constants._beta(1.0))
+        proxy = self._stated(constants) or fit_growth(constants, log_term)[1]
+        if isinstance(proxy, tuple):
+            proxy = jax.tree.map(lambda *pair: xp.stack(pair), *proxy)
+        if proxy is not constants._measured:  # which already counts in units of its largest change
+            proxy = normalised(proxy, log_term)
+        return Given(proxy, log_term, constants._beta(1.0))
 
     @property
     def _shape(self) -> tuple[int, ...]:
@@ -241,25 +290,28 @@ class EfronStein(_FromProxies):
     free = ("a", "theta")
 
     def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
-        first, second = deviation(not_none(self.a), not_none(self.theta), given.proxy, given.log_term)
+        if self._solves_itself:
+            first, second = least_deviation(given.proxy, given.log_term)
+        else:
+            first, second = deviation(not_none(self.a), not_none(self.theta), given.proxy, given.log_term)
         return {"I": first, "II": second, "III": given.bias}
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        return self._blame(
-            given, OUTSIDE_DOMAIN, in_domain(not_none(self.a), not_none(self.theta), given.proxy)
-        )
+        inside = self._solves_itself or in_domain(not_none(self.a), not_none(self.theta), given.proxy)
+        return self._blame(given, OUTSIDE_DOMAIN, inside)
 
-    def _needs_no_descent(self) -> bool:
+    @property
+    def _solves_itself(self) -> bool:
         # A subclass may have changed the formula.
         return type(self) is EfronStein and self.a is None and self.theta is None
 
     def _runs_in_numpy(self, constants: Any) -> bool:
-        return (
-            self._needs_no_descent() and self._stated(constants) is not None and 1 in (constants.beta or {})
-        )
+        return self._solves_itself and self._stated(constants) is not None and 1 in (constants.beta or {})
 
-    def _solve(self, given: Given) -> Array | None:
-        return _least_coordinates(given.proxy, given.log_term) if self._needs_no_descent() else None
+    def _solve(self, given: Given) -> Array:
+        xp, z = namespace(given), _least_z(given.proxy, given.log_term)
+        odds = _at_best_theta(z, given.proxy)[-1]
+        return xp.stack([z, xp.maximum(xp.log(odds), -REACH)])
 
     def starts(self, given: Given, delta: Array, side: str) -> Array:
         natural = super().starts(given, delta, side)
@@ -284,40 +336,6 @@ class EfronStein(_FromProxies):
             share = xp.where(proxy.v == 0, eps, 1 / (1 + xp.exp(-z[1])))
             theta = floor + (1 - 2 * eps - floor) * share
         return evolve(self, a=a, theta=theta)
-
-
-def _edge(proxy: Proxy, theta: Numeric) -> Array:
-    """The least `1/a` that leaves room for `theta`, with a margin for rounding."""
-    return namespace(proxy, theta).maximum(
-        proxy.b, safe_sqrt(proxy.c / theta) * (1 + 16 * jnp.finfo(jnp.result_type(proxy.c)).eps)
-    )
-
-
-def _least_coordinates(proxy: Proxy, log_term: Array) -> Array:
-    """The `z` of `EfronStein.place` that minimises ε.
-
-    With `θ = c·a² + room·s` and `tail = a²v/(2·room)`, the best s is `√tail/(√tail + √(tail + EV))`. The
-    slope of ε in `a` then rises with `a`, and ever finer grids find where it changes sign.
-    """
-    xp = namespace(proxy, log_term)
-    # A grid's points run along a new first axis.
-    edge, c, v, mean = (xp.atleast_2d(each) for each in (_edge(proxy, 1), proxy.c, proxy.v, proxy.mean))
-
-    def slope_and_odds(z: Array) -> tuple[Array, Array]:
-        a = 1 / (edge + xp.exp(-z))
-        room = 1 - c * a**2
-        tail = a**2 * v / (2 * room)
-        root, wide_root = xp.sqrt(tail), xp.sqrt(tail + mean)
-        both, odds = root + wide_root, safe_divide(root, wide_root)
-        rise = both**2 / room * (1 + 2 * odds + 2 * (1 + odds) * (1 - room) / room)
-        return rise - log_term / a**2, odds
-
-    low, step = xp.full_like(edge, -REACH), 2 * REACH
-    for _ in range(_GRIDS):
-        step /= _GRID_POINTS
-        slopes, _ = slope_and_odds(low + step * np.arange(1, _GRID_POINTS, dtype=edge.dtype)[:, None])
-        low = low + step * xp.sum(slopes < 0, axis=0, dtype=edge.dtype)[None]
-    return xp.concatenate([low, xp.maximum(xp.log(slope_and_odds(low)[1]), -REACH)])
 
 
 class RelaxedEfronStein(_FromProxies):

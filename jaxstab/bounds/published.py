@@ -17,7 +17,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
-from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
+from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none, take
 from jaxstab._runtime.precision import evaluate
 from jaxstab.bounds._bound import Bound, _over_batch
 from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
@@ -76,7 +76,7 @@ class Lemma1(_Published):
         return None if constants.proxy or constants._measured else "needs proxy=(EV, v, c)"
 
     def _proxy(self, constants: Constants, log_term: Array) -> Proxy:
-        return (constants.proxy or constants._measured)[0]
+        return constants.proxy[0] if constants.proxy else take(constants._measured, 0)
 
 
 def lemma_2(constants: Any, q: float = 0.5) -> Array:

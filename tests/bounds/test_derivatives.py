@@ -117,6 +117,21 @@ def test_reverse_derivatives(name):
     assert_matches_differences(logs(*(QUICK | SLOW)[name]), jax.jacrev, jax.jacrev)
 
 
+def log_radius(cap):
+    return lambda s: jnp.log(bounds.EfronStein()(proxy(cap)(jnp.exp(s)), delta=0.05).radius)
+
+
+@pytest.mark.parametrize("cap", [0.0, pytest.param(0.1, marks=pytest.mark.slow)], ids=["inside", "edge"])
+def test_only_a_second_derivative_of_efron_steins_radius_solves_a_system(cap):
+    assert_matches_differences(log_radius(cap), jax.jacrev, jax.jacrev)
+    assert "linear_solve" not in str(jax.make_jaxpr(jax.grad(log_radius(cap)))(0.0))
+
+
+@pytest.mark.slow
+def test_the_third_derivative_of_efron_steins_radius():
+    assert_matches_differences(jax.grad(log_radius(0.0)), jax.jacfwd, jax.jacrev)
+
+
 def test_the_hessian_of_an_optimised_radius():
     def radius(b):
         return bounds.Bernstein()(stated(beta={2: b}), delta=0.05).radius
