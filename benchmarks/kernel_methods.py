@@ -1,4 +1,4 @@
-"""Kernel ridge against a dense NumPy closed form, and the SVM against scikit-learn's loop."""
+"""Kernel ridge against NumPy, the Gaussian process against kernel ridge, and the SVM against scikit-learn."""
 
 import functools
 import math
@@ -61,11 +61,15 @@ def _numpy_kernel_ridge(
     return [t**2 / m, np.array([*norms, largest]), np.einsum("ij,ji", D, D) / pairs, D.sum(axis=1) / (n - 1)]
 
 
-def kernel_ridge(quick: bool) -> list[Row]:
-    n, d = (600 if quick else 2000), 20
+def _sample(quick: bool) -> tuple[np.ndarray, np.ndarray]:
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(n, d))
-    y = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + rng.normal(size=n)
+    X = rng.normal(size=(600 if quick else 2000, 20))
+    return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + rng.normal(size=len(X))
+
+
+def kernel_ridge(quick: bool) -> list[Row]:
+    X, y = _sample(quick)
+    n, d = X.shape
     learner = js.KernelRidge(1.0, js.kernels.RBF(math.sqrt(d)))
     ours, *peers = timed_in_turn(
         lambda: js.stability(learner, X, y, loss=js.losses.Squared(), pairs="all"),
@@ -82,6 +86,27 @@ def kernel_ridge(quick: bool) -> list[Row]:
         rows.append(Row(work, "float64", ours.compile, ours.run, name, peer.run, target, worst))
         target = None  # it is set against NumPy, the first peer
     return rows
+
+
+def gaussian_process(quick: bool) -> list[Row]:
+    X, y = _sample(quick)
+    n, d = X.shape
+    kernel = js.kernels.RBF(math.sqrt(d))
+    ours, peer = timed_in_turn(
+        lambda: js.stability(
+            js.GaussianProcess(kernel, 1.0), X, y, loss=js.losses.GaussianNLL(), pairs="all"
+        ),
+        lambda: js.stability(js.KernelRidge(1.0, kernel), X, y, loss=js.losses.Squared(), pairs="all"),
+        rounds=3,
+        repeats=3,
+    )
+    ours.result.check()
+    G = np.linalg.inv(kernel.matrix(X) + np.eye(n))
+    losses = (np.log(2 * np.pi / G.diagonal()) + (G @ y) ** 2 / G.diagonal()) / 2
+    worst = disagreement(ours.result.losses, losses)
+    assert worst < 1e-9, worst
+    work = f"Gaussian process, RBF, {n:,}×{d}, all pairs"
+    return [Row(work, "float64", ours.compile, ours.run, "our kernel ridge", peer.run, 0.5, worst)]
 
 
 def svm(quick: bool) -> list[Row]:
@@ -110,4 +135,4 @@ def svm(quick: bool) -> list[Row]:
     ]
 
 
-CASES = (kernel_ridge, svm)
+CASES = (kernel_ridge, gaussian_process, svm)

@@ -23,6 +23,7 @@ from jaxstab._learners.adaboost import AdaBoost
 from jaxstab._learners.baseline import Baseline
 from jaxstab._learners.cox import Cox
 from jaxstab._learners.descent import GradientLearner
+from jaxstab._learners.gaussian_process import GaussianProcess
 from jaxstab._learners.glm import Logistic, Poisson
 from jaxstab._learners.kernel_ridge import KernelRidge
 from jaxstab._learners.lasso import ElasticNet, Lasso
@@ -80,6 +81,7 @@ __all__ = [
     "ElasticNet",
     "Evaluation",
     "Fitted",
+    "GaussianProcess",
     "GradientLearner",
     "Importance",
     "Impute",

@@ -9,15 +9,30 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.loss import Loss
-from jaxstab._core.pytree import Array, evolve, field
+from jaxstab._contracts.predictions import Normal, require_mean
+from jaxstab._core.pytree import Array, PyTree, evolve, field
 
-__all__ = ["Absolute", "Brier", "Hinge", "Huber", "Log", "Loss", "PoissonDeviance", "Squared", "ZeroOne"]
+__all__ = [
+    "Absolute",
+    "Brier",
+    "GaussianNLL",
+    "Hinge",
+    "Huber",
+    "Log",
+    "Loss",
+    "PoissonDeviance",
+    "Squared",
+    "ZeroOne",
+]
 
 
 class _BuiltIn(Loss):
     fn: None = field(default=None, init=False, repr=False)
 
     _natural_range = (0.0, math.inf)
+
+    def _read(self, prediction: PyTree) -> PyTree:
+        return require_mean(super()._read(prediction))
 
 
 class _OnResiduals(_BuiltIn):
@@ -31,8 +46,8 @@ class _OnResiduals(_BuiltIn):
         with jax.numpy_dtype_promotion("standard"):  # either may be whole numbers
             return prediction - jnp.reshape(y, jnp.shape(prediction))
 
-    def _is_rounding(self, predictions: Array, y: Array) -> Array:
-        error = jnp.mean(jnp.abs(self._error(predictions, y)))
+    def _is_rounding(self, predictions: Array, y: Array) -> Array | None:
+        error = jnp.mean(jnp.abs(self._error(self._read(predictions), y)))
         return (error > 0) & (error < 30 * jnp.finfo(predictions.dtype).eps * jnp.mean(jnp.abs(y)))
 
 
@@ -114,6 +129,41 @@ class PoissonDeviance(_OnResiduals):
         small = ratio * self._error(prediction, y) + y * excess
         each = jnp.where(is_small & (y > 0), small, change - y * jnp.log1p(ratio))
         return jnp.where(jnp.any(prediction + change < 0), jnp.nan, 2 * jnp.sum(each))
+
+
+class GaussianNLL(_OnResiduals):
+    """Minus the log density of y under a predicted `(mean, variance)`, summed over outputs.
+
+    The prediction is a tuple in that order, or a dict or NamedTuple with those names.
+    """
+
+    _natural_range = (-math.inf, math.inf)
+
+    def _read(self, prediction: PyTree) -> Normal:
+        found = Loss._read(self, prediction)
+        found = found._asdict() if hasattr(found, "_asdict") else found
+        if isinstance(found, dict) and found.keys() >= set(Normal._fields):
+            found = found["mean"], found["variance"]
+        if type(found) not in (tuple, list) or len(found) != 2:
+            raise TypeError(
+                "GaussianNLL needs a learner that predicts a tuple (mean, variance), or a dict or NamedTuple "
+                "with those names, such as js.GaussianProcess."
+            )
+        if jnp.shape(found[1]) not in ((), jnp.shape(found[0])):
+            raise ValueError("GaussianNLL needs one variance, or one for each entry of the mean.")
+        return Normal(*found)
+
+    def _is_rounding(self, predictions: Array, y: Array) -> None:
+        """Errors that are mere rounding leave the variance's term."""
+
+    def value(self, prediction: Normal, y: Array) -> Array:
+        mean, variance = prediction
+        return jnp.sum(jnp.log(2 * math.pi * variance) + self._error(mean, y) ** 2 / variance) / 2
+
+    def _direct_change(self, prediction: Normal, change: Normal, y: Array) -> Array:
+        error, growth = self._error(prediction.mean, y), change.variance / prediction.variance
+        squares = change.mean * (2 * error + change.mean) - growth * error**2
+        return jnp.sum(jnp.log1p(growth) + squares / (prediction.variance + change.variance)) / 2
 
 
 def _is_binary(prediction: Array) -> bool:

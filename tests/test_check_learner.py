@@ -141,6 +141,7 @@ BUILT_INS = {
     "Ridge": (lambda: js.Ridge(), (X, Y)),
     "RidgeClassifier": (lambda: js.RidgeClassifier(), LABELLED),
     "KernelRidge": (lambda: js.KernelRidge(), (X, Y)),
+    "GaussianProcess": (lambda: js.GaussianProcess(), (X, Y)),
     "Logistic": (lambda: js.Logistic(), LABELLED),
     "Poisson": (lambda: js.Poisson(), COUNTS),
     "SVM": (lambda: js.SVM(), LABELLED),

@@ -22,8 +22,18 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.keys import is_too_wide_to_trace, key_or_fresh, storable
-from jaxstab._core.numerics import expand_to, namespace, unless_failed
-from jaxstab._core.pytree import Array, evolve, field, is_concrete, is_tracing, not_none, take
+from jaxstab._core.numerics import namespace, unless_failed
+from jaxstab._core.pytree import (
+    Array,
+    PyTree,
+    evolve,
+    field,
+    is_concrete,
+    is_tracing,
+    not_none,
+    row_count,
+    take,
+)
 from jaxstab._data.problem import Problem, open_each
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._engine.entry import proved_entry_point
@@ -48,8 +58,8 @@ class Mixture(Flagged):
     models: tuple[Fitted, ...]
     weights: Array
 
-    def _drawn(self, answers: list[Array], key: Any) -> Array:
-        rows = len(answers[0])
+    def _drawn(self, answers: list[PyTree], key: Any) -> PyTree:
+        rows = row_count(answers[0])
         key = key_or_fresh(key)
         draws: Array
         if isinstance(key, jax.Array):
@@ -59,7 +69,7 @@ class Mixture(Flagged):
             draws = np.random.default_rng(key).random(rows, np.float32)
         xp = namespace(answers, draws, self.weights)
         chosen = (draws[:, None] >= xp.cumsum(self.weights)[None, :-1]).sum(axis=1)
-        return xp.take_along_axis(xp.stack(answers), expand_to(chosen, answers[0])[None], axis=0)[0]
+        return jax.tree.map(lambda *each: xp.stack(each)[chosen, np.arange(rows)], *answers)
 
     def outputs(self, X: Any, *, key: Any = None, offset: Any = None) -> Array:
         """`Fitted.outputs` of a model drawn for each row. Without a `key`, each call draws afresh."""

@@ -24,6 +24,7 @@ from jaxstab._contracts.inputs import (
     serves,
     with_offset,
 )
+from jaxstab._contracts.predictions import Outline, host_outputs, is_tree, packed
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import with_values
 from jaxstab._core.numerics import map_where, namespace
@@ -38,10 +39,11 @@ from jaxstab._core.pytree import (
     is_built_in,
     reset_if_stale,
     row_count,
+    shaped,
     take,
 )
 from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, CompilerOptions, cached_jit
-from jaxstab._runtime.device import Device, batch_size, cost_of
+from jaxstab._runtime.device import batch_size, cost_of
 from jaxstab._runtime.precision import HostData
 
 OUTPUTS = ("value", "logits", "probabilities", "margin")
@@ -99,8 +101,8 @@ class Learner(Module):
         """The model fitted to these rows, as any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define fit(self, X, y).")
 
-    def predict(self, model: PyTree, x: PyTree) -> Array:
-        """The model's output on one input."""
+    def predict(self, model: PyTree, x: PyTree) -> PyTree:
+        """The model's output on one input: an array, or for a learner of values any pytree of arrays."""
         raise NotImplementedError(f"{type(self).__name__} must define predict(self, model, x).")
 
     def converged(self, model: PyTree) -> Array | bool:
@@ -189,6 +191,11 @@ class Learner(Module):
         return overrides(self, Learner.fit_weighted)
 
     @property
+    def may_predict_pytrees(self) -> bool:
+        """Optional: False promises that a prediction is one array, which saves a trace of the fit."""
+        return not is_built_in(type(self).predict)
+
+    @property
     def intake(self) -> Intake:
         """Optional: whether X may hold gaps and categories. By default they are refused."""
         return Intake()
@@ -223,15 +230,6 @@ def require_class_scores(learner: Learner, shape: tuple[int, ...]) -> None:
         )
 
 
-def require_class_room(learner: Learner, rows: int, classes: int, dtype: Any) -> None:
-    """Targets, residuals and held-out scores each take a column for each class."""
-    Device.current().require_room(
-        f"{type(learner).__name__} with {rows:,} rows and {classes:,} classes",
-        8.0 * rows * classes * np.dtype(dtype).itemsize,
-        "Merge rare classes, or use fewer rows. If y is a quantity, use a regressor.",
-    )
-
-
 def requested(learner: Learner, metadata: Metadata) -> Metadata:
     """The part of `metadata` that this learner's `fit` gets."""
     return accepted(learner.fit, {name: metadata[name] for name in metadata if name in learner.fit_metadata})
@@ -258,25 +256,49 @@ def refits_of(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, shared
     return evolve(refits, _metadata=metadata) if metadata else refits
 
 
-def predict_rows(learner: Learner, model: PyTree, X: PyTree) -> Array:
+def predict_trees(learner: Learner, model: PyTree, X: PyTree) -> PyTree:
     """Predictions on many rows, as floats in the data's precision. X may come from `with_offset`."""
     X, keywords = (X.rows, {"offset": X.offset}) if isinstance(X, WithOffset) else (X, {})
     if isinstance(X, HostData):
         tables = {name: value.table for name, value in keywords.items()}
-        return np.asarray(learner.predict(model, X.table, **tables), float)
+        return host_outputs(learner, learner.predict(model, X.table, **tables), X.shape[0])
     predictions = jax.vmap(lambda x, keywords: learner.predict(model, x, **keywords))(X, keywords)
-    if not isinstance(predictions, jax.Array):
-        raise TypeError(f"{type(learner).__name__}.predict must return one array, not {type(predictions)}.")
-    return predictions.astype(float_dtype(X, learner))
+    is_classifier = learner.output != "value" or learner.classes is not None
+    if not jax.tree.leaves(predictions) or (is_classifier and is_tree(predictions)):
+        wanted = "one array, as for any classifier" if is_classifier else "an array or a pytree of arrays"
+        raise TypeError(f"{type(learner).__name__}.predict must return {wanted}, not {type(predictions)}.")
+    return jax.tree.map(lambda leaf: leaf.astype(float_dtype(X, learner)), predictions)
+
+
+def predict_rows(learner: Learner, model: PyTree, X: PyTree) -> Array:
+    """`predict_trees`, as the one array that the engine carries."""
+    return packed(predict_trees(learner, model, X))
 
 
 @cached_jit
+def _fit_and_predict_trees(
+    learner: Learner, X: PyTree, y: PyTree, at: PyTree, metadata: Metadata
+) -> tuple[PyTree, Array]:
+    model = fit_rows(learner, X, y, metadata)
+    return predict_trees(learner, model, at), learner.fit_status(model)
+
+
 def fit_and_predict(
     learner: Learner, X: PyTree, y: PyTree, at: PyTree, metadata: Metadata
 ) -> tuple[Array, Array]:
     """One real fit: its predictions on the rows `at`, and its status."""
-    model = fit_rows(learner, X, y, metadata)
-    return predict_rows(learner, model, at), learner.fit_status(model)
+    predictions, status = _fit_and_predict_trees(learner, X, y, at, metadata)
+    return packed(predictions), status
+
+
+def outline_of(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, rows: int) -> Outline | None:
+    """That of the predictions of a fit to so many rows like these, or None if each is one array."""
+    if isinstance(X, HostData) or learner.output != "value" or not learner.may_predict_pytrees:
+        return None
+    data = shaped(rows, (X, y, with_offset(X, metadata), metadata))
+    # A new function, since JAX would keep a trace that the user's outer variables may outdate.
+    predictions, _ = jax.eval_shape(lambda *operands: _fit_and_predict_trees(*operands), learner, *data)
+    return Outline.of(predictions) if is_tree(predictions) else None
 
 
 class Singles(NamedTuple):
@@ -362,13 +384,10 @@ class Refits(Module):
         `width` is 1 for `without_one` and `without_two`, and otherwise that of the sets of `without`. The
         base class reads the cost of a real fit from its trace.
         """
-
-        def rows(count: int, tree: PyTree) -> PyTree:
-            return jax.tree.map(lambda a: jax.ShapeDtypeStruct((count, *a.shape[1:]), a.dtype), tree)
-
-        kept = rows(self.n - 2, (self.X, self.y))
-        metadata = rows(self.n - 2, self._metadata)
-        cost = cost_of(fit_and_predict, self.learner, *kept, rows(2, self.predict_inputs), metadata)
+        kept = shaped(self.n - 2, (self.X, self.y))
+        metadata = shaped(self.n - 2, self._metadata)
+        at = shaped(2, self.predict_inputs)
+        cost = cost_of(_fit_and_predict_trees, self.learner, *kept, at, metadata)
         copied = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept))
         cost = cost._replace(flops=cost.flops + copied, bytes=cost.bytes + copied)
         return Work(batch_size(cost), batch_size(cost), cost.flops, options=self.learner.compiler_options)

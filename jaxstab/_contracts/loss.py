@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jaxstab._contracts.predictions import Outline, unpacked
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_built_in
 
 # scikit-learn's metrics and scorers that are means over rows, by how their names begin.
@@ -42,6 +43,8 @@ class Loss(Module):
     clip: float | None = field(static=True, default=None, kw_only=True)
     # What the learner's `predict` returns; the library fills it in.
     output: str | None = field(default=None, kw_only=True, repr=False)
+    # If set, predictions come packed.
+    _outline: Outline | None = field(static=False, default=None, init=False, repr=False, compare=False)
 
     _reads: ClassVar[tuple[str, ...]] = ("value", "logits", "probabilities", "margin")
     _natural_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
@@ -64,12 +67,17 @@ class Loss(Module):
         low, high = self.range or self._natural_range
         return low, high if self.clip is None else min(high, float(self.clip))
 
-    def value(self, prediction: Array, y: PyTree) -> Array:
+    def value(self, prediction: PyTree, y: PyTree) -> Array:
         """The loss before clipping."""
         assert self.fn is not None
         return self.fn(prediction, y)
 
-    def __call__(self, prediction: Array, y: PyTree) -> Array:
+    def _read(self, prediction: PyTree) -> PyTree:
+        """A prediction, or its change, as `value` takes it."""
+        return unpacked(self._outline, prediction)
+
+    def __call__(self, prediction: PyTree, y: PyTree) -> Array:
+        prediction = self._read(prediction)
         try:
             value = jnp.asarray(self.value(prediction, y))
         except _NEEDS_VALUES as error:
@@ -81,17 +89,19 @@ class Loss(Module):
         if value.size != 1:
             raise ValueError(
                 f"The loss must return one number for a row; it returned shape {value.shape} for a "
-                f"prediction of shape {jnp.shape(prediction)}. Sum or average inside it."
+                f"prediction of shape {jax.tree.map(jnp.shape, prediction)}. Sum or average inside it."
             )
         value = value.reshape(())
         if not jnp.issubdtype(value.dtype, jnp.floating):
-            value = value.astype(jnp.result_type(prediction, 1.0))
+            value = value.astype(jnp.result_type(*jax.tree.leaves(prediction), 1.0))
         return value if self.clip is None else jnp.minimum(value, self.clip)
 
     def change(self, prediction: Array, change: Array, y: PyTree) -> Array:
         """`loss(prediction + change, y) − loss(prediction, y)`. Override it to avoid the cancellation."""
         moved = self(prediction + change, y) - self(prediction, y)
-        direct = self._direct_change(prediction, change, y) if _keeps_builtin_value(self) else None
+        direct = None
+        if _keeps_builtin_value(self):
+            direct = self._direct_change(self._read(prediction), self._read(change), y)
         if direct is None:
             return self._refined(moved, prediction, change, y)
         if self.clip is None:
@@ -99,7 +109,7 @@ class Loss(Module):
         uncut = jnp.maximum(self(prediction + change, y), self(prediction, y)) < self.clip
         return jnp.where(uncut, direct, moved)
 
-    def _direct_change(self, prediction: Array, change: Array, y: PyTree) -> Array | None:
+    def _direct_change(self, prediction: PyTree, change: PyTree, y: PyTree) -> Array | None:
         return None
 
     def _refined(self, moved: Array, prediction: Array, change: Array, y: PyTree) -> Array:
@@ -126,13 +136,13 @@ class Loss(Module):
         """How likely this row is to take part in a pair with large changes in loss."""
         return jnp.abs(self(held_out, y) - self(fitted, y))
 
-    def _for_output(self, output: str) -> "Loss":
+    def _for_output(self, output: str, outline: Outline | None = None) -> "Loss":
         if output not in self._reads:
             raise ValueError(
                 f"{type(self).__name__} loss reads {' or '.join(self._reads)}, but this learner declares "
                 f"output = {output!r}. Choose another loss, or set `output` in the learner's class."
             )
-        return evolve(self, output=output)
+        return evolve(self, output=output, _outline=outline)
 
 
 def _keeps_builtin_value(loss: Loss) -> bool:

@@ -129,12 +129,22 @@ class SmootherRefits(BlockRefits):
     def fitted(self) -> Array:
         return self.targets - self.t * expand_to(self.residual_scale / self.inverse_root, self.t)
 
-    def _solve_on(self, rows: Array, real: Array) -> tuple[Array, Array]:
-        """`C⁻¹t` and the diagonal of `C⁻¹`, for `C = I − c` on the `real` ones of `rows`."""
+    def _factor_on(self, rows: Array, real: Array) -> tuple[Array, Array]:
+        """`c` on the `real` ones of `rows`, and the inverse Cholesky factor of `C = I − c`."""
         identity = jnp.eye(len(rows), dtype=self.t.dtype)
-        coupled = real[:, None] & real[None] & (identity == 0)
-        inverse = inverse_cholesky(identity - jnp.where(coupled, self._coupling_block(rows, rows), 0))
+        c = jnp.where(real[:, None] & real[None] & (identity == 0), self._coupling_block(rows, rows), 0)
+        return c, inverse_cholesky(identity - c)
+
+    def _solve_on(self, rows: Array, real: Array) -> tuple[Array, Array]:
+        """`C⁻¹t` and the diagonal of `C⁻¹`."""
+        _, inverse = self._factor_on(rows, real)
         return inverse.T @ (inverse @ self.t[rows]), jnp.sum(inverse**2, axis=0)
+
+    def _status_without(self, rows: Array, real: Array, inflation: Array) -> Array:
+        """`inflation` is the diagonal of `C⁻¹`."""
+        determined = jnp.all(inflation * self.noise[rows] < 1, where=real)
+        status = jnp.max(jnp.where(real, self.status[rows], 0)) | _undetermined_unless(determined)
+        return status.astype(jnp.int32)
 
     def _side_to_solve(self, width: int) -> int:
         return width
@@ -172,9 +182,7 @@ class SmootherRefits(BlockRefits):
         def solve(removed: Array) -> tuple[Array, Array]:
             real, rows = removed < self.n, removed % self.n
             solved, inflation = self._solve_on(rows, real)
-            determined = jnp.all(inflation * self.noise[rows] < 1, where=real)
-            status = jnp.max(jnp.where(real, self.status[rows], 0)) | _undetermined_unless(determined)
-            return self._scaled(solved, rows), status.astype(jnp.int32)
+            return self._scaled(solved, rows), self._status_without(rows, real, inflation)
 
         return jax.vmap(solve)(removed)
 

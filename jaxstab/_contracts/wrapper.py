@@ -22,6 +22,7 @@ from jaxstab._contracts.learner import (
     overrides,
 )
 from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.predictions import host_outputs
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
@@ -74,6 +75,10 @@ class Wrapper(Learner):
         return self.learner.intake
 
     @property
+    def may_predict_pytrees(self) -> bool:
+        return super().may_predict_pytrees or self.learner.may_predict_pytrees
+
+    @property
     def compiler_options(self) -> CompilerOptions:
         return self.learner.compiler_options
 
@@ -97,7 +102,7 @@ class Wrapper(Learner):
     def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PyTree:
         return self.inner.fit_weighted(X, y, weights)
 
-    def predict(self, model: PyTree, x: PyTree, **metadata: Any) -> Array:
+    def predict(self, model: PyTree, x: PyTree, **metadata: Any) -> PyTree:
         learner, model = self.inner_fit(model)
         return learner.predict(model, x, **metadata)
 
@@ -204,7 +209,8 @@ class HostLearner(Learner):
         # On copies, as for every refit: a fit that works in place would change the rows for all the others.
         model, predict = refits.fit(rows, rows)
         refits = evolve(refits, fit_seconds=time.perf_counter() - started)
-        return evolve(refits, outputs=np.asarray(predict(), float_dtype(y)), status=self.fit_status(model))
+        outputs = host_outputs(self, predict(), refits.n).astype(float_dtype(y))
+        return evolve(refits, outputs=outputs, status=self.fit_status(model))
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -293,6 +293,11 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(rows, tree)
 
 
+def shaped(rows: int, tree: PyTree) -> PyTree:
+    """The shapes and types of so many rows like these."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), tree)
+
+
 def not_none(value: _T | None) -> _T:
     """An optional value that has been filled in by now."""
     assert value is not None

@@ -11,7 +11,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab._contracts.inputs import Metadata, MixedTable, RowNumbers
-from jaxstab._contracts.learner import OUTPUTS, Learner, overrides, requested
+from jaxstab._contracts.learner import OUTPUTS, Learner, outline_of, overrides, requested
+from jaxstab._contracts.predictions import Outline
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags, Kind, Wording, rows_shown, worded
 from jaxstab._core.hyperparameters import ByName, with_places
@@ -82,6 +83,8 @@ class Problem(Module):
     time_order: Array | None = None
     # What is left out together, if not each unit.
     folds: Folds | None = None
+    # That of a prediction, if it is a pytree.
+    outline: Outline | None = None
     # These are no fields, so that no stage is compiled for them. `labels` names each unit, or is None.
     labels: ClassVar[Any] = None
     schema: ClassVar[Schema]
@@ -97,6 +100,12 @@ class Problem(Module):
         remedies = {fault.name: fault.remedy for fault in faults}
         shown = () if self.labels is None else rows_shown(result)
         return worded(result, Wording.of(self.unit, self.labels, shown, remedies))
+
+    def outlined(self, rows: int | None = None) -> "Problem":
+        """With its `outline`, which its loss knows too. `rows` is the size of a fit, if not the sample's."""
+        outline = outline_of(self.learner, self.X, self.y, self.metadata, rows or row_count(self.X))
+        loss = None if self.loss is None else evolve(self.loss, _outline=outline)
+        return evolve(self, outline=outline, loss=loss)
 
     @property
     def weights(self) -> Array | None:
@@ -142,11 +151,11 @@ def check_learner_type(learner: Any) -> None:
         )
 
 
-def bind_loss(loss: Any, learner: Learner) -> Loss:
+def bind_loss(loss: Any, learner: Learner, outline: Outline | None = None) -> Loss:
     """Any loss as a `Loss` that knows what the learner outputs."""
     if isinstance(loss, type) and issubclass(loss, Loss):
         raise TypeError(f"loss must be an instance: write {loss.__name__}().")
-    return (loss if isinstance(loss, Loss) else Loss(loss))._for_output(learner.output)
+    return (loss if isinstance(loss, Loss) else Loss(loss))._for_output(learner.output, outline)
 
 
 def _asks_for_labels(learner: Learner, loss: Any, y: Any, classes: Any) -> bool:
@@ -369,11 +378,11 @@ def _read(
     )
 
 
-def open_problem(*args: Any, **options: Any) -> Problem:
+def open_problem(*args: Any, fitted_rows: int | None = None, **options: Any) -> Problem:
     """`prepare`, for an `entry_point`: the rest of the call computes in this problem's precision."""
     problem = prepare(*args, **options)
     current_call().open(problem)
-    return problem
+    return problem.outlined(fitted_rows)
 
 
 def column_positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
@@ -422,7 +431,7 @@ def open_each(
     if len({problem.dtype for problem in problems}) > 1:
         problems = prepare_all(**{**options, "dtype": np.float64})
     current_call().open(*problems)
-    return problems
+    return [problem.outlined() for problem in problems]
 
 
 NEW_NOT_FINITE = Kind("data-not-finite", "The new rows hold NaN or infinity", "Drop or impute them.")

@@ -20,10 +20,11 @@ from jaxstab._contracts.learner import (
     require_class_scores,
 )
 from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.predictions import mean_of, unpacked
 from jaxstab._contracts.wrapper import HOST_FLOPS, HostLearner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import bulk_size, central_row, expand_to, namespace, stop_gradient
-from jaxstab._core.pytree import Array, PyTree, evolve, is_tracing, take
+from jaxstab._core.pytree import Array, PyTree, evolve, is_tracing, not_none, take
 from jaxstab._data.checks import per_group, without_harmless_blur
 from jaxstab._data.groups import Folds, Grouping
 from jaxstab._data.problem import Problem
@@ -36,7 +37,7 @@ from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import Runs, cached_jit, numpy_or_jit, output_shapes
 from jaxstab._runtime.linalg import tolerance
 from jaxstab._runtime.precision import interruptibly, on_host, to_host
-from jaxstab.losses import Absolute, Huber, Squared, _predicted_class
+from jaxstab.losses import Absolute, GaussianNLL, Huber, Squared, _predicted_class
 
 DEPENDENT = Kind(
     "dependent-rows",
@@ -61,14 +62,21 @@ def _is_correlated(predictions: Array, y: Array, rows: Array, output: str, class
     return jnp.any(jnp.sum(residuals[1:] * residuals[:-1], axis=0) > least * jnp.sum(residuals**2, axis=0))
 
 
+def _of_targets(problem: Problem, predictions: Array) -> Array | None:
+    """The part of the predictions that estimates y entry by entry, if there is one."""
+    values = mean_of(unpacked(problem.outline, predictions))
+    return values if values is not None and values.size == getattr(problem.y, "size", None) else None
+
+
 def dependence_flags(problem: Problem, predictions: Array) -> Flags:
     """Advice from the held-out `predictions`. A classifier's residuals are those of its predicted classes."""
     learner, y = problem.learner, problem.y
     class_count = len(learner.classes or ())
-    has_residuals = class_count or getattr(y, "size", None) == predictions.size
-    if problem.time_order is None or not has_residuals:
+    if problem.time_order is None:
         return Flags()
-    found = _is_correlated(predictions, y, problem.time_order, output=learner.output, class_count=class_count)
+    if (values := predictions if class_count else _of_targets(problem, predictions)) is None:
+        return Flags()
+    found = _is_correlated(values, y, problem.time_order, output=learner.output, class_count=class_count)
     return Flags().add(DEPENDENT, to_host(found))
 
 
@@ -265,14 +273,18 @@ def _singles(prepared: Prepared, options: Options, importance: float) -> Singles
 
 def _swamped(problem: Problem, held_out: HeldOut, table: bool) -> Flags:
     """In a `table` of pairs each entry must be right, however small beside the others."""
-    predictions, loss = held_out.singles.prediction, problem.loss
-    operands = (predictions, problem.y, held_out.rounding)
+    values, loss = _of_targets(problem, held_out.singles.prediction), problem.loss
+    operands = (values, problem.y, held_out.rounding)
     flags = Flags()
-    if getattr(problem.y, "size", None) != predictions.size:  # they are not of the targets
+    if values is None:
         return flags
     # These losses grow with an outlier as its rounding does.
-    if loss is not None and not (type(loss) in (Squared, Absolute, Huber) and loss.clip is None):
-        flags = flags.add(SWAMPED, in_losses(*operands, loss))
+    is_harmless = type(loss) in (Squared, Absolute, Huber, GaussianNLL) and not_none(loss).clip is None
+    if loss is not None and not is_harmless:
+        if problem.outline is None:
+            flags = flags.add(SWAMPED, in_losses(*operands, loss))
+        else:  # a loss on a whole pytree cannot be asked about one part
+            flags = flags.add(SWAMPED, in_predictions(*operands, True, True))
     if loss is None or table:
         flags = flags.add(SWAMPED, in_predictions(*operands, loss is None, table))
     return flags if problem.grouping is None else per_group(flags, problem.grouping)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.learner import Learner, require_class_room
+from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import NON_NEGATIVE, Constrained
 from jaxstab._core.numerics import read_weights, safe_divide
@@ -63,7 +63,12 @@ class BuiltInLearner(Constrained, Learner):
 
     def _one_hot(self, y: Array, dtype: Any) -> Array:
         count = self.class_count(y)
-        require_class_room(self, len(y), count, dtype)
+        # Targets, residuals and held-out scores each take a column for each class.
+        Device.current().require_room(
+            f"{type(self).__name__} with {len(y):,} rows and {count:,} classes",
+            8.0 * len(y) * count * np.dtype(dtype).itemsize,
+            "Merge rare classes, or use fewer rows. If y is a quantity, use a regressor.",
+        )
         return jax.nn.one_hot(jnp.asarray(y, jnp.int32), count, dtype=dtype)
 
 

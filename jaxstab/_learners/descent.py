@@ -355,7 +355,9 @@ class GradientLearner(Descent):
 
     fit_weighted = fit
 
-    def predict(self, model: TrainedModel, x: PyTree) -> Array:
+    may_predict_pytrees = True
+
+    def predict(self, model: TrainedModel, x: PyTree) -> PyTree:
         return self._output(model.params, x)
 
     def converged(self, model: TrainedModel) -> Array:

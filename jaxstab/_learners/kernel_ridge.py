@@ -110,7 +110,7 @@ class KernelRidgeModel(NamedTuple):
     error: Array
 
 
-def _rounding_error(diagonal: Array, solve: Callable[[Array], Array]) -> Array:
+def rounding_error(diagonal: Array, solve: Callable[[Array], Array]) -> Array:
     """The relative error of a solve, if each entry of the matrix is off by an independent rounding.
 
     That is eps times the Frobenius norm of the equilibrated inverse, which a few probes estimate. The
@@ -169,7 +169,7 @@ class KernelRidge(KernelLearner, LinearSmoother):
             constant = solve(jnp.ones(len(X), X.dtype) if weights is None else (weights != 0).astype(X.dtype))
             shift = jnp.sum(coef, axis=0) / jnp.sum(constant)
             coef, mean = coef - expand_to(constant, coef) * shift[None], mean + shift
-        return KernelRidgeModel(coef, mean, X, origin, _rounding_error(jnp.diag(system), apply_inverse))
+        return KernelRidgeModel(coef, mean, X, origin, rounding_error(jnp.diag(system), apply_inverse))
 
     fit_weighted = fit
 
@@ -190,7 +190,7 @@ class KernelRidge(KernelLearner, LinearSmoother):
         )
         system = K + jnp.reshape(penalties, (-1, 1)) * jnp.eye(len(K), dtype=K.dtype)
         G = positive_definite_inverse(system)
-        error = _rounding_error(jnp.diag(system), G.__matmul__)
+        error = rounding_error(jnp.diag(system), G.__matmul__)
         if self.intercept:
             constant, before = jnp.sum(G, axis=1), jnp.diag(G)
             G -= constant[:, None] * (constant / jnp.sum(constant))[None]

@@ -8,24 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.inputs import Metadata, with_offset
-from jaxstab._contracts.learner import Learner, fit_rows, predict_rows, require_class_scores
+from jaxstab._contracts.learner import Learner, fit_rows, predict_rows, predict_trees, require_class_scores
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, field, is_concrete, is_given
 from jaxstab._data.checks import ABOUT_REFITS, without_harmless_blur
-from jaxstab._data.problem import open_problem, read_new_rows
+from jaxstab._data.problem import prepare, read_new_rows
 from jaxstab._data.tables import Schema
 from jaxstab._data.weights import clean_offset
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, prediction_status
 from jaxstab._new_rows.jackknife import probabilities
+from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import cast, computing_in, interruptibly, to_host, working_dtype
 from jaxstab.losses import _predicted_class
 
-_outputs = cached_jit(predict_rows)
+_outputs = cached_jit(predict_trees)
 
 
 @functools.partial(cached_jit, static_argnames=("read", "output"))
@@ -36,7 +37,7 @@ def _read_each(read: Any, outputs: Array, output: str) -> Array:
 @cached_jit
 def _fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata) -> tuple[PyTree, Flags]:
     model = fit_rows(learner, X, y, metadata)
-    outputs = _outputs(learner, model, with_offset(X, metadata))
+    outputs = predict_rows(learner, model, with_offset(X, metadata))
     require_class_scores(learner, outputs.shape[1:])
     status = prediction_status(jnp.asarray(learner.fit_status(model)), outputs)
     return model, learner.input_flags(X, y) | learner.status_flags(status) | fit_flags(status)
@@ -57,7 +58,7 @@ class Fitted(Flagged):
     def _schema(self) -> Schema:
         return Schema(self._columns, self._row_shapes)
 
-    def outputs(self, X: Any, *, offset: Any = None) -> Array:
+    def outputs(self, X: Any, *, offset: Any = None) -> PyTree:
         """What the learner's `predict` returns for each row: values, logits, probabilities or margins.
 
         A frame's columns are taken by name. A model fitted with an `offset` needs that of the new rows:
@@ -71,9 +72,10 @@ class Fitted(Flagged):
         with computing_in(dtype, Device.holding(X)):
             learner, model = cast((self.learner, self.model), dtype)
             outputs = _outputs(learner, model, inputs)
-            return namespace(self.ok, outputs).where(self.ok, outputs, np.nan)
+            xp = namespace(self.ok, outputs)
+            return jax.tree.map(lambda leaf: xp.where(self.ok, leaf, np.nan), outputs)
 
-    def predict(self, X: Any, *, offset: Any = None) -> Array:
+    def predict(self, X: Any, *, offset: Any = None) -> PyTree:
         """For each row, the predicted value, or a classifier's label as it was given in `y`."""
         outputs, learner = self.outputs(X, offset=offset), self.learner
         if learner.classes is None:
@@ -120,7 +122,7 @@ def fit(
     >>> js.fit(js.RidgeClassifier(), [0, 1, 4, 5], ["low", "low", "high", "high"]).predict([0.5, 6]).tolist()
     ['low', 'high']
     """
-    problem = open_problem(
+    problem = prepare(
         learner,
         X,
         y,
@@ -132,6 +134,7 @@ def fit(
         fewest=1,
         by_row=True,
     )
+    current_call().open(problem)
     operands = (problem.learner, problem.X, problem.y, problem.metadata)
     model, flags = interruptibly(_fit(*operands))
     flags = without_harmless_blur(problem.flags.without(ABOUT_REFITS), *operands) | flags

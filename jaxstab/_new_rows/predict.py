@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Learner, require_class_scores
+from jaxstab._contracts.predictions import Outline, require_mean, unpacked
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.keys import storable
 from jaxstab._core.numerics import namespace, stop_gradient, tie_width, unless_failed
@@ -60,13 +61,15 @@ class _Residuals(PointStatistic):
     """The predictions at the points, and the absolute residuals of the rows removed."""
 
     y: Array
+    outline: Outline | None
 
     def __call__(self, removed: RowSets, found: Predicted, at: Points) -> PointValues:
-        if at.fitted[0].size != self.y[0].size:
+        *predictions, status = _checked(removed, found, at)
+        held_out, after = (require_mean(unpacked(self.outline, each)) for each in predictions)
+        if after[0, 0].size != self.y[0].size:
             raise ValueError(
-                f"A prediction has shape {at.fitted.shape[1:]}, but a row of y has {self.y.shape[1:]}."
+                f"A prediction has shape {after.shape[2:]}, but a row of y has {self.y.shape[1:]}."
             )
-        held_out, after, status = _checked(removed, found, at)
         targets = self.y[removed.indices].reshape(held_out.shape)
         # Residuals round up, or a limit that should equal a common value of y could fall just short of it.
         rounding = tie_width(held_out.dtype) * stop_gradient(jnp.maximum(jnp.abs(targets), jnp.abs(held_out)))
@@ -256,13 +259,13 @@ def predict_interval(
     premises = _premises(problem, folds, classes_stated=True)
     problem, key, _ = _with_folds(problem, folds, key, request)
     (lower, upper), fitted, fields = _jackknife(
-        problem, premises, points, flags, request, lambda _: _Residuals(problem.y), limits
+        problem, premises, points, flags, request, lambda _: _Residuals(problem.y, problem.outline), limits
     )
     ok = fields["_flags"].ok
     return PredictionInterval(
         lower=unless_failed(ok, lower, -np.inf),
         upper=unless_failed(ok, upper, np.inf),
-        prediction=unless_failed(ok, fitted, np.nan),
+        prediction=unless_failed(ok, require_mean(unpacked(problem.outline, fitted)), np.nan),
         key=storable(key),
         **fields,
     )

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import UNDETERMINED, Learner, Singles
+from jaxstab._contracts.predictions import unpacked
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.numerics import (
     expand_to,
@@ -20,7 +21,7 @@ from jaxstab._core.numerics import (
     unless_failed,
     weighted_mean,
 )
-from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_tracing, not_none
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, not_none
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import Candidate, Candidates, candidate_of, scored
@@ -298,8 +299,9 @@ def _diagonal(problem: Problem, held_out: HeldOut) -> tuple[Array, Flags, PairSt
     return found.losses, found.flags, LossAfter(found.loss, found.losses, found.units)
 
 
-def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False) -> Array:
+def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False) -> PyTree:
     """A bare array has nowhere to keep flags: failures become NaN, and a warning where one can be given."""
+    outline = problem.outline if problem.loss is None else None
     values, flags = to_host((values, flags))
     spoilt, xp = flags.without(REFIT_KINDS), namespace(values, flags)
     if SWAMPED in flags.kinds:
@@ -310,10 +312,10 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
             lost = swamped[:, None] | swamped if table else swamped
             values = xp.where(expand_to(lost, values), np.nan, values)
     if is_tracing():
-        return jnp.where(spoilt.ok, values, jnp.nan)
+        return unpacked(outline, jnp.where(spoilt.ok, values, jnp.nan))
     findings = problem.named(Flagged(_flags=flags)).findings
     current_call().findings = tuple(each for each in findings if each.fails)
-    return values if spoilt.ok else values * math.nan
+    return unpacked(outline, values if spoilt.ok else values * math.nan)
 
 
 @entry_point
@@ -331,7 +333,7 @@ def leave_one_out(
     tile: int | None = None,
     mesh: Any = None,
     progress: bool | None = None,
-) -> Array:
+) -> PyTree:
     """Entry j is the prediction on row j of the model fitted without j; with `loss`, its loss.
 
     With `groups`, a row's whole group is left out, and losses are the groups' means. A failed refit gives
@@ -363,7 +365,7 @@ def leave_two_out(
     tile: int | None = None,
     mesh: Any = None,
     progress: bool | None = None,
-) -> Array:
+) -> PyTree:
     """Entry [i, j] is the prediction on row j of the model fitted without i and j; with `loss`, its loss.
 
     The diagonal holds `leave_one_out`, so `D = table - table.diagonal()` for losses. With `groups`, i and j

@@ -117,7 +117,7 @@ def shared_rows(population: Population, size: int) -> PyTree:
 
 
 def read_population(
-    learner: Learner, draw: Any, loss: Any, key: Any, rows: int, classes: Any, dtype: Any
+    learner: Learner, draw: Any, loss: Any, key: Any, n: int, rows: int, classes: Any, dtype: Any
 ) -> tuple[Population, Problem]:
     """The population, and a problem made of its table or of a pilot draw of at least `rows` rows."""
     check_learner_type(learner)
@@ -130,7 +130,7 @@ def read_population(
     if not callable(draw):
         if not isinstance(draw, tuple) or len(draw) != 2:
             raise TypeError("draw must be a function draw(key, n) -> (X, y), or a table (X, y).")
-        problem = open_problem(learner, *draw, loss, classes=classes, dtype=dtype, fewest=1)
+        problem = open_problem(learner, *draw, loss, classes=classes, dtype=dtype, fewest=1, fitted_rows=n)
         return Population(seed, table=(problem.X, problem.y)), problem
     population = to_host(Population(seed, draw))
     with computing_in(np.float32 if dtype is None else working_dtype((), dtype)):
@@ -140,7 +140,9 @@ def read_population(
         with jax.ensure_compile_time_eval():
             labelled = shared_rows(evolve(population, seed=seed_of(0)), PILOT_ROWS)
             classes = prepare(learner, labelled[0], labelled[1]).learner.classes
-    return population, open_problem(learner, pilot[0], pilot[1], loss, classes=classes, dtype=dtype)
+    return population, open_problem(
+        learner, pilot[0], pilot[1], loss, classes=classes, dtype=dtype, fitted_rows=n
+    )
 
 
 # Fresh points that each repeat draws for itself, so that repeats stay independent.

@@ -195,7 +195,7 @@ def simulate(
         raise ValueError(f"deleted counts repeats, so it cannot exceed repeats = {repeats}; got {count}.")
     wanted = int(np.clip(_FRESH_PER_ROW * n, *_FRESH_LIMITS)) if points is None else points
     key = key_for_all_hosts(mesh, key)
-    population, problem = read_population(learner, draw, loss, key, wanted, classes, dtype)
+    population, problem = read_population(learner, draw, loss, key, n, wanted, classes, dtype)
     # Rows that a host has drawn itself may differ by rounding.
     require_same_on_all_hosts(mesh, (population.table, problem.learner, problem.loss, n, repeats))
     assert problem.loss is not None

@@ -13,6 +13,7 @@ import numpy as np
 from jaxstab import losses
 from jaxstab._contracts.inputs import Metadata
 from jaxstab._contracts.learner import Learner, fit_rows, refits_by_weights
+from jaxstab._contracts.predictions import Normal, Outline
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.hyperparameters import float_parameters
 from jaxstab._core.numerics import namespace, stop_gradient, tie_width, unless_failed, weighted_mean
@@ -37,8 +38,10 @@ _SMOOTH_LOSSES = {
 }
 
 
-def tuning_loss(loss: Any, learner: Learner) -> losses.Loss:
-    return bind_loss(_SMOOTH_LOSSES[learner.output]() if loss is None else loss, learner)
+def tuning_loss(loss: Any, learner: Learner, outline: Outline | None = None) -> losses.Loss:
+    is_normal = outline is not None and outline.structure == jax.tree.structure(Normal(0, 0))
+    usual = losses.GaussianNLL if is_normal else _SMOOTH_LOSSES[learner.output]
+    return bind_loss(usual() if loss is None else loss, learner, outline)
 
 
 def require_groups(count: int, fewest: int) -> None:
@@ -183,9 +186,9 @@ class OneOf(Learner):
     learners: tuple[Learner, ...]
     family: Array
 
-    def _ask(self, method: str, models: tuple[PyTree, ...], *args: Any, **keywords: Any) -> Array:
-        def answer(learner: Learner, model: PyTree) -> Array:
-            return jnp.asarray(getattr(learner, method)(model, *args, **keywords))
+    def _ask(self, method: str, models: tuple[PyTree, ...], *args: Any, **keywords: Any) -> PyTree:
+        def answer(learner: Learner, model: PyTree) -> PyTree:
+            return getattr(learner, method)(model, *args, **keywords)
 
         branches = [functools.partial(answer, *fit) for fit in zip(self.learners, models, strict=True)]
         return jax.lax.switch(self.family, branches)

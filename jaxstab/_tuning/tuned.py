@@ -155,8 +155,9 @@ class TunedModel(NamedTuple):
 class Tuned(Wrapper):
     """`tune` as a learner: each fit tunes on its own rows, so assessing it counts the cost of tuning.
 
-    `loss` is the one tuned for; by default the squared, log, Brier or hinge loss, by the learner's output.
-    The other fields are those of `tune`. With `groups=`, it tunes by leaving out the groups that it kept.
+    `loss` is the one tuned for; by default the squared, log, Brier or hinge loss, by the learner's output,
+    and `GaussianNLL` for a Gaussian process. The other fields are those of `tune`. With `groups=`, it tunes
+    by leaving out the groups that it kept.
 
     With `grid`, as in `select`, each fit takes the first candidate of least held-out estimate in place
     of descending. That serves whole numbers, the 0-1 loss and `from_sklearn` too. `js.fit(...).model` then
@@ -255,8 +256,9 @@ class Tuned(Wrapper):
             grouping = Grouping.of_kept(groups)
         masks = {"weights": metadata["weights"]} if "weights" in metadata else {}
         metadata = masks | requested(learner, metadata)
-        loss = tuning_loss(self.loss, learner)
-        problem = cast(Problem(learner, loss, X, y, dtype, Flags(), grouping, metadata=metadata), dtype)
+        problem = cast(Problem(learner, None, X, y, dtype, Flags(), grouping, metadata=metadata), dtype)
+        problem = problem.outlined()
+        problem = evolve(problem, loss=cast(tuning_loss(self.loss, learner, problem.outline), dtype))
         if self.grid is not None:
             families = cast(list(self.grid.families(learner)), dtype)
             problem = with_tuning_folds(problem, self.folds, families, self.grid.places().shape[1])

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._contracts.learner import float_dtype
 from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.predictions import require_mean, unpacked
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in, not_none
@@ -28,7 +30,7 @@ from jaxstab._risk.approximate import (
 )
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
-from jaxstab.losses import Absolute, Brier, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
+from jaxstab.losses import Absolute, Brier, GaussianNLL, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
 from jaxstab.metrics._measuring import Need
 from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, Limits, quantile
 from jaxstab.metrics._readings import Decoder, Statistic
@@ -139,6 +141,7 @@ LOSS_NAMES: dict[type[Loss], tuple[str, str]] = {
     Absolute: ("mean_absolute_error", "Mean absolute error"),
     Huber: ("huber_loss", "Huber loss"),
     PoissonDeviance: ("mean_poisson_deviance", "Mean Poisson deviance"),
+    GaussianNLL: ("gaussian_nll", "Gaussian NLL"),
     ZeroOne: ("zero_one_loss", "Error rate"),
     Log: ("log_loss", "Log loss"),
     Brier: ("brier_score", "Brier score"),
@@ -156,8 +159,9 @@ NOT_SMOOTH = Kind(
 )
 
 
-def _as_output(mean: Array, like: Array, decoder: Decoder) -> Array:
+def _as_output(mean: Array, like: PyTree, decoder: Decoder) -> Array:
     """A mean target, in the form of this learner's predictions."""
+    like = require_mean(like)
     if decoder.output == "logits":
         mean = jnp.log(mean) - (jnp.log(mean[0]) if like.size == 1 else 0)
     return (mean[-1:] if decoder.classes and like.size == 1 else mean).reshape(like.shape)
@@ -181,7 +185,8 @@ class _Losses(Statistic):
         if not self.beside_null:
             return super().fixed(decoder, held_out, y, units)
         mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
-        losses = jax.vmap(self.loss, (None, 0))(_as_output(mean, held_out[0], decoder), y).astype(mean.dtype)
+        null = _as_output(mean, unpacked(decoder.outline, held_out[0]), decoder)
+        losses = jax.vmap(self.loss, (None, 0))(null, y).astype(mean.dtype)
         # It is only shown, and must not spoil the interval. Where it is not finite it is 0, and so left out.
         return units.total(jnp.where(jnp.isfinite(losses).all(), losses, 0)[:, None])
 
@@ -215,7 +220,9 @@ class _Terms(Statistic):
         if decoder.positive is not None:
             prediction, y = decoder.margin(prediction), decoder.side(y)
         leaves = jax.tree.leaves(self.terms(prediction, y))
-        return jnp.concatenate([jnp.asarray(leaf).astype(prediction.dtype).reshape(-1) for leaf in leaves])
+        return jnp.concatenate(
+            [jnp.asarray(leaf).astype(float_dtype(prediction)).reshape(-1) for leaf in leaves]
+        )
 
 
 class Risk(Metric):
@@ -233,7 +240,7 @@ class Risk(Metric):
         return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
 
     def _need(self, decoder: Decoder, shape: Shape) -> Need:
-        suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge)
+        suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge | GaussianNLL)
         known_form = self.loss.fn is None and is_built_in(type(self.loss)) and shape is not None
         return _Losses(self.loss._for_output(decoder.output), suits_mean and known_form)
 
@@ -335,9 +342,14 @@ class Skill(_Ratio):
                 "skill needs a loss on values or probabilities: the null learner has no margin, and its vote "
                 'flips when the classes are nearly even. Use "balanced_accuracy" or "matthews_corrcoef".'
             )
+        loss = self._loss_for(decoder)
+        if isinstance(loss, GaussianNLL) or (decoder.outline is not None and loss.fn is not None):
+            raise ValueError(
+                "The null learner predicts only a mean, so skill needs a loss on that, such as Squared."
+            )
         if shape is None:
             raise ValueError("skill needs y as one array, whose mean the null learner predicts.")
-        return _BothLosses(self._loss_for(decoder)._for_output(decoder.output))
+        return _BothLosses(loss._for_output(decoder.output))
 
 
 @cached_jit

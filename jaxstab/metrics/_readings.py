@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Refits
+from jaxstab._contracts.predictions import Outline, require_mean, unpacked
 from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, not_none, take
 from jaxstab._engine.candidates import Candidate
@@ -32,6 +33,7 @@ class Decoder(Module):
     grouped: bool = False
     # The scores are risks, and a scorer's y is each row's `urgency`.
     censored: bool = False
+    outline: Outline | None = None
 
     @property
     def sides(self) -> int:
@@ -64,7 +66,7 @@ class Decoder(Module):
 
     def scores(self, prediction: Array) -> Array:
         """A value, or for each class that is viewed its probability, log-odds or margin against the rest."""
-        flat = prediction.reshape(-1)
+        flat = require_mean(unpacked(self.outline, prediction)).reshape(-1)
         if len(flat) == 1:
             return flat if self.positive != 0 else (1 - flat if self.output == "probabilities" else -flat)
         viewed = np.arange(len(flat)) if self.positive is None else np.array([self.positive])
@@ -170,7 +172,8 @@ class Scorer(Module):
         return max(1, width * statistics + views * scores)
 
     def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
-        decoder = evolve(self.decoder, tie=tie)
+        decoder = evolve(self.decoder, tie=tie, outline=None)
+        prediction = unpacked(self.decoder.outline, prediction)
         return [
             s.moving(decoder, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
         ]

@@ -166,7 +166,8 @@ def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
             raise ValueError(
                 "positive= and threshold= are for a classifier, but this learner predicts values."
             )
-        return Decoder("value", 0, None, grouped=grouped, censored=isinstance(problem.y, Survival))
+        censored = isinstance(problem.y, Survival)
+        return Decoder("value", 0, None, grouped=grouped, censored=censored, outline=problem.outline)
     code = _code_of(positive, learner.classes)
     if threshold is not None and code is None:
         raise ValueError(f"With {len(learner.classes)} classes, a threshold needs its class, as positive=.")
@@ -216,7 +217,7 @@ def with_carrier(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) 
         loss = Squared()
     elif isinstance(first := metrics[0], Risk) and (len(metrics) == 1 or first.loss.fn is None):
         loss = evolve(first.loss, range=None)
-    return evolve(problem, loss=cast(bind_loss(loss, problem.learner), problem.dtype))
+    return evolve(problem, loss=cast(bind_loss(loss, problem.learner, problem.outline), problem.dtype))
 
 
 def measure_several(

@@ -281,6 +281,14 @@ PROBLEMS = (
     _problem("Poisson, deviance", 60, (counts,), js.Poisson(), js.losses.PoissonDeviance(), effort=0.5),
     _problem("kernel ridge, RBF", 100, (wave,), js.KernelRidge(0.3), SQUARED, effort=0.5),
     _problem(
+        "Gaussian process, log density",
+        100,
+        (wave,),
+        js.GaussianProcess(noise=0.3),
+        js.losses.GaussianNLL(),
+        effort=0.5,
+    ),
+    _problem(
         "network, 8 hidden units",
         30,
         (wave,),
