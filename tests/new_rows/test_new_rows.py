@@ -235,6 +235,42 @@ def test_classes_read_from_the_sample_are_a_premise():
         assert (stated.guarantee, stated.premises, stated.key) == ("proved", (), None)
 
 
+class Latest(js.extend.HostLearner):
+    """Far from symmetric: only the last two rows that it is given count."""
+
+    def fit(self, X, y):
+        return 2 * y[-1] - y[-2]
+
+    def predict(self, model, X):
+        return np.full(len(X), model)
+
+
+@pytest.mark.parametrize("order", [np.arange(N), np.argsort(Y)], ids=["drawn", "sorted"])
+def test_the_proof_holds_for_a_learner_that_depends_on_the_order(order):
+    """Any row is as likely to be the new one, and the fit without two is the same whichever of them it is."""
+    y, covered = Y[order], []
+    without = np.array([[Latest().fit(None, np.delete(y, [i, j])) for j in range(N)] for i in range(N)])
+    for new in range(N):
+        others = np.arange(N) != new
+        band = js.predict_interval(Latest(), X[others], y[others], X[:1], delta=0.4, proved=True, folds=None)
+        upper = np.sort((without[new] + np.abs(y - without[new]))[others])[-int(0.2 * N)]
+        assert band.guarantee == "proved" and band.upper[0] == pytest.approx(upper)
+        covered.append(band.lower[0] <= y[new] <= band.upper[0])
+    assert np.mean(covered) >= band.proved_coverage
+
+
+@slow
+@pytest.mark.parametrize("groups", [None, np.repeat(np.arange(9), [2, 2, 2, 3, 2, 2, 2, 2, 2])])
+def test_a_fit_that_deals_folds_sees_only_the_order_of_the_rows_kept(groups):
+    tuned = js.Tuned(js.Ridge(), grid={"alpha": np.geomspace(0.03, 30, 40)}, folds=3)
+    units = np.arange(N) if groups is None else groups
+    held_out = js.leave_one_out(tuned, X, Y, groups=groups)
+    for unit in (0, 4, 8):
+        kept = units != unit
+        fitted = js.fit(tuned, X[kept], Y[kept], groups=None if groups is None else groups[kept])
+        np.testing.assert_allclose(held_out[~kept], fitted.predict(X[~kept]))
+
+
 class Numbered(Shrunk):
     fit_metadata = ("rows",)
 
