@@ -264,8 +264,30 @@ def unearned(guarantee: str) -> str:
     return "assumed" if guarantee in EARNED else guarantee
 
 
-def _parts(value: Any) -> Iterator[Any]:
+def _held_by(function: Any) -> list[Any]:
+    """What a callable holds beside its code: bound arguments, defaults, attributes and outer variables."""
+    if isinstance(function, functools.partial):
+        return [function.func, function.args, function.keywords]
+    if isinstance(function, types.MethodType):
+        return [function.__func__, function.__self__]
+    if isinstance(function, types.FunctionType):
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        outer = [each for each in _outer_values(function) if callable(each) or isinstance(each, Array)]
+        return [each for each in defaults if each is not None] + outer
+    if hasattr(function, "__wrapped__"):  # as by jax.jit
+        return [function.__wrapped__]
+    return [each for name, each in getattr(function, "__dict__", {}).items() if not name.startswith("_")]
+
+
+def _outer_values(function: types.FunctionType) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
+
+
+def _parts(value: Any, within: tuple[Any, ...] = ()) -> Iterator[Any]:
     """Words and numbers that tell one learner or loss from another, in any process and precision."""
+    if any(value is outer for outer in within):  # a function may hold itself
+        return
+    within = (*within, value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield type(value).__qualname__
         for f in dataclasses.fields(value):
@@ -273,20 +295,23 @@ def _parts(value: Any) -> Iterator[Any]:
             # A field newer than a stored digest leaves it as it was, until it is used.
             if not f.compare or (f.metadata.get("added") and repr(part) == repr(f.default)):
                 continue
-            yield from _parts(len(part) if name == "classes" and isinstance(part, tuple) else part)
+            yield from _parts(len(part) if name == "classes" and isinstance(part, tuple) else part, within)
     elif isinstance(value, dict | tuple | list):
         items = sorted(value.items(), key=lambda item: str(item[0])) if isinstance(value, dict) else value
         for item in items:
-            yield from _parts(item)
+            yield from _parts(item, within)
     elif isinstance(value, types.FunctionType):
         code = value.__code__
-        cells = (cell.cell_contents for cell in value.__closure__ or () if cell != types.CellType())
-        plain = [each for each in (*code.co_consts, *cells) if isinstance(each, numbers.Number | str)]
+        known = (*code.co_consts, *_outer_values(value))
+        plain = [each for each in known if isinstance(each, numbers.Number | str)]
         yield repr((code.co_code, code.co_names, plain))
+        yield from _parts(_held_by(value), within)
     elif isinstance(value, float | np.ndarray | np.floating | jax.Array):
         yield value if is_float(value) else "array"
     else:
         yield repr(value) if isinstance(value, numbers.Number | str) else type(value).__qualname__
+        if callable(value) and not isinstance(value, type):
+            yield from _parts(_held_by(value), within)
 
 
 def _digest(value: Any) -> Array:

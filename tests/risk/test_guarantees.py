@@ -1,6 +1,7 @@
 """A label survives only while it is tied to what it was made for."""
 
 import dataclasses
+import functools
 import json
 import pickle
 
@@ -77,6 +78,44 @@ def test_functions_that_differ_are_other_losses():
     functions = [capped(1), capped(2), lambda p, y: p - y, lambda p, y: y - p, capped(1)]
     digests = [float(Basis.of(RIDGE, js.Loss(each)).loss) for each in functions]
     assert len(set(digests)) == 4 and digests[0] == digests[-1]
+
+
+def pinball(prediction, y, level):
+    return jnp.maximum(level * (y - prediction), (level - 1) * (y - prediction))
+
+
+class Pinball:
+    def __init__(self, level):
+        self.level = level
+
+    def __call__(self, prediction, y):
+        return pinball(prediction, y, self.level)
+
+
+def around(inner):
+    def loss(prediction, y):
+        return inner(prediction, y) if loss else None
+
+    return loss
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda level: functools.partial(pinball, level=level),
+        lambda level: jax.jit(functools.partial(pinball, level=level)),
+        lambda level: around(Pinball(level)),
+        lambda level: lambda p, y, level=level: pinball(p, y, level),
+        lambda level: (lambda array: lambda p, y: pinball(p, y, array[0]))(np.array([level])),
+        lambda level: Pinball(level).__call__,
+    ],
+    ids=["partial", "jit", "outer function", "default", "outer array", "method"],
+)
+def test_what_a_function_holds_makes_it_another_loss(make):
+    from jaxstab._results.record import Basis
+
+    first, other, again = (float(Basis.of(RIDGE, js.Loss(make(level))).loss) for level in (0.1, 0.9, 0.1))
+    assert first == again != other
 
 
 def test_uniform_stability_stays_tied_in_kutin_and_niyogis_terms():
