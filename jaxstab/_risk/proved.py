@@ -127,14 +127,15 @@ def _lipschitz(family: str, learner: Any, premises: Any, n: Array) -> dict[str, 
     return {"uniform": slope**2 / learner.alpha, "largest_loss": largest}
 
 
-def _least_squares(learner: Any, premises: Any, n: Array) -> dict[str, Any]:
+def _least_squares(learner: Any, premises: Any, n: Array, cap: float) -> dict[str, Any]:
     step = premises.x_norm**2 / learner.alpha
     y_norms = capped(premises.y_norms or {}, premises.y_bound)
-    loss_norms = {p / 2: ((1 + n * step) * norm) ** 2 for p, norm in y_norms.items() if p >= 2}
+    gain = jnp.minimum(n * step, jnp.sqrt(n * step) / 2)
+    residuals = {p / 2: (1 + gain) * norm for p, norm in y_norms.items() if p >= 2}
     return {
-        "beta": {q: 2 * step * norm for q, norm in loss_norms.items()},
-        "spread": {q: centring_norm(q) * norm for q, norm in loss_norms.items() if q >= 2},
-        "largest_loss": loss_norms.get(math.inf),
+        "beta": {q: 2 * step * r * jnp.minimum(r, math.sqrt(cap)) for q, r in residuals.items()},
+        "spread": {q: centring_norm(q) * r**2 for q, r in residuals.items() if q >= 2},
+        "largest_loss": residuals[math.inf] ** 2 if math.inf in residuals else None,
     }
 
 
@@ -146,7 +147,9 @@ def _neighbours(learner: Any, n: Array) -> dict[str, Any]:
     return {"beta": norms(n), "beta_before": norms(n - 1), "averaged": True}
 
 
-def _sample_flags(family: str, learner: Any, premises: Premises, X: Array, y: Array) -> Flags:
+def premise_flags(learner: Any, premises: Premises, X: Array, y: Array) -> Flags:
+    """The rows that break a premise."""
+
     def exceeds(norms: Array, limit: Numeric) -> Array:
         # Rows scaled to a norm of exactly the limit pass it by rounding.
         return ~(norms <= limit * (1 + 16 * jnp.finfo(norms.dtype).eps))
@@ -160,7 +163,7 @@ def _sample_flags(family: str, learner: Any, premises: Premises, X: Array, y: Ar
         norms = row_norms(X) if kernel is None else safe_sqrt(jax.vmap(kernel)(X, X))
         flags = flags.add(X_TOO_LARGE, exceeds(norms, premises.x_norm))
     limit = capped(premises.y_norms or {}, premises.y_bound).get(math.inf)
-    if limit is not None and _LOSSES[family] is losses.Squared:
+    if limit is not None and learner.output == "value":
         flags = flags.add(Y_TOO_LARGE, exceeds(row_norms(y), limit))
     return flags
 
@@ -169,16 +172,16 @@ def _sample_flags(family: str, learner: Any, premises: Premises, X: Array, y: Ar
 def _constants(
     family: str, limits: tuple[float, float], learner: Any, premises: Premises, n: Array, data: Any
 ) -> Constants:
-    flags = Flags() if data is None else _sample_flags(family, learner, premises, *data)
+    flags = Flags() if data is None else premise_flags(learner, premises, *data)
     if family == "KNNClassifier":
         proved = _neighbours(learner, n)
     else:
         learner = evolve(learner, alpha=_least_penalty(learner))
         flags = flags.add(NO_PENALTY, ~(learner.alpha > 0))
-        is_ridge = _LOSSES[family] is losses.Squared
-        proved = (
-            _least_squares(learner, premises, n) if is_ridge else _lipschitz(family, learner, premises, n)
-        )
+        if _LOSSES[family] is losses.Squared:
+            proved = _least_squares(learner, premises, n, limits[1])
+        else:
+            proved = _lipschitz(family, learner, premises, n)
     # A stated range may be open below, but these losses are never negative.
     limits = (max(limits[0], 0.0), limits[1])
     return Constants(n, range=limits, guarantee="proved", spent=jnp.zeros_like(n), **proved, _flags=flags)
@@ -259,13 +262,23 @@ def _prove(
     return evolve(constants, _basis=Basis.of(learner, loss).resting_on(rests_on))
 
 
-def constants_of(problem: Problem, premises: Premises, *, classes_stated: bool) -> Constants:
+def constants_of(
+    problem: Problem, premises: Premises, *, classes_stated: bool, n: int | None = None
+) -> Constants:
+    """Proved constants at size `n`, by default the problem's, whose rows are checked against the premises."""
     if problem.draw != problem.unit:
         raise _refuse("the proofs are for rows without sampling weights or an offset. Leave premises= out")
     family = _family(problem.learner, premises, problem.grouping)
     data = (problem.X, problem.y)
     constants = _prove(
-        family, problem.learner, problem.loss, premises, problem.units, problem.dtype, data, classes_stated
+        family,
+        problem.learner,
+        problem.loss,
+        premises,
+        n or problem.units,
+        problem.dtype,
+        data,
+        classes_stated,
     )
     constants = evolve(constants, _flags=problem.flags.failures() | constants._flags)
     if not is_tracing() and not constants.ok:

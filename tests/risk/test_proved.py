@@ -49,19 +49,20 @@ def change_and_loss(learner, loss, X, y):
     ("make", "loss", "classes", "reached"),
     [
         (ridge, Squared(), None, 0.9),
+        (ridge, Squared(clip=0.5), None, 0.6),
         (kernel_ridge, Squared(), None, 0.9),
         (logistic, Log(), 2, 0.24),
         (lambda alpha: logistic(alpha, 3), Log(), 3, 0.32),
         (svm, Hinge(), 2, 0.99),
     ],
-    ids=["ridge", "kernel-ridge", "logistic", "softmax", "svm"],
+    ids=["ridge", "ridge-clipped", "kernel-ridge", "logistic", "softmax", "svm"],
 )
 def test_no_searched_sample_exceeds_the_constants(make, loss, classes, reached):
     rng, n, population = np.random.default_rng(0), 4, 64
     alphas = np.float32([0.1, 1, 10, 300])
     limits = [js.proved_constants(make(float(a)), n=n, loss=loss, premises=UNIT) for a in alphas]
     beta = np.array([c.beta[math.inf] if c.uniform is None else c.uniform for c in limits])
-    largest = np.array([c.largest_loss for c in limits])
+    largest = np.array([min(c.largest_loss, c.range[1]) for c in limits])
     measure = jax.jit(jax.vmap(lambda alpha, X, y: change_and_loss(make(alpha), loss, X, y)))
 
     def ratios(genes):
@@ -184,7 +185,7 @@ def test_a_sample_gives_the_constants_of_its_size():
         "proved",
     )
     constants = js.proved_constants(ridge(10.0), X, LABELS, loss=Squared(), premises=UNIT)
-    assert constants.beta[math.inf] == pytest.approx(2 * 0.5 * 1.5**2 / 5)
+    assert constants.beta[math.inf] == pytest.approx(2 * (1 + 0.5**0.5 / 2) ** 2 / 10)
 
 
 def test_traced_premises_are_flagged_and_differentiable():
