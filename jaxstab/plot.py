@@ -1,5 +1,6 @@
 """Plots of results. Each draws on `ax`, or on a new figure, and returns the axes. They need matplotlib."""
 
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxstab import bounds
 from jaxstab._core.pytree import Numeric, not_none
 from jaxstab._results import text
 from jaxstab._results.curves import Curve
@@ -17,9 +17,12 @@ from jaxstab._risk.diagnose import Diagnosis
 from jaxstab._selection.importance import Importance
 from jaxstab._selection.select import Selection, varied_setting
 from jaxstab._tuning.tune import Tuning
+from jaxstab.bounds import Bound, EfronStein, optimize
+from jaxstab.bounds._kn_bounds import OnGap, Theorem44
 from jaxstab.metrics._evaluate import Evaluation
 
 __all__ = [
+    "bounds",
     "calibration",
     "curves",
     "forest",
@@ -116,8 +119,8 @@ def landscape(constants: Any, *, delta: float = 0.05, term: str = "I", ax: Any =
     if term not in ("I", "II"):
         raise ValueError(f'term must be "I" or "II"; got {term!r}.')
     constants, position = getattr(constants, "stability", constants), ("I", "II").index(term)
-    path: Any = bounds.optimize(bounds.EfronStein(), constants, delta=delta, path=True)
-    best = bounds.EfronStein(path.a[-1], path.theta[-1])(constants, delta=delta)
+    path: Any = optimize(EfronStein(), constants, delta=delta, path=True)
+    best = EfronStein(path.a[-1], path.theta[-1])(constants, delta=delta)
     if not np.isfinite(path.a[-1, position]):
         raise ValueError(f"Term {term} is 0 whatever a and theta are, so it has no landscape.")
     ax = _axes(ax, best)
@@ -129,7 +132,7 @@ def landscape(constants: Any, *, delta: float = 0.05, term: str = "I", ax: Any =
         np.where(np.arange(2) == position, grid[..., None], visited[-1])
         for grid, visited in ((a, path.a), (theta, path.theta))
     ]
-    surface = bounds.EfronStein(*varied)(constants, delta=delta)
+    surface = EfronStein(*varied)(constants, delta=delta)
     name = sorted(best.terms)[position]
     ratio = np.where(surface.ok, surface.terms[name] / best.terms[name], np.nan)
     levels = [1, 1.02, 1.1, 1.25, 1.5, 2, 3, 5, 10]
@@ -178,6 +181,35 @@ def scaling(results: Any, *, orders: Sequence[float] = (1, 2, 4), ax: Any = None
     ax.set(xlabel="n", ylabel="$β_q(n)$")
     _plain_ticks(ax, sizes.tolist())
     ax.legend(frameon=False)
+    return ax
+
+
+def bounds(result: Any, *, delta: float = 0.05, shown: Sequence[Bound] | None = None, ax: Any = None) -> Any:
+    """Bounds against n, from `simulate_sizes`, beside the `1 − delta` quantile of the true deviation.
+
+    Each is drawn on the simulation's confidence limits and on its estimates. By default they are the papers'
+    main theorems: `EfronStein`, and for a bounded loss `Theorem44`, which is about the training error.
+    """
+    sims, ax = result.simulations, _axes(ax, result, height=4.8)
+    default: list[Bound] = [EfronStein()]
+    if math.isfinite(sims[0]._width):
+        default.append(Theorem44())
+        ax.loglog(result.sizes, [sim._width / 2 for sim in sims], ":", color="grey", label="vacuous above")
+    for on_gap, name, colour, width in ((False, "leave-one-out", "C0", 7), (True, "training", "C1", 3)):
+        if not (family := [bound for bound in shown or default if isinstance(bound, OnGap) == on_gap]):
+            continue
+        errors = [sim.gen if on_gap else sim.errors for sim in sims]
+        truth = [np.quantile(np.abs(each), 1 - delta) for each in errors]
+        ax.loglog(result.sizes, truth, color=colour, linewidth=width, label=f"true deviation, {name} error")
+        for bound, marker in zip(family, itertools.cycle("os^v")):
+            for sources, style, fill in ((sims, "-", "full"), ([s._plug_in() for s in sims], "--", "none")):
+                found = [bound(source, delta=delta) for source in sources]
+                note = found[0].guarantee if any(each.ok for each in found) else "its premises fail"
+                label, radii = _literal(f"{found[0].name}, {note}"), [each.radius for each in found]
+                ax.loglog(result.sizes, radii, style + marker, color=colour, fillstyle=fill, label=label)
+    ax.set(xlabel="n", ylabel=f"distance from the true risk, at {text.level(delta)}")
+    _plain_ticks(ax, result.sizes)
+    ax.legend(**_LEGEND, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=2)
     return ax
 
 

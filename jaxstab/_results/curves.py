@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import for_each_row, namespace, normal_quantile, safe_power, unless_failed
+from jaxstab._core.numerics import (
+    for_each_row,
+    namespace,
+    normal_quantile,
+    safe_divide,
+    safe_power,
+    unless_failed,
+)
 from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, not_none
 from jaxstab._results.interval import check_delta, check_side
 from jaxstab._results.record import Claim
@@ -95,18 +102,18 @@ def chernoff_upper(mean: Array, trials: int, delta: Numeric) -> Array:
     return -xp.expm1(-t)
 
 
-def norm_limit(values: Array, q: Numeric, width: float, delta: float | Array, side: str) -> Array:
+def norm_limit(values: Array, q: Numeric, width: Any, delta: float | Array, side: str) -> Array:
     """A limit on `(E values^q)^(1/q)` from independent values in [0, width] along the last axis.
 
     It is rigorous for a finite width. Otherwise it is a normal approximation on the log scale.
     """
-    xp, trials = namespace(values, q, delta), values.shape[-1]
+    xp, trials = namespace(values, q, width, delta), values.shape[-1]
     values = np.asarray(values, np.float64) if xp is np else jnp.asarray(values)
     q = xp.asarray(q, values.dtype)
     order = xp.where(q == math.inf, 1, q)
     norm = weighted_norm(values, 1 / trials, order)
-    if math.isfinite(width):
-        mean = safe_power(norm / width, order)
+    if not is_concrete(width) or np.isfinite(width).all():
+        mean = safe_power(safe_divide(norm, width), order)
         if side == "upper":
             limit = width * chernoff_upper(mean, trials, delta) ** (1 / order)
         else:

@@ -379,6 +379,10 @@ class Claim(Record):
         changed = super().replace(**changes)
         return changed._untied() if changes and "guarantee" not in changes else changed
 
+    def _plug_in(self) -> Self:
+        """This result, from which a bound takes estimates in place of confidence limits."""
+        return evolve(self, guarantee="plug-in")
+
     def _untied(self) -> Self:
         guarantee = vars(self).get("guarantee")
         return evolve(self, _basis=None, **({} if guarantee is None else {"guarantee": unearned(guarantee)}))

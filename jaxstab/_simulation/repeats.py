@@ -32,6 +32,7 @@ from jaxstab._engine.faults import _kinds, first_cause, loss_status
 from jaxstab._engine.job import Options
 from jaxstab._engine.points import predict_in_batches
 from jaxstab._results.curves import beyond_rounding, loss_change, weighted_norm
+from jaxstab._risk.proved import premise_flags
 from jaxstab._risk.stability import measure_problem
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import cost_of
@@ -167,6 +168,7 @@ class Experiment(Module):
     pool_chunk: int = 0
     closed_form: bool = False
     pairs: Any = field(static=True, default="all")
+    premises: Any = None
 
     @property
     def exact_risk(self) -> bool:
@@ -325,6 +327,8 @@ def _one_repeat(experiment: Experiment, rows: PyTree, key: Array) -> tuple[dict[
     learner, loss, n = experiment.learner, experiment.loss, experiment.n
     rows, flags = experiment.population.cleaned(learner, rows, experiment.dtype)
     flags |= learner.input_flags(*take(rows, slice(n + 1)))
+    if experiment.premises is not None:
+        flags |= premise_flags(learner, experiment.premises, *rows)
     i: Numeric = 0
     if experiment.closed_form:
         scores, status, prepared = _by_closed_form(experiment, rows)

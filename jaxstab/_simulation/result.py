@@ -24,7 +24,7 @@ from jaxstab._results.interval import check_delta
 from jaxstab._results.moments import order_position
 from jaxstab._results.record import Record
 from jaxstab._simulation.repeats import PROBES, anywhere
-from jaxstab.bounds import Constants
+from jaxstab.bounds._constants import LIMITS_SHARE, Constants
 
 _REMEDY = "Raise fresh=, or pass the exact risk as risk=."
 NOISY_WEAK_ERROR = Kind(
@@ -36,8 +36,6 @@ NOISY_WEAK_ERROR = Kind(
 NOISY_RISK = Kind(
     "noisy-risk", "Much of gen or of the deleted estimate's error is the risk's noise", _REMEDY, fails=False
 )
-# The share of delta that the constants spend.
-_SPENT = 0.1
 
 
 class Simulation(Notions):
@@ -68,6 +66,8 @@ class Simulation(Notions):
     unit: str = "repeat"
     key: Any = field(static=is_too_wide_to_trace, default=None, kw_only=True)
     _label: str = field(default="simulated", kw_only=True, repr=False)
+    # What `premises=` proved: `uniform` and `largest_loss`.
+    _proved: Constants | None = field(default=None, kw_only=True, repr=False)
 
     def beta(self, q: float, *, before: bool = False, delta: Any = None, side: str = "upper") -> Any:
         """`β_q(n)`, or `β_q(n−1)` if `before`; with `delta`, a confidence limit (`side="both"`: two).
@@ -75,7 +75,8 @@ class Simulation(Notions):
         Limits are rigorous for a bounded loss, and approximate otherwise. `β_∞` is the largest change seen.
         """
         norms = self._norms("beta_before" if before else "beta", q)
-        return self._estimate(norms, q) if delta is None else self._limits(norms, q, delta, side, self._width)
+        width = self._width if self._proved is None else self._proved.uniform
+        return self._estimate(norms, q) if delta is None else self._limits(norms, q, delta, side, width)
 
     def spread(self, q: float, *, delta: Any = None, side: str = "upper") -> Any:
         """`s_q`, the L_q norm of a held-out loss minus its model's risk, for q ≥ 2. Limits as for `beta`."""
@@ -88,39 +89,46 @@ class Simulation(Notions):
         inflation = 1 if q == 2 or self.exact_risk else 1 + min(1, math.sqrt((q - 1) / (PROBES - 1)))
         return self._limits(self._norms("spread_ceiling", q), q, delta, side, width, inflation)
 
-    def constants(self, delta: Any) -> Constants:
+    def constants(self, delta: Any, *, limits: bool = True) -> Constants:
         """Upper limits on `β_q(n)`, `β_q(n−1)` and `s_q` that all hold with probability `1 − delta/10`.
 
+        With `limits=False` they are "plug-in" estimates, and the largest change seen stands for `β_∞`.
         They have no centre: `.centred(js.stability(...))` gives them one sample's estimate.
         """
-        finite = [q for q in self.orders if math.isfinite(q)]
-        spent, template = _SPENT * check_delta(delta), self._of("beta")[..., 0, 0]
-        share = spent / (3 * len(finite) - sum(q < 2 for q in finite))
+        limits = limits and self._label != "plug-in"
+        orders = [q for q in self.orders if q < math.inf or not limits]
+        spent = LIMITS_SHARE * check_delta(delta) if limits else 0.0
+        share = spent / (3 * len(orders) - sum(q < 2 for q in orders)) if limits else None
+        seen = self._of("beta")[..., -1, :].max(axis=-1)
 
         def typed(value: Numeric) -> Array:
-            xp = namespace(value, template)
-            return as_dtype(xp, np.zeros(template.shape, np.float32) + xp.asarray(value), template.dtype)[()]
+            xp = namespace(value, seen)
+            return as_dtype(xp, np.zeros(seen.shape, np.float32) + xp.asarray(value), seen.dtype)[()]
 
-        constants = Constants(
-            typed(self.n),
-            range=self.range,
-            guarantee=self.guarantee,
+        constants = evolve(
+            self._proved or Constants(self.n, range=self.range),
+            n=typed(self.n),
+            guarantee=self.guarantee if limits else "plug-in",
             spent=typed(spent),
-            beta={q: typed(self.beta(q, delta=share)) for q in finite},
-            beta_before={q: typed(self.beta(q, before=True, delta=share)) for q in finite},
-            spread={q: typed(self.spread(q, delta=share)) for q in finite if q >= 2},
+            beta={q: typed(self.beta(q, delta=share)) for q in orders},
+            beta_before={q: typed(self.beta(q, before=True, delta=share)) for q in orders},
+            spread={q: typed(self.spread(q, delta=share)) for q in orders if q >= 2},
             averaged=self.averaged,
             _flags=self._failures,
+            _basis=self._basis,
         )
-        return evolve(constants, _basis=self._basis)
+        return constants._floored(seen) if limits and self._proved is None else constants
 
     @property
     def guarantee(self) -> str:
         """What limits drawn from these repeats may claim."""
-        return self._label if math.isfinite(self._width) else "approximate"
+        return self._label if self._proved or math.isfinite(self._width) else "approximate"
 
     def _untied(self) -> "Simulation":
         return evolve(super()._untied(), _label="assumed")
+
+    def _plug_in(self) -> "Simulation":
+        return evolve(self, _label="plug-in")
 
     @property
     def m(self) -> int:
@@ -146,7 +154,7 @@ class Simulation(Notions):
     def weak_error(self) -> Curve:
         """Only "approximate" unless `exact_risk`."""
         noisy = self._flags.without(tuple(kind for kind in self._flags.kinds if kind != NOISY_WEAK_ERROR))
-        guarantee = self._label if self.exact_risk else "approximate"
+        guarantee = self._label if self.exact_risk or self._label == "plug-in" else "approximate"
         return self._curve("weak_error", guarantee=guarantee, flags=self._failures | noisy)
 
     @property
@@ -206,8 +214,8 @@ class Simulation(Notions):
         return self._mean("v_del")
 
     @property
-    def _width(self) -> float:
-        return self.range[1] - self.range[0]
+    def _width(self) -> Any:
+        return self.range[1] - self.range[0] if self._proved is None else self._proved._width()
 
     @property
     def _failures(self) -> Flags:
@@ -229,9 +237,7 @@ class Simulation(Notions):
     def _estimate(self, norms: Array, q: float) -> Array:
         return unless_failed(self.ok, weighted_norm(norms, 1 / self.repeats, q), math.nan)
 
-    def _limits(
-        self, norms: Array, q: float, delta: Any, side: str, width: float, inflation: float = 1
-    ) -> Any:
+    def _limits(self, norms: Array, q: float, delta: Any, side: str, width: Any, inflation: float = 1) -> Any:
         def limit(delta: Array, side: str) -> Array:
             return norm_limit(norms, q, width, delta, side) / (inflation if side == "lower" else 1)
 

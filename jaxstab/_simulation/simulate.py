@@ -12,13 +12,14 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
 from jaxstab._core.keys import storable
-from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
+from jaxstab._core.pytree import Array, PyTree, evolve, not_none, row_count, take
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.job import Options, key_for_all_hosts, map_indices, require_same_on_all_hosts
 from jaxstab._engine.plans import pair_count
 from jaxstab._results.curves import ORDER_MATTERS
 from jaxstab._results.moments import DEFAULT_ORDERS, check_orders
 from jaxstab._results.record import Basis, stated_range
+from jaxstab._risk.proved import constants_of
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import cast
@@ -35,6 +36,7 @@ from jaxstab._simulation.repeats import (
     shared_rows,
 )
 from jaxstab._simulation.result import NOISY_RISK, NOISY_WEAK_ERROR, Scaling, Simulation
+from jaxstab.bounds import Premises
 
 # The default number of fresh points: 32 for each row of S, within these limits and these operations a model.
 _FRESH_PER_ROW, _FRESH_LIMITS, _FEWEST_FRESH, _POOL_FLOPS = 32, (4096, 65536), 512, 2e7
@@ -147,6 +149,7 @@ def simulate(
     deleted: int | str = "auto",
     pairs: int | str = "auto",
     orders: Any = DEFAULT_ORDERS,
+    premises: Premises | None = None,
     classes: Any = None,
     dtype: Any = None,
     tile: int | None = None,
@@ -172,6 +175,8 @@ def simulate(
             fewer or none where they cost much.
         pairs: for V_DEL: "all", a count to sample, or "auto" (all if cheap, else 16n).
         orders: the q for which `beta(q)` and `spread(q)` are wanted.
+        premises: as for `js.proved_constants`. The proved uniform stability then caps a change in loss, in
+            place of the loss's range, so that confidence limits fall with n as it does.
         classes: a classifier's labels. By default they are read from the table or a pilot draw.
         dtype: float32 or float64. By default, that of the rows.
         tile: repeats at a time. By default it suits the device.
@@ -200,6 +205,16 @@ def simulate(
     require_same_on_all_hosts(mesh, (population.table, problem.learner, problem.loss, n, repeats))
     assert problem.loss is not None
     rows, averaged = (problem.X, problem.y), not problem.learner.symmetric
+    flags, proved = problem.flags, None
+    basis = Basis.of(problem.learner, problem.loss).resting_on(_SAME_SOURCE | stated_range(problem.loss))
+    if premises is not None:
+        # A table shows every class, and a draw may lack one.
+        stated = population.table is not None or not (classes is learner.classes is None)
+        proved = constants_of(problem, premises, classes_stated=stated, n=n)
+        if not proved._knows_beta(math.inf):
+            raise ValueError("These premises prove no uniform stability. Leave them out, or state y_bound.")
+        flags, basis = proved._flags, basis.resting_on(not_none(proved._basis).premises)
+        proved = evolve(proved, uniform=proved._beta(math.inf), _flags=Flags())
     experiment = Experiment(
         problem.learner,
         problem.loss,
@@ -209,6 +224,7 @@ def simulate(
         n=n,
         dtype=problem.dtype.name,
         orders=check_orders(orders),
+        premises=cast(premises, problem.dtype),
     )
     deletes = bool(count) or (count is None and points != 0)
     plan = _plan.eval_shape(experiment, rows, points, wanted, pairs if deletes else None)
@@ -221,7 +237,7 @@ def simulate(
             count = 0
     if count:
         parts.append(map_indices(deletions, evolve(experiment, pairs=plan.pairs), count, 1, options))
-    values, flags = _gather(parts, anywhere(problem.flags.failures(), "the population"), averaged=averaged)
+    values, flags = _gather(parts, anywhere(flags.failures(), "the population"), averaged=averaged)
     return Simulation(
         n=n,
         repeats=repeats,
@@ -234,7 +250,8 @@ def simulate(
         key=storable(key),
         _values=values,
         _flags=flags,
-        _basis=Basis.of(problem.learner, problem.loss).resting_on(_SAME_SOURCE | stated_range(problem.loss)),
+        _basis=basis,
+        _proved=proved,
     )
 
 

@@ -361,6 +361,5 @@ def _interval(bound: Bound, constants: Inputs, delta: Array, side: str) -> Inter
     if (width := constants._width()) is None:
         return interval
     too_wide = interval.ok & (tail_count(side) * radius >= width)
-    return evolve(
-        interval, vacuous=interval.vacuous | too_wide, _flags=interval._flags.add(VACUOUS, too_wide)
-    )
+    flags = interval._flags.add(VACUOUS, too_wide) | constants._if_vacuous.where(too_wide)
+    return evolve(interval, vacuous=interval.vacuous | too_wide, _flags=flags)

@@ -176,6 +176,15 @@ OUT_OF_RANGE = Kind(
     "The loss is outside the constants' range in {rows}",
     "Use constants for the loss that the sample was scored with.",
 )
+_RANGE_FLOOR = Kind(
+    "range-floor",
+    "The simulated limits have a floor set by the loss's range: the changes seen are far smaller, but no "
+    "number of repeats rules out a rare one that large",
+    "Give simulate premises= for limits that fall with n, or take estimates with constants(limits=False).",
+    fails=False,
+)
+# The share of delta that a simulation's confidence limits spend.
+LIMITS_SHARE = 0.1
 _OWN_ESTIMATE = {"the estimate given is that of this learner and loss, on n rows": None}
 
 
@@ -195,9 +204,11 @@ class Inputs(Claim):
     estimate: float | Array | None = None
     guarantee: str = "assumed"
     spent: float | Array = 0.0
+    # Advice for an interval on these constants, should it be vacuous.
+    _if_vacuous: Flags = field(default=Flags(), repr=False)
 
     # Fields that are not scalars, with their number of axes. Any axes before those are a batch.
-    _axes: ClassVar[dict[str, int]] = {"_flags": 1, "_measured": 1}
+    _axes: ClassVar[dict[str, int]] = {"_flags": 1, "_if_vacuous": 1, "_measured": 1}
 
     def __post_init__(self) -> None:
         stated = (-math.inf, math.inf) if self.range is None else self.range
@@ -254,6 +265,11 @@ class Inputs(Claim):
         shared = {name: getattr(self, name) for name in ("n", "range", "guarantee", "spent", "_flags")}
         return evolve(kind(**shared, **stated), _basis=self._basis)
 
+    def _floored(self, largest_seen: Array) -> Self:
+        """These simulated limits, for which only the range caps a change."""
+        is_far = 2 * largest_seen < self.range[1] - self.range[0]
+        return evolve(self, _if_vacuous=Flags().add(_RANGE_FLOOR, is_far[..., None]))
+
     def _outside(self, loss: Numeric) -> Array:
         """Whether `loss` leaves the range by more than rounding."""
         low, high = self.range
@@ -269,7 +285,9 @@ class Inputs(Claim):
     def _faults(self) -> Flags:
         """What `__post_init__` could not check because it was traced."""
         xp = namespace(self.n)
-        leaves = jax.tree.leaves(evolve(self, estimate=None, _flags=Flags(), _basis=None))
+        leaves = jax.tree.leaves(
+            evolve(self, estimate=None, _flags=Flags(), _if_vacuous=Flags(), _basis=None)
+        )
         sound = functools.reduce(operator.and_, (xp.all(leaf >= 0) for leaf in leaves), self.n >= 2)
         if self.estimate is not None:
             sound &= xp.isfinite(self.estimate) & ~self._outside(self.estimate)

@@ -44,7 +44,7 @@ class Points(NamedTuple):
     eta: Array
 
 
-class _OnGap(Bound):
+class OnGap(Bound):
     # A notion, or "erm" for exact ERM with CV stability.
     _needs: ClassVar[Any]
 
@@ -72,7 +72,7 @@ class _OnGap(Bound):
         return Points(constants.n, width, jnp.where(beta > width, width, beta), jnp.where(eta > 1, 1, eta))
 
 
-class McDiarmid(_OnGap):
+class McDiarmid(OnGap):
     """Theorem 3.2 with McDiarmid's own constant: `radius = β + (2mβ + M)·√(L/(2m))`, for uniform stability β.
 
     `L = log(2/δ)`, or `log(1/δ)` for one side.
@@ -101,7 +101,7 @@ class Theorem32(McDiarmid):
     _ranges = 2
 
 
-class _Exponential(_OnGap):
+class _Exponential(OnGap):
     # Γ = factor·(a·λ + b·M)², as (factor, a, b).
     _gamma: ClassVar[tuple[int, int, int]]
 
@@ -165,7 +165,7 @@ class Theorem46(_Exponential):
     _gamma = (160, 2, 3)
 
 
-class Explicit(_OnGap, WithSplit):
+class Explicit(OnGap, WithSplit):
     """The argument of Theorems 4.4 to 4.6 for every m and η, with a free `split = δ₁/δ` of `δ₁ + δ₂ = δ`:
 
         radius = β + ηM + (M + k·m·β)·√(log(2/δ₁)/(2m)) + j·m·M·η/δ₂
@@ -205,7 +205,7 @@ class Explicit(_OnGap, WithSplit):
         return best_start(self, grid, given, delta, side)[None]
 
 
-class CV(_OnGap):
+class CV(OnGap):
     """Markov's inequality on a moment of free order q, from CV stability alone and for any η:
 
         radius = δ^(−1/2) · (2ν₂ + √(M²/(4m) + ν₂²))                                at q = 2

@@ -13,7 +13,7 @@ from jaxstab._results.curves import Curve, Notions
 from jaxstab._results.interval import check_delta, weakest
 from jaxstab._results.moments import Stability
 from jaxstab._results.record import Record
-from jaxstab.bounds._constants import Constants, Inputs, check_not_negative
+from jaxstab.bounds._constants import LIMITS_SHARE, Constants, Inputs, check_not_negative
 
 NOTIONS = ("uniform_hypothesis", "weak_hypothesis", "training", "cv", "overlap", "weak_error")
 # What each notion gives at the same (β, η), by Definition 3.14 and Observation 3.15.
@@ -203,7 +203,7 @@ class StableCurve(Stable):
     A bound takes the best of them, which spends no confidence beyond `spent`.
     """
 
-    _axes: ClassVar[dict[str, int]] = {"_flags": 1, "beta": 1, "failure": 1}
+    _axes: ClassVar[dict[str, int]] = Inputs._axes | {"beta": 1, "failure": 1}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -227,8 +227,6 @@ class StableCurve(Stable):
         raise ValueError("A variable's differences need one point of the curve. Choose it with .at(beta).")
 
 
-# The share of delta that a simulated curve's confidence limits spend.
-_LIMITS_SHARE = 0.1
 _NOT_FROM_MOMENTS = (
     "The norms β_q of removing a row bound none of Kutin and Niyogi's notions: 1-NN on random labels has "
     "β₂ ≤ 1/√n, training error 0 and risk ½. Pass js.stability_curves, js.simulate, a Stable, or constants "
@@ -248,21 +246,25 @@ def _from_removal(source: Constants) -> Stable:
     )
 
 
-def _from_curve(curve: Curve, delta: Array) -> Stable:
+def _from_curve(curve: Curve, delta: Array, proved: Constants | None) -> Stable:
     labels: dict[str, Any] = {
         "range": curve.range,
         "guarantee": weakest(curve.guarantee, "plug-in") if curve.lower_limit else curve.guarantee,
+        "largest_loss": proved and proved.largest_loss,
         "_flags": curve._flags.failures(),
     }
     if curve.notion == "uniform_hypothesis":
         return Stable(
             curve.m, curve.notion, beta=unless_failed(curve.ok, curve.beta(0.0), math.inf), **labels
         )
-    spent = None if curve.trials is None else _LIMITS_SHARE * delta
-    betas, etas = curve.points(spent)
-    return StableCurve(
-        curve.m, curve.notion, beta=betas, failure=etas, spent=0.0 if spent is None else spent, **labels
-    )
+    has_limits = curve.trials is not None and curve.guarantee != "plug-in"
+    spent = LIMITS_SHARE * delta if has_limits else 0.0
+    betas, etas = curve.points(spent if has_limits else None)
+    if proved is not None:  # one more point, which never fails
+        xp, uniform = namespace(betas, proved), _from_removal(proved).beta[..., None]  # type: ignore[index]
+        betas, etas = xp.concatenate([betas, uniform], -1), xp.concatenate([etas, 0 * uniform], -1)
+    stable = StableCurve(curve.m, curve.notion, beta=betas, failure=etas, spent=spent, **labels)
+    return stable._floored(curve.betas[..., -1]) if has_limits and proved is None else stable
 
 
 def read_stable(source: Any, notion: str, delta: Array) -> Stable:
@@ -281,19 +283,23 @@ def read_stable(source: Any, notion: str, delta: Array) -> Stable:
     curve = source if isinstance(source, Curve) else getattr(source, notion)
     # A simulation has many samples, and so no one training error.
     estimate = getattr(source, "training_error", None)
-    return evolve(_from_curve(curve, delta), estimate=estimate, _basis=source._basis)
+    stable = _from_curve(curve, delta, getattr(source, "_proved", None))
+    return evolve(stable, estimate=estimate, _basis=source._basis)
 
 
-def constants(source: Any, notion: str, *, delta: float, erm: bool = False) -> Stable:
+def constants(source: Any, notion: str, *, delta: float, erm: bool = False, limits: bool = True) -> Stable:
     """The stability that a bound at this `delta` reads from `source`, to centre, convert or inspect.
 
-    - From `js.simulate`: upper limits that hold at once, and spend `delta / 10`.
+    - From `js.simulate`: upper limits that hold at once, and spend `delta / 10`; or with `limits=False`,
+      "plug-in" estimates.
     - From `js.stability_curves`: "plug-in" estimates, centred on the training error.
     - From `js.Constants` or `js.proved_constants`: uniform removal stability β gives `(2β, 0)`.
 
     `erm=True` states that the learner minimises the training error in this loss exactly, with no penalty.
     """
     check_notion(notion)
+    if not limits and isinstance(source, Curve | Notions):
+        source = source._plug_in()
     stable = read_stable(source, notion, check_delta(delta)).implied(notion)
     if not erm:
         return stable

@@ -11,6 +11,7 @@ from reference import names, ridge_predictor
 import jaxstab as js
 from jaxstab._simulation.repeats import PROBES, Population, seed_of
 from jaxstab._simulation.result import fit_decay
+from jaxstab.bounds import kutin_niyogi as kn
 
 N, P = 5, 0.25
 COIN = np.zeros(4), np.array([0.0, 0, 0, 1])
@@ -149,6 +150,14 @@ def test_a_simulated_interval_covers_under_enumeration(runs):
     interval = js.bounds.SecondMoment()(runs[0], delta=0.5)
     assert interval.guarantee == "simulated" and interval.radius < 1
     assert weights @ (abs(values["errors"]) > interval.radius) <= 0.5
+
+
+def test_estimates_are_plug_in_and_spend_nothing(runs):
+    sim = runs[0]
+    estimates, curve = sim.constants(0.05, limits=False), kn.constants(sim, "cv", delta=0.05, limits=False)
+    assert (estimates.guarantee, estimates.spent, curve.guarantee, curve.spent) == ("plug-in", 0) * 2
+    assert (estimates.beta[4], estimates.spread[2]) == (sim.beta(4), sim.spread(2))
+    assert curve.at(0.0).failure == sim.cv.failure(0.0) < kn.constants(sim, "cv", delta=0.05).at(0.0).failure
 
 
 def test_results_print_and_survive_storage(runs):
