@@ -41,11 +41,7 @@ NOISY_RISK = Kind(
 class Simulation(Notions):
     """A learner's stability at size `n`, from `repeats` independent samples. Any bound takes it.
 
-    - `beta(q)`, `spread(q)`: `β_q` and `s_q`, with confidence limits on request
-    - `cv`, `overlap`, `training`, `weak_hypothesis`, `weak_error`, `uniform_hypothesis`: a `Curve` each
-    - `risks`, `training_errors`, `gen`: for each repeat; `risk` is the mean of `risks`
-    - `estimates`, `errors`, `v_dels`: the deleted estimate, that minus the risk, and V_DEL, for each of the
-      first `deleted` repeats; `v_del` is their mean V_DEL
+    - `deleted`: how many of the repeats also computed the leave-one-out estimate and V_DEL
     - `exact_risk`: whether risks are exact. If not, they are means over `fresh` points, and `risk_noise` and
       `weak_error_noise` are the standard errors of one risk and of one change in risk
     - `averaged`: the learner is not declared symmetric, so the row removed or replaced is at a random
@@ -74,20 +70,17 @@ class Simulation(Notions):
 
         Limits are rigorous for a bounded loss, and approximate otherwise. `β_∞` is the largest change seen.
         """
-        norms = self._norms("beta_before" if before else "beta", q)
         width = self._width if self._proved is None else self._proved.uniform
-        return self._estimate(norms, q) if delta is None else self._limits(norms, q, delta, side, width)
+        return self._norm("beta_before" if before else "beta", q, delta, side, width)
 
     def spread(self, q: float, *, delta: Any = None, side: str = "upper") -> Any:
         """`s_q`, the L_q norm of a held-out loss minus its model's risk, for q ≥ 2. Limits as for `beta`."""
         if q < 2:
             raise ValueError(f"spread takes orders of at least 2; got {q:g}.")
-        if delta is None:
-            return self._estimate(self._norms("spread", q), q)
         width = self._width / 2 * math.sqrt(PROBES / (PROBES - 1)) if q == 2 else self._width
         # By Rio's inequality, the mean of the other probes inflates the norm by no more than this.
         inflation = 1 if q == 2 or self.exact_risk else 1 + min(1, math.sqrt((q - 1) / (PROBES - 1)))
-        return self._limits(self._norms("spread_ceiling", q), q, delta, side, width, inflation)
+        return self._norm("spread" if delta is None else "spread_ceiling", q, delta, side, width, inflation)
 
     def constants(self, delta: Any, *, limits: bool = True) -> Constants:
         """Upper limits on `β_q(n)`, `β_q(n−1)` and `s_q` that all hold with probability `1 − delta/10`.
@@ -234,10 +227,11 @@ class Simulation(Notions):
     def _norms(self, name: str, q: float) -> Array:
         return self._of(name)[..., order_position(self.orders, q), :]
 
-    def _estimate(self, norms: Array, q: float) -> Array:
-        return unless_failed(self.ok, weighted_norm(norms, 1 / self.repeats, q), math.nan)
+    def _norm(self, name: str, q: float, delta: Any, side: str, width: Any, inflation: float = 1) -> Any:
+        norms = self._norms(name, q)
+        if delta is None:
+            return unless_failed(self.ok, weighted_norm(norms, 1 / self.repeats, q), math.nan)
 
-    def _limits(self, norms: Array, q: float, delta: Any, side: str, width: Any, inflation: float = 1) -> Any:
         def limit(delta: Array, side: str) -> Array:
             return norm_limit(norms, q, width, delta, side) / (inflation if side == "lower" else 1)
 
@@ -245,15 +239,8 @@ class Simulation(Notions):
 
     def _curve(self, notion: str, **labels: Any) -> Curve:
         labels = {"lower_limit": self.averaged, "flags": self._failures, "guarantee": self._label, **labels}
-        return curve_of(
-            self._of(notion),
-            independent=True,
-            m=self.n,
-            notion=notion,
-            range=self.range,
-            _basis=self._basis,
-            **labels,
-        )
+        labels |= {"m": self.n, "notion": notion, "range": self.range, "_basis": self._basis}
+        return curve_of(self._of(notion), independent=True, **labels)
 
     def __repr__(self) -> str:
         head = f"Simulation at n = {self.n:,}, {self.repeats:,} repeats ({self.guarantee})"

@@ -12,7 +12,7 @@ import numpy as np
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
 from jaxstab._core.keys import storable
-from jaxstab._core.pytree import Array, PyTree, evolve, not_none, row_count, take
+from jaxstab._core.pytree import Array, PyTree, evolve, not_none, row_count, shaped, take
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.job import Options, key_for_all_hosts, map_indices, require_same_on_all_hosts
 from jaxstab._engine.plans import pair_count
@@ -58,10 +58,6 @@ def _count(name: str, value: Any, least: int, auto: bool = False) -> Any:
     return int(value)
 
 
-def _shaped(rows: PyTree, count: int) -> PyTree:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape[1:]), leaf.dtype), rows)
-
-
 @jax.tree_util.register_static
 class _Plan(NamedTuple):
     """What follows from shapes alone: the fresh points, a repeat's cost, and the pairs of its V_DEL."""
@@ -76,10 +72,10 @@ class _Plan(NamedTuple):
 
 def _pool_plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int) -> _Plan:
     if fresh == 0:
-        return _Plan(0, 0, closed_form_is_cheaper(experiment, _shaped(rows, experiment.n + 1)))
+        return _Plan(0, 0, closed_form_is_cheaper(experiment, shaped(experiment.n + 1, rows)))
     learner = experiment.learner
-    model = jax.eval_shape(learner.fit, *_shaped(rows, experiment.n))
-    cost = cost_of(score, learner, experiment.loss, model, _shaped(rows, _FEWEST_FRESH))
+    model = jax.eval_shape(learner.fit, *shaped(experiment.n, rows))
+    cost = cost_of(score, learner, experiment.loss, model, shaped(_FEWEST_FRESH, rows))
     affordable = int(_POOL_FLOPS * _FEWEST_FRESH / cost.flops)
     chunk = max(1, int(Device.current().tile_bytes * _FEWEST_FRESH / cost.bytes))
     if fresh is None:
@@ -97,7 +93,7 @@ def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, 
     if pairs is None:
         return plan
     n, total = experiment.n, math.comb(experiment.n, 2)
-    each = experiment.learner.refits(*jax.tree.map(jnp.zeros_like, _shaped(rows, n))).refit_cost(1).pair_flops
+    each = experiment.learner.refits(*jax.tree.map(jnp.zeros_like, shaped(n, rows))).refit_cost(1).pair_flops
     if pairs == "auto":
         pairs = "all" if total * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
     return plan._replace(pairs=pairs, deletion_flops=each * (n + pair_count(pairs, n, each, sparse=False)))

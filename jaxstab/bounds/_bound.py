@@ -226,7 +226,7 @@ def run_job(job: Callable[..., Any], bound: Bound, source: Any, delta: Any, side
             f"The constants have spent {constants.spent} of delta = {delta}. Pass a larger delta."
         )
     in_numpy = job is not _path and bound._runs_in_numpy(constants) and not any(_batch_shapes(constants))
-    stage = _over_one if in_numpy else _over_batch
+    stage = _in_numpy if in_numpy else _compiled
     return evaluate(functools.partial(stage, job, side), bound, constants, delta, like=constants)
 
 
@@ -237,12 +237,6 @@ def _batch_shapes(module: Bound | Inputs) -> list[tuple[int, ...]]:
     ]
 
 
-@functools.partial(numpy_or_jit, static_argnames=("job", "side"))
-def _over_one(job: Callable[..., Any], side: str, bound: Bound, constants: Inputs, delta: Array) -> PyTree:
-    return job(bound, constants, delta, side)
-
-
-@functools.partial(cached_jit, static_argnames=("job", "side"))
 def _over_batch(job: Callable[..., Any], side: str, bound: Bound, constants: Inputs, delta: Array) -> PyTree:
     leaves, structure = jax.tree.flatten((bound, constants))
     shapes = _batch_shapes(bound) + _batch_shapes(constants)
@@ -260,7 +254,12 @@ def _over_batch(job: Callable[..., Any], side: str, bound: Bound, constants: Inp
     return member(*spread)
 
 
-def _checked_radius(bound: Bound, given: PyTree, delta: Array, side: str, z: Array) -> Array:
+_compiled = cached_jit(_over_batch, static_argnames=("job", "side"))
+_in_numpy = numpy_or_jit(_over_batch, static_argnames=("job", "side"))
+
+
+def _radius_at(side: str, z: Array, operands: tuple[Bound, PyTree, Array]) -> Array:
+    bound, given, delta = operands
     placed = bound.place(z, given, delta, side)
     total = sum(placed.terms(given, delta, side).values())
     return jnp.where(placed.faults(given, delta, side).ok, total, jnp.inf)
@@ -270,33 +269,27 @@ def best_start(bound: Bound, starts: Array, given: PyTree, delta: Array, side: s
     """Of the coordinates along the first axis, those with the least radius."""
     if len(starts) == 1:
         return starts[0]
-    radius = functools.partial(_checked_radius, *stop_gradient((bound, given, delta)), side)
-    return starts[jnp.argmin(jax.vmap(radius)(stop_gradient(starts)))]
+    radii = jax.vmap(functools.partial(_radius_at, side), (0, None))
+    return starts[jnp.argmin(radii(*stop_gradient((starts, (bound, given, delta)))))]
 
 
 def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path: bool = False) -> _B:
     """Fill the parameters that `bound` leaves out, starting from those of `origin`."""
+    radius, operands = functools.partial(_radius_at, side), (bound, given, delta)
     # Nothing differentiable enters the search: its result is differentiated implicitly.
-    operands = (bound, given, delta)
-    origin, (still, fixed, level) = stop_gradient((origin, operands))
-    radius, solved = functools.partial(_radius_at, side), bound._solves_itself and not path
+    origin, fixed = stop_gradient((origin, operands))
 
     def place(z: Array) -> _B:
         return bound.place(z, given, delta, side)
 
-    if solved:
-        found = bound._solve(fixed)  # type: ignore[attr-defined]
+    if solved := bound._solves_itself and not path:
+        found = bound._solve(fixed[1])  # type: ignore[attr-defined]
     else:
-        starts = jnp.asarray(origin.starts(fixed, level, side), delta.dtype)
-        found = descend(functools.partial(_checked_radius, still, fixed, level, side), starts, path=path)
+        starts = jnp.asarray(origin.starts(*fixed[1:], side), delta.dtype)
+        found = descend(lambda z: radius(z, fixed), starts, path=path)
     if path:  # the optimiser's steps have no derivative
         return jax.vmap(place)(unless_failed(np.False_, found + radius(found[-1], operands), found))
     return place(found if is_concrete(operands) else at_optimum(radius, solved, found, operands))
-
-
-def _radius_at(side: str, z: Array, operands: tuple[Bound, PyTree, Array]) -> Any:
-    bound, given, delta = operands
-    return sum(bound.place(z, given, delta, side).terms(given, delta, side).values())
 
 
 def _optimum(bound: _B, constants: Inputs, delta: Array, side: str, path: bool = False) -> _B:

@@ -16,7 +16,7 @@ from jaxstab.bounds._constants import Constants, centring_norm, chaining_factor,
 BAD_SPLIT = Kind("outside-domain", "split is outside (0, 1)", "Leave it out to have it optimised.")
 BAD_ORDER = Kind(
     "outside-domain",
-    "q is below 2, or above the highest order that the constants hold",
+    "q is below 2, infinite, or above the highest order that the constants hold",
     "Leave it out to have it optimised.",
 )
 _NEEDS_RANGE = "needs a loss with a finite range. Clip the loss, or use SecondMoment"

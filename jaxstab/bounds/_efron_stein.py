@@ -113,18 +113,16 @@ def fit_growth(constants: Constants, log_term: Array) -> tuple[Growth, Proxy]:
     """The stated or best `(u, w)` for both terms, and the proxies that follow."""
     second = change_norms(constants, 2.0)
     norms = change_norms(constants, jnp.asarray(ORDERS, second.dtype))
+    top = jax.lax.stop_gradient(norms[:, -1] * jnp.sqrt(constants.n))
+    unit = jnp.where((top > 0) & jnp.isfinite(top) & (constants.growth is None), top, 1)
+    mean, moments = constants.n * (second / unit) ** 2, 4 * constants.n * (norms / unit[:, None]) ** 2
     if constants.growth is not None:
         u, w = (jnp.stack(pair) for pair in zip(*constants.growth, strict=True))
-        proxy = Proxy(constants.n * second**2, *sub_gamma(u, w), jnp.zeros_like(u), _unit=jnp.ones_like(u))
-        return Growth(_TABLE.astype(u.dtype), 4 * constants.n * norms**2, u, w), proxy
-
-    top = jax.lax.stop_gradient(norms[:, -1] * jnp.sqrt(constants.n))
-    unit = jnp.where((top > 0) & jnp.isfinite(top), top, 1)
-    mean, moments = constants.n * (second / unit) ** 2, 4 * constants.n * (norms / unit[:, None]) ** 2
-    us, ws = envelopes(moments)
-    candidates = normalised(Proxy(mean[:, None], *sub_gamma(us, ws)), log_term)
-    best = jnp.argmin(least_deviation(*stop_gradient((candidates, log_term))), axis=1)[:, None]
-    u, w = (jnp.take_along_axis(table, best, axis=1)[:, 0] for table in (us, ws))
+    else:
+        us, ws = envelopes(moments)
+        candidates = normalised(Proxy(mean[:, None], *sub_gamma(us, ws)), log_term)
+        best = jnp.argmin(least_deviation(*stop_gradient((candidates, log_term))), axis=1)[:, None]
+        u, w = (jnp.take_along_axis(table, best, axis=1)[:, 0] for table in (us, ws))
     growth = Growth(_TABLE.astype(u.dtype), moments * unit[:, None] ** 2, u * unit**4, w * unit**2)
     return growth, Proxy(mean, *sub_gamma(u, w), jnp.zeros_like(u), _unit=unit)
 
@@ -152,7 +150,7 @@ class Given(NamedTuple):
 
     proxy: Proxy
     log_term: Array
-    bias: Array
+    bias: Any
 
 
 def natural_start(given: Any, shape: tuple[int, ...]) -> Array:

@@ -10,7 +10,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import mean_norm, safe_power
 from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none
 from jaxstab.bounds._bound import Bound, best_start, tail_count
-from jaxstab.bounds._classical import WithSplit, root_sum_of_squares
+from jaxstab.bounds._classical import BAD_ORDER, WithSplit, root_sum_of_squares
 from jaxstab.bounds._constants import centring_norm, chaining_factor
 from jaxstab.bounds._kn_constants import IMPLIES, DifferenceBounded, Stable, read_stable
 
@@ -28,7 +28,6 @@ X_TOO_FEW_ROWS = Kind(
     "too-few-rows", "The premise Km ≥ 2·log(mb/(1.5τ)) fails: η is too large for this m", _USE_DEVIATION
 )
 NOT_UNIFORM = Kind("not-uniform", "Uniform stability never fails, but failure is above 0", "Use Explicit.")
-BAD_ORDER = Kind("outside-domain", "q is below 2, or not finite", "Leave it out to have it optimised.")
 
 # For each premise of the explicit form: the range of a clipped martingale increment in units of β, and how
 # many ηM the clipping leaves over.

@@ -9,7 +9,7 @@ The formulas are two-sided, and `side` does not change them.
 
 import functools
 import math
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +19,11 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none, take
 from jaxstab._runtime.precision import evaluate
-from jaxstab.bounds._bound import Bound, _over_batch
+from jaxstab.bounds._bound import Bound, _compiled
 from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
-from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, envelopes, natural_start
+from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, Given, envelopes, natural_start
 
 __all__ = ["Lemma1", "Lemma3", "Lemma5", "Theorem4", "lemma_2"]
-
-
-class _Given(NamedTuple):
-    proxy: Proxy
-    log_term: Array
-    constants: Constants
 
 
 def _lemma_1(a: Numeric, proxy: Proxy, log_term: Array) -> dict[str, Array]:
@@ -50,20 +44,21 @@ class _Published(Bound):
     def _proxy(self, constants: Constants, log_term: Array) -> Proxy:
         raise NotImplementedError
 
-    def prepare(self, constants: Constants, delta: Array, side: str) -> _Given:
+    def prepare(self, constants: Constants, delta: Array, side: str) -> Given:
         log_term = -jnp.log(delta)
-        return _Given(normalised(self._proxy(constants, log_term), log_term), log_term, constants)
+        shift = constants._beta(2.0) if isinstance(self, Theorem4) else 0.0
+        return Given(normalised(self._proxy(constants, log_term), log_term), log_term, shift)
 
-    def terms(self, given: _Given, delta: Array, side: str) -> dict[str, Array]:
+    def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
         return _lemma_1(not_none(self.a) * given.proxy._unit, given.proxy, given.log_term)
 
-    def faults(self, given: _Given, delta: Array, side: str) -> Flags:
+    def faults(self, given: Given, delta: Array, side: str) -> Flags:
         return Flags().add(A_NOT_POSITIVE, ~(not_none(self.a) * given.proxy._unit > 0))
 
-    def starts(self, given: _Given, delta: Array, side: str) -> Array:
+    def starts(self, given: Given, delta: Array, side: str) -> Array:
         return natural_start(given, self._shape)
 
-    def place(self, z: Array, given: _Given, delta: Array, side: str) -> Self:
+    def place(self, z: Array, given: Given, delta: Array, side: str) -> Self:
         return evolve(self, a=jnp.exp(z[0]) / given.proxy._unit)
 
 
@@ -88,7 +83,7 @@ def lemma_2(constants: Any, q: float = 0.5) -> Array:
     given = read_constants(constants, np.asarray(0.05))
     if not (q >= 0.5 and given._knows_beta(4 * q)):
         raise ValueError(f"lemma_2 needs q of at least 1/2, and beta of order 4q or higher; got q = {q!r}.")
-    return evaluate(functools.partial(_over_batch, _lemma_2, "both"), Lemma3(q=q), given, 0.05, like=given)
+    return evaluate(functools.partial(_compiled, _lemma_2, "both"), Lemma3(q=q), given, 0.05, like=given)
 
 
 def _lemma_2(bound: "Lemma3", constants: Constants, delta: Array, side: str) -> Array:
@@ -162,6 +157,6 @@ class Theorem4(_FromStability):
 
     name = "Theorem 4 as published"
 
-    def terms(self, given: _Given, delta: Array, side: str) -> dict[str, Array]:
+    def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
         doubled = {name: 2 * term for name, term in super().terms(given, delta, side).items()}
-        return {"shift": given.constants._beta(2.0), **doubled}
+        return {"shift": given.bias, **doubled}
