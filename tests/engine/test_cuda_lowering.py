@@ -164,11 +164,11 @@ class TestLowering:
         assert sum(equation.primitive.name == "reduce_precision" for equation in program) == 2
         walk = walk_over_columns(kernel)
         if HAS_TRITON:
-            assert re.search(r"tt\.dot .*xf16> -> tensor<64x64xf32>", walk)
+            assert re.search(r"tt\.dot .*xf16> -> tensor<64x32xf32>", walk)
         else:
-            assert walk.count("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16") == 128 // 16
-            # Threads exchange only the column sums: 16 columns each, over 8 threads in 3 steps.
-            assert walk.count("shfl.sync bfly") == 16 * 3 < kernel.count("shfl.sync bfly")
+            assert walk.count("wgmma.mma_async.sync.aligned.m64n32k16.f32.f16.f16") == 128 // 16
+            # Threads exchange only the column sums: 8 columns each, over 8 threads in 3 steps.
+            assert walk.count("shfl.sync bfly") == 8 * 3 < kernel.count("shfl.sync bfly")
             # The next copy may overwrite the columns only when all four warps have read them.
             steps = re.findall(r"mbarrier\.try_wait|wgmma\.wait_group|bar\.sync|cp\.async\.bulk", walk)
             assert steps[:4] == ["mbarrier.try_wait", "wgmma.wait_group", "bar.sync", "cp.async.bulk"]

@@ -198,7 +198,7 @@ def test_gradients_are_those_of_the_xla_path():
         ({"learner": js.KNNRegressor()}, "KNNRegressor lacks"),
         ({"loss": lambda prediction, y: (prediction - y) ** 4}, "its losses are"),
         ({"loss": js.losses.Squared(range=100)}, "stated range"),
-        ({"loss": js.losses.Squared(clip=1), "y": X[:, :2]}, "one with a clipped loss"),
+        ({"loss": js.losses.Squared(clip=1), "y": X[:, :2]}, "one output with a clipped loss"),
     ],
 )
 def test_what_the_kernel_cannot_serve_is_refused(change, reason):

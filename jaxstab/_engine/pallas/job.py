@@ -30,14 +30,12 @@ from jaxstab._engine.pallas.kernel import (
     Side,
     Split,
     Walk,
-    across,
-    at,
     can_split,
-    down,
     power,
     program,
     split,
-    walk_of,
+    stretch,
+    sum_of,
 )
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.device import Device
@@ -71,21 +69,20 @@ def multiplies_halves() -> bool:
     return HAS_TRITON or Device.current().handle.compute_capability == "9.0"
 
 
-def _sum_of(term: Callable[[jax.Array], jax.Array], count: int, dtype: Any) -> jax.Array:
-    zeros = jnp.zeros((BLOCK, BLOCK), dtype)
-    return jax.lax.fori_loop(jnp.int32(0), jnp.int32(count), lambda k, total: total + term(k), zeros)
+def _block_sum(term: Callable[[jax.Array], jax.Array], count: int, walk: Walk, dtype: Any) -> jax.Array:
+    return sum_of(term, count, jnp.zeros((BLOCK, walk.width), dtype))
 
 
 def _stored(c: jax.Array, walk: Walk) -> _Couplings:
-    return lambda column_block: Coupling(c[at(walk.row_block), at(column_block)])
+    return lambda column_block: Coupling(c[walk.rows, walk.columns(column_block)])
 
 
 def _scaled(c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]) -> _Couplings:
-    left, noise = c.left_scale[at(walk.row_block)], c.noise[at(walk.row_block)]
+    left, noise = c.left_scale[walk.rows], c.noise[walk.rows]
 
     def block(column_block: jax.Array) -> Coupling:
-        right = across(c.right_scale[at(column_block)])
-        return Coupling(product(column_block) * down(left) * right, down(noise) * right)
+        right = walk.across(c.right_scale[walk.columns(column_block)])
+        return Coupling(product(column_block) * walk.down(left) * right, walk.down(noise) * right)
 
     return block
 
@@ -93,24 +90,23 @@ def _scaled(c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]) -> 
 def _by_dots(c: Factored, walk: Walk) -> _Couplings:
     def block(column_block: jax.Array) -> Coupling:
         def term(step: jax.Array) -> jax.Array:
-            depth = pl.ds(pl.multiple_of(step * _DEPTH, _DEPTH), _DEPTH)
-            left, right = c.left[depth, at(walk.row_block)], c.right[depth, at(column_block)]
+            depth = stretch(step, _DEPTH)
+            left, right = c.left[depth, walk.rows], c.right[depth, walk.columns(column_block)]
             return jnp.dot(left.T, right, precision="highest")
 
-        return Coupling(_sum_of(term, c.left.shape[0] // _DEPTH, c.left.dtype))
+        return Coupling(_block_sum(term, c.left.shape[0] // _DEPTH, walk, c.left.dtype))
 
     return block
 
 
 def _by_half_dots(c: Split, walk: Walk) -> _Couplings:
     def product(column_block: jax.Array) -> jax.Array:
-        # Unrolled, this loop would hold every step's operands at once, and outgrow shared memory.
         def term(step: jax.Array) -> jax.Array:
-            depth = pl.ds(pl.multiple_of(step * DEPTH_STEP, DEPTH_STEP), DEPTH_STEP)
-            left, right = c.left[at(walk.row_block), depth], c.right[at(column_block), depth]
+            depth = stretch(step, DEPTH_STEP)
+            left, right = c.left[walk.rows, depth], c.right[walk.columns(column_block), depth]
             return jnp.dot(left, right.T, preferred_element_type=jnp.float32)
 
-        return _sum_of(term, c.left.shape[1] // DEPTH_STEP, jnp.float32)
+        return _block_sum(term, c.left.shape[1] // DEPTH_STEP, walk, jnp.float32)
 
     return _scaled(c, walk, product)
 
@@ -120,9 +116,9 @@ def _by_outer_products(c: Factored, walk: Walk) -> _Couplings:
 
     def block(column_block: jax.Array) -> Coupling:
         def term(k: jax.Array) -> jax.Array:
-            return down(c.left[k, at(walk.row_block)]) * across(c.right[k, at(column_block)])
+            return walk.down(c.left[k, walk.rows]) * walk.across(c.right[k, walk.columns(column_block)])
 
-        return Coupling(_sum_of(term, c.left.shape[0], c.left.dtype))
+        return Coupling(_block_sum(term, c.left.shape[0], walk, c.left.dtype))
 
     return block
 
@@ -134,9 +130,9 @@ def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> _Cou
     def fetch(column_block: jax.Array) -> None:
         @pl.when(column_block < walk.stop)
         def _() -> None:
-            mosaic.copy_gmem_to_smem(c.right.at[at(column_block)], right, arrived.at[1])
+            mosaic.copy_gmem_to_smem(c.right.at[walk.columns(column_block)], right, arrived.at[1])
 
-    mosaic.copy_gmem_to_smem(c.left.at[at(walk.row_block)], left, arrived.at[0])
+    mosaic.copy_gmem_to_smem(c.left.at[walk.rows], left, arrived.at[0])
     fetch(walk.start)
     mosaic.barrier_wait(arrived.at[0])
 
@@ -147,7 +143,7 @@ def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> _Cou
     def product(column_block: jax.Array) -> jax.Array:
         mosaic.barrier_wait(arrived.at[1])
         # Reading the total waits for the product, after which `right` is free.
-        block = pl.run_scoped(multiply, mosaic.ACC((BLOCK, BLOCK), jnp.float32))
+        block = pl.run_scoped(multiply, mosaic.ACC((BLOCK, walk.width), jnp.float32))
         fetch(column_block + 1)
         return block
 
@@ -155,22 +151,28 @@ def _by_wgmma(c: Split, walk: Walk, left: Any, right: Any, arrived: Any) -> _Cou
 
 
 def _fold_slices(combine: Callable[[jax.Array, jax.Array], jax.Array], block: jax.Array) -> jax.Array:
-    return functools.reduce(combine, [block[:, start : start + _LANES] for start in range(0, BLOCK, _LANES)])
+    starts = range(0, block.shape[1], _LANES)
+    return functools.reduce(combine, [block[:, start : start + _LANES] for start in starts])
 
 
 _BY_SLICES = Lanes(
     _LANES,
     functools.partial(_fold_slices, jnp.add),
     functools.partial(_fold_slices, jnp.maximum),
-    lambda lanes: jnp.concatenate([lanes] * (BLOCK // _LANES), axis=1),
+    lambda lanes, width: jnp.concatenate([lanes] * (width // _LANES), axis=1),
 )
 # Triton cannot slice a block, and chooses for itself which thread holds which column.
 _BY_ROWS = Lanes(
     1,
     functools.partial(jnp.sum, axis=1, keepdims=True),
     functools.partial(jnp.max, axis=1, keepdims=True),
-    lambda lane: jnp.broadcast_to(lane, (BLOCK, BLOCK)),
+    lambda lane, width: jnp.broadcast_to(lane, (BLOCK, width)),
 )
+
+
+def _width(out: Partials) -> int:
+    """The columns of a block: as many as leave its values in the registers of a program's four warps."""
+    return 32 if out.cross.dtype == np.float32 else 16
 
 
 def _pallas_call(
@@ -181,12 +183,11 @@ def _pallas_call(
         blocks, c = _by_dots, Factored(*(jnp.pad(side, ((0, -len(side) % _DEPTH), (0, 0))) for side in c))
 
     def kernel(c: Any, on_diagonal: Any, rows: Side, columns: Side, loss: Loss, out: Partials) -> None:
-        walk = walk_of(pl.program_id(0), pl.program_id(1), on_diagonal, out)
+        walk = Walk.of(pl.program_id(0), pl.program_id(1), on_diagonal, out, _width(out))
         program(walk, blocks(c, walk), _BY_ROWS, rows, columns, loss, out, orders=orders)
 
-    # With 8 warps a thread holds 16 entries of each block, which leaves room in its registers. The loads
-    # are small and come from cache, so deeper pipelining would only cost shared memory.
-    tuning = None if interpret else importlib.import_module(_TRITON).CompilerParams(num_warps=8, num_stages=2)
+    # The loads are small and come from cache, so deeper pipelining would only cost shared memory.
+    tuning = None if interpret else importlib.import_module(_TRITON).CompilerParams(num_warps=4, num_stages=2)
     launch = pl.pallas_call(kernel, [out], grid=grid, compiler_params=tuning, interpret=interpret, name=_NAME)
     return launch(c, *operands)[0]
 
@@ -197,13 +198,15 @@ def _mosaic(c: _Operand, operands: Any, out: Partials, grid: tuple[int, int], or
     scratch = []
     if isinstance(c, Split):
         swizzled = (mosaic.TilingTransform((8, DEPTH_STEP)), mosaic.SwizzleTransform(128))
-        halves = mosaic.SMEM((BLOCK, c.left.shape[1]), jnp.float16, transforms=swizzled)
-        blocks, scratch = _by_wgmma, [halves, halves, mosaic.Barrier(num_barriers=2)]
+        shapes = [(count, c.left.shape[1]) for count in (BLOCK, _width(out))]
+        scratch = [mosaic.SMEM(shape, jnp.float16, transforms=swizzled) for shape in shapes]
+        scratch.append(mosaic.Barrier(num_barriers=2))
+        blocks = _by_wgmma
 
     def kernel(
         c: Any, on_diagonal: Any, rows: Side, columns: Side, loss: Loss, out: Partials, *scratch: Any
     ) -> None:
-        walk = walk_of(jax.lax.axis_index("rows"), jax.lax.axis_index("span"), on_diagonal, out)
+        walk = Walk.of(jax.lax.axis_index("rows"), jax.lax.axis_index("span"), on_diagonal, out, _width(out))
         block = blocks(c, walk, *scratch)
 
         def coupling(column_block: jax.Array) -> Coupling:
@@ -255,8 +258,6 @@ def reduce_tile(
 
 # A launch then has 4,096 programs, enough to fill a card many times over, and writes about 25 MB in float32.
 _SIDE, _BLOCKS_IN_SPAN = 16384, 16
-# The kernel is unrolled over the outputs.
-_MOST_OUTPUTS = 16
 _SUMMED_OVER_OUTPUTS = (losses.Squared, losses.Absolute, losses.Huber)
 _OF_ONE_MARGIN = (losses.Hinge, losses.ZeroOne)
 
@@ -295,6 +296,8 @@ class FusedJob(Job):
         refits: Any = self.candidate.held_out.refits
         by_output = (refits.t, self.candidate.held_out.singles.prediction, refits.y)
         values = (v[rows].reshape(len(rows), -1).T.astype(refits.t.dtype) for v in by_output)
+        # As wide as the floats, since Mosaic loads only whole cache lines.
+        rank = rank.astype(f"int{8 * refits.t.dtype.itemsize}")
         return Side(rank, refits.inverse_root[rows], refits.noise[rows], *values)
 
     def _coupling(self, i: Array, j: Array) -> _Operand:
@@ -360,8 +363,8 @@ def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
         return "it needs one value of the loss's parameter for all outputs"
     if loss.range is not None:
         return "it cannot check a loss's stated range. Cap the loss with clip="
-    if outputs > (_MOST_OUTPUTS if loss.clip is None else 1):
-        return f"it takes up to {_MOST_OUTPUTS} outputs, or one with a clipped loss, and y has {outputs}"
+    if outputs > 1 and loss.clip is not None:
+        return f"it takes only one output with a clipped loss, and y has {outputs}"
     return None
 
 

@@ -4,7 +4,6 @@ A program owns `BLOCK` rows i and walks over a span of blocks of columns j. Each
 and D_ji. Programs write separate partial sums and use no atomics, so results do not depend on their order.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -99,12 +98,36 @@ class Partials(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """A program's block of rows, and its blocks of columns from `start` up to `stop`."""
+    """A program's block of rows, and its blocks of `width` columns from `start` up to `stop`."""
 
     row_block: jax.Array
     span: jax.Array
     start: jax.Array
     stop: jax.Array
+    width: int
+
+    @staticmethod
+    def of(row_block: jax.Array, span: jax.Array, on_diagonal: Any, out: Partials, width: int) -> "Walk":
+        spans, side = out.cross.shape
+        length = side // (spans * width)
+        stop = (span + 1) * length
+        # On a tile of the diagonal, no pair below it counts. Those blocks' `on_i` is not written.
+        first = jnp.maximum(span * length, row_block * (BLOCK // width) * on_diagonal[0])
+        return Walk(row_block, span, jnp.minimum(first, stop), stop, width)
+
+    @property
+    def rows(self) -> Any:
+        return stretch(self.row_block, BLOCK)
+
+    def columns(self, block: jax.Array) -> Any:
+        return stretch(block, self.width)
+
+    def down(self, per_row: Array) -> jax.Array:
+        """A block from a value for each row. Mosaic has no layout for the shape (BLOCK, 1) on the way."""
+        return jax.lax.broadcast_in_dim(per_row, (BLOCK, self.width), (0,))
+
+    def across(self, per_column: Array) -> jax.Array:
+        return jax.lax.broadcast_in_dim(per_column, (BLOCK, self.width), (1,))
 
 
 class Coupling(NamedTuple):
@@ -120,20 +143,20 @@ class Lanes(NamedTuple):
     width: int
     sum: Callable[[Array], jax.Array]
     max: Callable[[jax.Array], jax.Array]
-    repeat: Callable[[jax.Array], jax.Array]
+    repeat: Callable[[jax.Array, int], jax.Array]
 
 
-def down(per_row: Array, width: int = BLOCK) -> jax.Array:
-    """A block from a value for each row. Mosaic has no layout for the shape (BLOCK, 1) on the way."""
-    return jax.lax.broadcast_in_dim(per_row, (BLOCK, width), (0,))
+def stretch(number: jax.Array, length: int) -> Any:
+    return pl.ds(pl.multiple_of(number * length, length), length)
 
 
-def across(per_column: Array) -> jax.Array:
-    return jax.lax.broadcast_in_dim(per_column, (BLOCK, BLOCK), (1,))
-
-
-def at(block: jax.Array) -> Any:
-    return pl.ds(pl.multiple_of(block * BLOCK, BLOCK), BLOCK)
+def sum_of(term: Callable[[Any], Any], count: int, zeros: Any) -> Any:
+    """A loop, since unrolled it would hold every term's operands at once and outgrow the registers."""
+    if count == 1:
+        return term(jnp.int32(0))
+    return jax.lax.fori_loop(
+        jnp.int32(0), jnp.int32(count), lambda k, total: jax.tree.map(jnp.add, total, term(k)), zeros
+    )
 
 
 def power(x: Array, q: float) -> Array:
@@ -143,37 +166,36 @@ def power(x: Array, q: float) -> Array:
     return x ** int(q) if q.is_integer() else jnp.exp(q * jnp.log(x))
 
 
-def walk_of(row_block: jax.Array, span: jax.Array, on_diagonal: jax.Array, out: Partials) -> Walk:
-    length = out.on_i.shape[0] // out.cross.shape[0]
-    first, stop = span * length, (span + 1) * length
-    # On a tile of the diagonal, the blocks below it hold no pair that counts. Their `on_i` is not written.
-    return Walk(row_block, span, jnp.minimum(jnp.maximum(first, row_block * on_diagonal[0]), stop), stop)
-
-
-def _load(side: Side, block: jax.Array) -> Side:
-    own = at(block)
-    return Side(*(ref[own] if ref.ndim == 1 else [ref[k, own] for k in range(ref.shape[0])] for ref in side))  # type: ignore[arg-type]
-
-
-def _loss_changes(loss: Loss, coupling: Coupling, i: Side, j: Side) -> tuple[jax.Array, jax.Array]:
+def _loss_changes(
+    loss: Loss, walk: Walk, block: jax.Array, coupling: Coupling, i: Side, j: Side
+) -> tuple[jax.Array, jax.Array]:
     """D_ij and D_ji: 0 for a pair that does not count, and NaN for one that is undetermined."""
-    c, noise = coupling.c, down(i.noise) + across(j.noise)
-    counts = down(i.rank) < across(j.rank)
+
+    def of_i(ref: Any, *output: Any) -> jax.Array:
+        return walk.down(ref[*output, walk.rows])
+
+    def of_j(ref: Any, *output: Any) -> jax.Array:
+        return walk.across(ref[*output, walk.columns(block)])
+
+    noise = of_i(i.noise) + of_j(j.noise)
+    if coupling.noise is not None:
+        noise += coupling.noise
     # On a GPU a division is a dozen instructions and a branch.
-    pair = Pair.of(c, noise if coupling.noise is None else noise + coupling.noise, divide=False)
-    on_j: list[Array] = []
-    on_i: list[Array] = []
-    for k in range(len(i.t)):
-        t_i, t_j = down(i.t[k]), across(j.t[k])
-        moved_j = pair.change(t_i, t_j, across(j.inverse_root))
-        moved_i = pair.change(t_j, t_i, down(i.inverse_root))
-        change = jax.vmap(jax.vmap(loss.change))
-        on_j.append(change(across(j.held_out[k]), moved_j, across(j.y[k])))
-        on_i.append(change(down(i.held_out[k]), moved_i, down(i.y[k])))
-    fill = jnp.where(counts, jnp.nan, 0).astype(c.dtype)
-    total_j, total_i = (functools.reduce(jnp.add, changes) for changes in (on_j, on_i))
+    pair = Pair.of(coupling.c, noise, divide=False)
+    change = jax.vmap(jax.vmap(loss.change))
+
+    def of_output(k: Any) -> tuple[Array, Array]:
+        t_i, t_j = of_i(i.t, k), of_j(j.t, k)
+        on_j = change(of_j(j.held_out, k), pair.change(t_i, t_j, of_j(j.inverse_root)), of_j(j.y, k))
+        on_i = change(of_i(i.held_out, k), pair.change(t_j, t_i, of_i(i.inverse_root)), of_i(i.y, k))
+        return on_j, on_i
+
+    zeros = jnp.zeros_like(noise)
+    on_j, on_i = sum_of(of_output, i.t.shape[0], (zeros, zeros))
+    counts = of_i(i.rank) < of_j(j.rank)
+    fill = jnp.where(counts, jnp.nan, 0).astype(noise.dtype)
     kept = counts & pair.determined
-    return jnp.where(kept, total_j, fill), jnp.where(kept, total_i, fill)
+    return jnp.where(kept, on_j, fill), jnp.where(kept, on_i, fill)
 
 
 def _inverse(largest: jax.Array) -> jax.Array:
@@ -196,18 +218,18 @@ def program(
     orders: tuple[float, ...],
 ) -> None:
     """`coupling` is called for each block of columns of the walk, in order."""
-    i, loss = _load(rows, walk.row_block), jax.tree.map(lambda ref: ref[0], loss)
+    loss = jax.tree.map(lambda ref: ref[0], loss)
 
     def add(column_block: jax.Array, carry: Any) -> Any:
         previous, powers, cross, influence = carry
-        j = _load(columns, column_block)
-        on_j, on_i = _loss_changes(loss, coupling(column_block), i, j)
+        on_j, on_i = _loss_changes(loss, walk, column_block, coupling(column_block), rows, columns)
         # The walk never returns to these columns, so this one reduction cannot wait for its end.
-        out.on_i[walk.row_block, at(column_block)] = jnp.sum(on_i, axis=0)
+        out.on_i[walk.row_block, walk.columns(column_block)] = jnp.sum(on_i, axis=0)
         # Under a unit fixed beforehand, which can only be a loose bound, high powers would underflow. The
         # maximum may drop NaN; the sums keep it.
         largest = jnp.maximum(previous, lanes.max(jnp.maximum(jnp.abs(on_j), jnp.abs(on_i))))
-        unit, ratio = lanes.repeat(_inverse(largest)), _ratio(previous, largest)
+        unit = lanes.repeat(_inverse(largest), walk.width)
+        ratio = _ratio(previous, largest)
         size_j, size_i = jnp.abs(on_j) * unit, jnp.abs(on_i) * unit
         powers = tuple(
             total * power(ratio, q) + lanes.sum(power(size_j, q) + power(size_i, q))
@@ -219,8 +241,8 @@ def program(
     start = (zeros, (zeros,) * len(orders), zeros, zeros)
     by_lane, powers, *sums = jax.lax.fori_loop(walk.start, walk.stop, add, start)
     largest = jnp.max(by_lane, axis=1)
-    ratio = _ratio(by_lane, down(largest, lanes.width))
+    ratio = _ratio(by_lane, walk._replace(width=lanes.width).down(largest))
     sums = [total * power(ratio, q) for q, total in zip(orders, powers, strict=True)] + sums
     totals = [largest, *(jnp.sum(total, axis=1) for total in sums)]
     for ref, total in zip(jax.tree.leaves(out[:4]), totals, strict=True):
-        ref[walk.span, at(walk.row_block)] = total
+        ref[walk.span, walk.rows] = total
