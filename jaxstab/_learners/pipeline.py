@@ -95,12 +95,12 @@ class Pipeline(Wrapper):
                 "This learner runs outside JAX. Put its preprocessing in a scikit-learn pipeline, and pass "
                 "that to js.from_sklearn."
             )
-        if has_names(last) and not all(step.keeps_columns for step in before):
+        vars(self).update(transforms=tuple(before), learner=last, classes=classes)
+        if has_names(last) and not all(step.keeps_columns for step in self.transforms):
             raise ValueError(
                 "A penalty by name can follow only steps that keep the columns, as Impute, Standardize and "
                 "OneHot do. Give one number, or one for each column that the last step returns."
             )
-        vars(self).update(transforms=tuple(before), learner=last, classes=classes)
         Wrapper.__post_init__(self)
 
     def __repr__(self) -> str:

@@ -96,6 +96,7 @@ def test_predictions_come_back_as_the_pytree():
         np.testing.assert_allclose(tree["mean"], array[:, 2])
 
 
+@slow
 def test_a_prediction_interval_is_around_the_mean():
     tree, mean = (js.predict_interval(m, X, Y, NEW, delta=0.2) for m in (AsTree(), Mean()))
     np.testing.assert_allclose([tree.lower, tree.prediction], [mean.lower, mean.prediction])

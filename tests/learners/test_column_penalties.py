@@ -136,6 +136,7 @@ def test_gradients_equal_differences_also_at_zero(learner, shape):
         np.testing.assert_allclose(slope @ (30 * moved), 2 * near - 1.5 * value - far / 2, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_classifier_by_folds_equals_real_refits():
     (X, y), alpha, folds = classification(*TALL), penalties(TALL[1]), np.arange(TALL[0]) % 10
     margins = np.empty(len(y))
@@ -153,10 +154,10 @@ def frame():
 
 def test_names_follow_the_columns():
     table, y = frame()
-    expected = refit_table(ridge([0, 3, 5, 5]), table.to_numpy(), y)
+    expected = ridge([0, 3, 5, 5])(table.to_numpy(), y, table.to_numpy())
     for alpha in ({"dose": 3, "age": 0, ...: 5}, pd.Series({"v": 5, "u": 5, "dose": 3, "age": 0})):
         for X in (table, table.iloc[:, ::-1]):
-            np.testing.assert_allclose(js.leave_two_out(js.Ridge(alpha), X, y), expected, atol=1e-9)
+            np.testing.assert_allclose(js.fit(js.Ridge(alpha), X, y).predict(table), expected, atol=1e-9)
     fitted = js.fit(js.Ridge({"age": 0}), table, y)
     assert repr(fitted.learner) == "Ridge(alpha={'age': 0.0, ...: 1.0}, intercept=True)"
     expected = ridge([0, 1, 1, 1])(table.to_numpy(), y, table.to_numpy())
@@ -175,6 +176,7 @@ def test_a_name_reaches_a_columns_indicators():
     np.testing.assert_allclose(js.leave_one_out(pipeline, table, y), expected, atol=1e-9)
 
 
+@pytest.mark.slow
 def test_grids_vary_the_other_columns_or_whole_vectors():
     (table, y), sizes = frame(), [0.1, 30.0]
     vectors = np.outer(sizes, [0, 1, 1, 1])

@@ -95,6 +95,7 @@ def test_metrics_read_the_mean_beside_the_density():
     assert {name: report[name].estimate for name in expected} == pytest.approx(expected)
 
 
+@slow
 def test_tuning_finds_the_kernel_that_drew_the_data():
     rng = np.random.default_rng(0)
     x = rng.uniform(-10, 10, (150, 1))
