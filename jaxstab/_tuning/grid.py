@@ -39,7 +39,7 @@ _SMOOTH_LOSSES = {
 
 
 def tuning_loss(loss: Any, learner: Learner, outline: Outline | None = None) -> losses.Loss:
-    is_normal = outline is not None and outline.structure == jax.tree.structure(Normal(0, 0))
+    is_normal = outline is not None and outline.structure == jax.tree.structure(Normal._make([0, 0]))
     usual = losses.GaussianNLL if is_normal else _SMOOTH_LOSSES[learner.output]
     return bind_loss(usual() if loss is None else loss, learner, outline)
 

@@ -107,6 +107,12 @@ def test_tuning_finds_the_kernel_that_drew_the_data():
 
 
 @slow
+def test_tuned_scores_the_variance_by_default():
+    model = js.fit(js.Tuned(GP, grid={"noise": [GP.noise, 9.0]}, folds=None), X, Y).model
+    np.testing.assert_allclose(model.estimates[0], np.diag(nll(table(), Y)).mean())
+
+
+@slow
 def test_the_gradient_of_a_limit_equals_differences(x64):
     upper = jax.jit(jax.value_and_grad(lambda learner: js.assess(learner, X, Y, loss=NLL).upper))
     for name, slope in zip(
