@@ -25,6 +25,7 @@ __all__ = [
     "bounds",
     "calibration",
     "curves",
+    "decision",
     "forest",
     "importance",
     "influence",
@@ -298,23 +299,74 @@ def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
 
 
 def forest(report: Evaluation, *, metrics: Sequence[Any] | None = None, ax: Any = None) -> Any:
-    """An evaluation's table as a forest plot, with the baselines. Name `metrics` that share a scale."""
+    """An evaluation's table as a forest plot, with baselines and subgroups. Name `metrics` of one scale."""
     metrics = report.names if metrics is None else metrics
-    shown = [report[each] for each in metrics]
-    places = [not_none(report._position(each)) for each in metrics]
-    ax, cells = _axes(ax, height=1.3 + 0.4 * len(shown)), report._cells()[1:]
-    for row, interval in enumerate(shown):
+    parts = [(None, report), *report.by.items()]
+    shown = [
+        (label, part, part[each], not_none(part._position(each))) for each in metrics for label, part in parts
+    ]
+    ax = _axes(ax, height=1.3 + (0.25 if report.by else 0.4) * len(shown))
+    for row, (_, part, interval, _) in enumerate(shown):
+        colour, marker = ("C0", "s") if part is report else ("C1", "o")
         if interval.ok and np.isfinite([interval.lower, interval.upper]).all():
-            ax.plot([interval.lower, interval.upper], [row, row], "|-", color="C0", linewidth=2, markersize=8)
-            ax.plot(interval.estimate, row, "s", color="C0", markersize=6)
-    if np.isfinite(baselines := report.baselines[places]).any():
+            ax.plot(
+                [interval.lower, interval.upper], [row, row], "|-", color=colour, linewidth=2, markersize=8
+            )
+            ax.plot(interval.estimate, row, marker, color=colour, markersize=6)
+    if np.isfinite(baselines := [part.baselines[k] for _, part, _, k in shown]).any():
         ax.plot(baselines, range(len(shown)), "x", color="grey", label="baseline")
         ax.legend(**_LEGEND, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
-    _label_rows(ax, [cells[k][0] for k in places])
+    labels = [
+        report.labels[k] if part is report else f"{text.cell(label)} (n = {part._size:,})"
+        for label, part, _, k in shown
+    ]
+    _label_rows(ax, labels)
+    if report.by:
+        for tick in ax.get_yticklabels()[:: len(parts)]:
+            tick.set_fontweight("bold")
     figures = ax.secondary_yaxis("right")
-    figures.set_ticks(range(len(shown)), [f"{cells[k][1]}  {cells[k][2]}" for k in places])
+    figures.set_ticks(range(len(shown)), ["  ".join(part._figures(k)[:2]) for _, part, _, k in shown])
     figures.tick_params(length=0)
     ax.set_xlabel(f"estimate and {text.level(report.delta)} interval ({report.guarantee})")
+    return ax
+
+
+def decision(reports: Evaluation | Mapping[Any, Evaluation], *, ax: Any = None) -> Any:
+    """The decision curve: net benefit against its threshold, beside treating all and treating none.
+
+    The evaluation needs `js.metrics.NetBenefit(thresholds)`. A dict of them gives a curve for each.
+    """
+    named = reports if isinstance(reports, Mapping) else {reports.learner_name: reports}
+    ax, top, treat_all = _axes(ax), 0.0, []
+    for name, report in named.items():
+        rows = sorted(
+            (
+                float(i.name.partition("@")[2]),
+                baseline,
+                *np.where(i.ok, [i.estimate, i.lower, i.upper], np.nan),
+            )
+            for i, baseline in zip(report.intervals, report.baselines, strict=True)
+            if i.name.startswith("net_benefit@")
+        )
+        if not rows:
+            raise ValueError("The decision curve needs js.metrics.NetBenefit(thresholds) among the metrics.")
+        thresholds, baselines, estimates, lower, upper = np.array(rows).T
+        (line,) = ax.plot(thresholds, estimates, ".-", label=_literal(name))
+        band = ax.fill_between if len(rows) > 1 else ax.vlines
+        band(thresholds, lower, upper, color=line.get_color(), alpha=0.2, linewidth=3 * (len(rows) == 1))
+        treat_all.append((thresholds, baselines, line.get_color()))
+        top = np.nanmax([top, *upper, *baselines])
+    # Subgroups differ in their share of positives, and so in what treating all gives.
+    are_alike = all(np.array_equal(each[1], treat_all[0][1]) for each in treat_all)
+    for k, (thresholds, baselines, colour) in enumerate(treat_all[: 1 if are_alike else None]):
+        style = {"color": "grey" if are_alike else colour, "label": None if k else "treat all"}
+        ax.plot(thresholds, baselines, "--" if len(thresholds) > 1 else "x", linewidth=1, **style)
+    ax.axhline(0, color="black", linewidth=0.8, label="treat none")
+    ax.set(xlabel="threshold probability", ylabel="net benefit", ylim=(-top / 5, 1.05 * top))
+    ax.set_title(
+        f"{text.level(report.delta)} interval at each threshold ({report.guarantee})", fontsize="medium"
+    )
+    ax.legend(**_LEGEND)
     return ax
 
 
@@ -345,7 +397,7 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
         raise ValueError('The ROC curve needs an evaluation with "roc_auc" among its metrics, and no groups.')
     place = [interval.name for interval in report.intervals].index("roc_auc")
     ax = _axes(ax, report[report.names[place]], height=4.8)
-    _, estimate, limits, *_ = report._cells()[1 + place]
+    estimate, limits, _ = report._figures(place)
     wins, partners = np.split(report._contests, 2, axis=1)
     for view, name in enumerate(report._viewed):
         rows = not_none(report._outcomes)[:, view] & (partners[:, view] > 0)
@@ -363,8 +415,7 @@ def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
     """The share of positives against the held-out probability, in up to `bins` bins of equally many rows."""
     if report._probabilities is None:
         raise ValueError(
-            "The calibration curve needs an evaluation of a classifier with probabilities or logits; for a "
-            'scikit-learn model, include a metric that reads them, such as "brier_score".'
+            "The calibration curve needs an evaluation of a classifier with probabilities or logits."
         )
     if not (isinstance(bins, int) and bins >= 1):
         raise ValueError(f"bins must be a positive integer; got {bins!r}.")

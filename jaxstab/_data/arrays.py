@@ -316,7 +316,7 @@ def as_targets(y: Any) -> PyTree:
     return _as_pytree(y, "y") if is_pytree(y) else squeeze_column(Table(y, "y").numbers())
 
 
-def _indexes(named: dict[str, Any]) -> dict[str, Any]:
+def pandas_indexes(named: dict[str, Any]) -> dict[str, Any]:
     """The index of each table that has one, also within a pytree."""
     return {
         name + jax.tree_util.keystr(path): table.index
@@ -332,7 +332,7 @@ def _counts_rows(index: Any) -> bool:
 
 def row_labels(**named: Any) -> Any:
     """The first index that says more than the positions do, or None."""
-    return next((index for index in _indexes(named).values() if not _counts_rows(index)), None)
+    return next((index for index in pandas_indexes(named).values() if not _counts_rows(index)), None)
 
 
 def time_order(labels: Any) -> np.ndarray | None:
@@ -356,7 +356,7 @@ def naming_rows(labels: Any) -> Iterator[None]:
 
 def require_aligned(**named: Any) -> None:
     """Rows are paired by position, so tables of one length must have one index."""
-    found = _indexes(named)
+    found = pandas_indexes(named)
     # A fresh 0, 1, 2, … beside names or dates is no sign of a shift.
     if any(index.dtype.kind not in "iuf" for index in found.values()):
         found = {name: index for name, index in found.items() if not _counts_rows(index)}

@@ -141,7 +141,7 @@ def plain_label(label: Any) -> Any:
     )
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     return label_text(value) if isinstance(value, np.datetime64) else str(value)
 
 
@@ -177,7 +177,7 @@ class Table(Record):
     def _cells(self) -> list[list[str]]:
         rows = zip(self.index, *self._values, strict=True)
         body = [
-            [_cell(row[0]), *(f"{v:.5g}" if isinstance(v, float) else _cell(v) for v in row[1:])]
+            [cell(row[0]), *(f"{v:.5g}" if isinstance(v, float) else cell(v) for v in row[1:])]
             for row in rows
         ]
         return [[self.index_name, *self.columns], *body]

@@ -9,6 +9,7 @@ from jaxstab.metrics._classes import (
     MCC,
     NPV,
     Accuracy,
+    AveragePrecision,
     BalancedAccuracy,
     CalibrationIntercept,
     CalibrationSlope,
@@ -18,6 +19,7 @@ from jaxstab.metrics._classes import (
     Specificity,
 )
 from jaxstab.metrics._means import R2, RMSE, Metric, OfMeans, Skill
+from jaxstab.metrics._net_benefit import NetBenefit
 
 __all__ = [
     "AUC",
@@ -27,11 +29,13 @@ __all__ = [
     "R2",
     "RMSE",
     "Accuracy",
+    "AveragePrecision",
     "BalancedAccuracy",
     "CalibrationIntercept",
     "CalibrationSlope",
     "Concordance",
     "Metric",
+    "NetBenefit",
     "OfMeans",
     "Precision",
     "Recall",

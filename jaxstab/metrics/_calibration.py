@@ -1,5 +1,7 @@
 """Calibration: a logistic regression of the outcome on the held-out log-odds."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +16,8 @@ CERTAIN = Kind(
     "A held-out probability is 0 or 1 in {rows}, so its log-odds are infinite and calibration is undefined",
     "Use the Brier score or js.plot.calibration, or a learner whose probabilities stay between 0 and 1.",
 )
+# In the usual table, which a learner of votes must not fail.
+CERTAIN_ADVICE = dataclasses.replace(CERTAIN, fails=False)
 NO_FIT = Kind(
     "undefined",
     "The held-out scores separate the classes, or are all equal, so this calibration figure has no estimate",
@@ -78,6 +82,7 @@ class Recalibration(ScoreStatistic):
     """The estimating equation is solved once, and its influence function then treated as a loss."""
 
     slope: bool
+    is_asked_for: bool = True
 
     def terms(self, table: ScoreTable) -> Terms:
         units, outcomes, slope = table.scorer.units, table.outcomes[:, 0], self.slope
@@ -112,7 +117,7 @@ class Recalibration(ScoreStatistic):
         coefficients, inverse, converged = _logistic_fit(
             design(logits), logits * float(not slope), outcomes, share
         )
-        defined = (defined & converged) | jnp.isnan(logits).any()
+        defined = (defined & converged & ~certain.any()) | jnp.isnan(logits).any()
 
         def influence(z: Array, y: Array) -> Array:
             fitted = jax.nn.sigmoid(z * float(not slope) + design(z) @ coefficients)
@@ -120,6 +125,10 @@ class Recalibration(ScoreStatistic):
 
         own = influence(logits, outcomes)
         values = jnp.where(defined, coefficients[-1] / unit, 0) + units.mean_within(units.total(own))
-        flags = Flags().add(CERTAIN, certain).add(NO_FIT, ~defined & ~certain.any())
+        flags = (
+            Flags()
+            .add(CERTAIN if self.is_asked_for else CERTAIN_ADVICE, certain)
+            .add(NO_FIT, ~defined & ~certain.any())
+        )
         changes = influence(logits[rows][:, None] + moved, outcomes[rows][:, None]) - own[rows][:, None]
         return table.terms(values, changes, flags, defined)

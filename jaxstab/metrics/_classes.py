@@ -15,7 +15,6 @@ from jaxstab._results.moments import Stability
 from jaxstab._risk.approximate import _score_limits, default_interval, dependence, standard_error
 from jaxstab.metrics._calibration import Recalibration
 from jaxstab.metrics._means import Linear, Metric, Shape
-from jaxstab.metrics._measuring import Need
 from jaxstab.metrics._moments import (
     JointMoments,
     Limits,
@@ -24,8 +23,9 @@ from jaxstab.metrics._moments import (
     proportion_limits,
     quantile,
 )
+from jaxstab.metrics._precision_recall import PrecisionRecall
 from jaxstab.metrics._ranking import Ranking
-from jaxstab.metrics._readings import Decoder, Statistic
+from jaxstab.metrics._readings import Decoder, Need, Statistic
 
 # The statistics of a true positive, a false negative, a false positive and a true negative.
 _CELLS = np.array([[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0]])
@@ -38,6 +38,8 @@ class _Called(Statistic):
 
 class _Calls(Statistic):
     """For two sides, the true and false positives; for more, each one's hits and calls. Then the truth."""
+
+    fewest = 3
 
     def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
         called, truth = decoder.called(prediction), decoder.side(y)
@@ -362,16 +364,27 @@ class Concordance(_Ranking):
         return Ranking()
 
 
+class AveragePrecision(_Ranking):
+    """The area under the precision–recall curve: the mean precision at the positive rows' scores.
+
+    Its baseline is the share of positives. For many classes it is the mean over each against the rest.
+    """
+
+    _name, _label = "average_precision", "Average precision"
+
+    def _title(self, decoder: Decoder) -> str:
+        return self._label + (" (macro)" if decoder.positive is None else "")
+
+    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+        self._require_classifier(decoder, 'Use "concordance".')
+        return PrecisionRecall()
+
+
 class _Calibration(_OfScores):
     higher_is_better = None
 
     def _need(self, decoder: Decoder, shape: Shape) -> Need:
-        if decoder.output not in ("logits", "probabilities"):
-            raise ValueError(
-                f"{self.name} needs probabilities or logits; this learner gives a {decoder.output}."
-            )
-        if decoder.positive is None:
-            raise ValueError(f"{self.name} is for one class against the rest. Name that class in positive=.")
+        self._require_probabilities(decoder)
         return Recalibration(slope=isinstance(self, CalibrationSlope))
 
 

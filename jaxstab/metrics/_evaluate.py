@@ -1,34 +1,39 @@
 """`evaluate`: the figures that people publish, each with an interval, from one set of refits."""
 
+import collections
 import functools
 import html
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxstab._contracts.learner import Learner, refits_of
 from jaxstab._contracts.wrapper import HostLearner
-from jaxstab._core.flags import label_text, worded
+from jaxstab._core.flags import Wording, label_text, rows_shown, worded
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Numeric, evolve, field
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_concrete, not_none, take
+from jaxstab._data.arrays import pandas_indexes, row_labels
 from jaxstab._data.problem import Problem, open_problem
+from jaxstab._data.weights import Weights, copies_of_rows
+from jaxstab._engine.candidates import candidate_of
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
 from jaxstab._engine.stack import family_of
-from jaxstab._engine.units import Shares
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
 from jaxstab._results.moments import Pairs, Refitted
 from jaxstab._results.text import Table
 from jaxstab._runtime.compilation import numpy_or_jit
-from jaxstab._runtime.precision import cast
+from jaxstab._runtime.precision import cast, to_host
 from jaxstab.losses import ZeroOne
-from jaxstab.metrics._classes import ConfusionMetric, balance_bias
+from jaxstab.metrics._calibration import Recalibration
+from jaxstab.metrics._classes import AUC, ConfusionMetric, balance_bias
 from jaxstab.metrics._means import Metric, Risk
-from jaxstab.metrics._measuring import Measured, measure_metrics
+from jaxstab.metrics._measuring import measure_metrics
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._readings import Decoder
 from jaxstab.metrics._request import (
@@ -43,6 +48,52 @@ from jaxstab.metrics._request import (
     usual_metrics,
     with_carrier,
 )
+from jaxstab.metrics._scores import ScoreTable
+from jaxstab.metrics._subgroups import Subgroups, measure_subgroups
+
+
+class _Frame(Module):
+    """The labels of the user's pandas table. An `index` of None counts the rows."""
+
+    index: tuple[Any, ...] | None = field(static=True)
+    names: tuple[Any, ...] = field(static=True)
+    # That of an index of times, some of which are stored as text.
+    dtype: str | None
+    columns: tuple[Any, ...] = field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, **tables: Any) -> "_Frame | None":
+        if not (indexes := pandas_indexes(tables)):
+            return None
+        labels = row_labels(**tables)
+        index = next(iter(indexes.values())) if labels is None else labels
+        return _Frame(
+            None if labels is None else tuple(map(text.plain_label, labels)),
+            tuple(name and text.plain_label(name) for name in index.names),
+            str(index.dtype) if hasattr(index, "freq") else None,
+            tuple(map(text.plain_label, problem.learner.classes or problem.target_schema.names)),
+        )
+
+    def around(self, values: Array) -> Any:
+        import pandas
+
+        labels = range(len(values)) if self.index is None else list(self.index)
+        index = pandas.Index(labels, self.dtype).set_names(self.names)
+        if values.ndim == 1:
+            return pandas.Series(values, index, name="prediction")
+        columns = self.columns if values.shape[1] == len(self.columns) else None
+        return pandas.DataFrame(values, index, columns) if values.ndim == 2 else values
+
+    def rows(self, rows: np.ndarray) -> "_Frame":
+        return evolve(self, index=tuple(k if self.index is None else self.index[k] for k in rows.tolist()))
+
+
+class _Subgroup(Module):
+    """Its `size` is in the evaluation's units. If it `is_group`, it was left out whole."""
+
+    label: Any = field(static=True)
+    size: int
+    is_group: bool
 
 
 class Evaluation(Refitted):
@@ -52,6 +103,8 @@ class Evaluation(Refitted):
     prediction scores on these rows, or NaN where that says nothing. `balance_bias` has an entry for the
     negative and the positive class, or for each class: the bias in its recall that comes of a held-out row
     leaving its class one short. It is not subtracted, and is None with groups, weights or folds.
+
+    `by` has an `Evaluation` for each subgroup, with an `ok` of its own.
     """
 
     intervals: tuple[Interval, ...]
@@ -73,6 +126,10 @@ class Evaluation(Refitted):
     _outcomes: Array | None = field(default=None, repr=False)
     _shares: Array | None = field(default=None, repr=False)
     _contests: Array | None = field(default=None, repr=False)
+    _predictions: PyTree = field(static=False, default=None, repr=False)
+    _frame: _Frame | None = field(default=None, repr=False)
+    _subgroups: tuple["Evaluation", ...] = field(static=False, default=(), repr=False)
+    _subgroup: _Subgroup | None = field(default=None, repr=False)
 
     _brief = ("names",)
     _first_column = "Metric"
@@ -111,67 +168,134 @@ class Evaluation(Refitted):
         return [(name, self[name]) for name in self.names]
 
     @property
+    def predictions(self) -> Any:
+        """Each row's prediction by the model fitted without it, or without its group or fold.
+
+        A classifier's are probabilities, a column for each class, or else margins. They are NaN where a refit
+        failed. For data from pandas they are a Series or a DataFrame with its index.
+        """
+        if self._predictions is None:
+            raise AttributeError("This result holds no predictions. They come from js.evaluate.")
+        if self._frame is None or not text.is_printable(self, self.delta):
+            return self._predictions
+        return jax.tree.map(self._frame.around, self._predictions)
+
+    @property
+    def by(self) -> dict[Any, "Evaluation"]:
+        """An evaluation for each subgroup, by its label. Without `by=` it is empty."""
+        found, index = {}, self._frame and self._frame.index
+        for part in self._subgroups:
+            wording = self._wording
+            if part.unit == "row" and is_concrete(part):
+                wording = Wording.of("row", index, rows_shown(part))
+            found[not_none(part._subgroup).label] = worded(part, wording)
+        return found
+
+    @property
+    def _size(self) -> int:
+        return self.pairs.n if self._subgroup is None else self._subgroup.size
+
+    def _rows(self) -> list[tuple[Any, "Evaluation", int]]:
+        """For each row of the table: its subgroup's label, that one's evaluation, and the metric's place."""
+        parts = [("all", self), *self.by.items()]
+        return [(label, part, k) for k in range(len(self)) for label, part in parts]
+
+    @property
     def guarantee(self) -> str:
         """What each interval may claim."""
         return self.intervals[0].guarantee
 
     @property
     def table(self) -> Table:
-        """A row for each metric: `estimate`, `lower`, `upper`, `baseline` and `ok`."""
+        """A row for each metric: `estimate`, `lower`, `upper`, `baseline` and `ok`.
+
+        With `by=`, each is followed by those of the subgroups, and there are the columns `subgroup` and `n`.
+        """
         if not text.is_printable(self, self.delta):
             raise ValueError("A traced or batched evaluation has no table; read each interval's fields.")
-        columns = {
-            name: [getattr(i, name) for i in self.intervals] for name in ("estimate", "lower", "upper")
-        }
-        rest = {"baseline": self.baselines, "ok": [interval.ok for interval in self.intervals]}
-        return Table.of(self._first_column.lower(), self.names, columns | rest)
+        rows, columns = self._rows(), {}
+        if self._subgroups:
+            columns = {"subgroup": [label for label, _, _ in rows], "n": [part._size for _, part, _ in rows]}
+        for name in ("estimate", "lower", "upper"):
+            columns[name] = [getattr(part.intervals[k], name) for _, part, k in rows]
+        columns["baseline"] = [part.baselines[k] for _, part, k in rows]
+        columns["ok"] = [part.intervals[k].ok for _, part, k in rows]
+        return Table.of(self._first_column.lower(), [self.names[k] for *_, k in rows], columns)
 
     def to_pandas(self) -> Any:
         """`table` as a DataFrame."""
         return self.table.to_pandas()
 
+    def _figures(self, place: int) -> list[str]:
+        """A metric's estimate, limits and baseline, as text."""
+        i = self.intervals[place]
+        # Shares get three decimals, so that they line up, unless two digits of the width need more.
+        width = float(i.upper - i.lower)
+        width = min(10 * width, 0.5) if 0 < width <= 2 else width
+        estimate, baseline = (
+            "" if np.isnan(x) else text.number(x, width) for x in (i.estimate, self.baselines[place])
+        )
+        return [estimate or "undefined", text.limits(i.lower, i.upper, width) if i.ok else "failed", baseline]
+
     def _cells(self) -> list[list[str]]:
-        rows = [[self._first_column, "Estimate", f"{text.level(self.delta)} interval", "Baseline"]]
-        for label, i, baseline in zip(self.labels, self.intervals, self.baselines, strict=True):
-            # Shares get three decimals, so that they line up, unless two digits of the width need more.
-            width = float(i.upper - i.lower)
-            width = min(10 * width, 0.5) if 0 < width <= 2 else width
-            estimate, baseline = (
-                "" if np.isnan(x) else text.number(x, width) for x in (i.estimate, baseline)
-            )
-            limits = text.limits(i.lower, i.upper, width) if i.ok else "failed"
-            rows.append([label, estimate or "undefined", limits, baseline])
-        return rows if any(row[3] for row in rows[1:]) else [row[:3] for row in rows]
+        interval = f"{text.level(self.delta)} interval"
+        rows = [[self._first_column, "Subgroup", "n", "Estimate", interval, "Baseline"]]
+        for label, part, k in self._rows():
+            metric = part.labels[k] if part is self or part.labels[k] != self.labels[k] else ""
+            rows.append([metric, text.cell(label), f"{part._size:,}", *part._figures(k)])
+        if not any(row[-1] for row in rows[1:]):
+            rows = [row[:-1] for row in rows]
+        return rows if self._subgroups else [[row[0], *row[3:]] for row in rows]
+
+    @property
+    def _text_columns(self) -> int:
+        return 2 if self._subgroups else 1
+
+    @property
+    def _within(self) -> str:
+        return "" if self._subgroup is None else f" in {label_text(self._subgroup.label)}"
 
     def _heading(self) -> str:
         weighted = "" if self.effective_n is None else f", weighted (effective size {self.effective_n:,.0f})"
-        parts = [f"{self.pairs.n:,} {self.unit}s{weighted}, {self._effort}"]
+        parts = [f"{self._size:,} {self.unit}s{weighted}{self._within}, {self._effort}"]
         parts += ["each group counts once"] * (self.unit == "group" and self.effective_n is None)
         threshold = "" if self.threshold is None else f" above {self.threshold:.6g}"
         parts += [self.setting + threshold] * bool(self.setting)
         return f"Held-out performance of {self.learner_name} ({'; '.join(parts)})"
 
     def _notes(self) -> list[str]:
-        """A finding that is not about all the metrics names its own."""
-        about: dict[tuple[bool, str], list[str]] = {}
-        for name, label in zip(self.names, self.labels, strict=True):
-            for finding in self[name].findings:
-                about.setdefault((not finding.fails, finding.message), []).append(label)
+        """A finding that is not about all the metrics names its own, and one of a subgroup names that."""
+        about: dict[tuple[bool, str], dict[str, list[str]]] = {}
+        for _, part, k in self._rows():
+            for finding in part[self.names[k]].findings:
+                places = about.setdefault((not finding.fails, finding.message), {})
+                places.setdefault("" if part is self else part._within, []).append(self.labels[k])
         lines = [f"  {self._scope} ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."]
-        for (is_advice, message), labels in sorted(about.items(), key=lambda item: item[0][0]):
-            whose = "" if len(labels) == len(self) else f" ({', '.join(labels)})"
+        if any(part._subgroup is not None and part._subgroup.is_group for part in (self, *self._subgroups)):
+            lines.append(
+                "  A group's intervals are for the model fitted without it, on new rows of that group."
+            )
+        if any(interval.name.startswith("net_benefit@") for interval in self.intervals):
+            lines.append("  The baseline of a net benefit is treating all. Treating none has 0.")
+        for (is_advice, message), places in sorted(about.items(), key=lambda item: item[0][0]):
+            whose = "; ".join(
+                (("" if len(labels) == len(self) else ", ".join(labels)) + within).strip() or "all"
+                for within, labels in places.items()
+            )
+            whose = "" if whose == "all" else f" ({whose})"
             lines.append(text.wrapped(f"{'Advice' if is_advice else 'FAILED'}{whose}: {message}"))
         return lines + ([] if about else text.verdict_lines(()))
 
     def to_markdown(self) -> str:
         """The printed table alone, for a manuscript."""
         head, *body = self._cells()
-        body = [[text.for_markdown(label), *figures] for label, *figures in body]
-        rule = [":--", *["--:"] * (len(head) - 1)]
+        words = self._text_columns
+        body = [[*map(text.for_markdown, row[:words]), *row[words:]] for row in body]
+        rule = [":--"] * words + ["--:"] * (len(head) - words)
         return "\n".join(f"| {' | '.join(row)} |" for row in (head, rule, *body))
 
     def _lines(self) -> list[str]:
-        return [self._heading(), *text.table(self._cells(), right=(1, 2, 3))]
+        return [self._heading(), *text.table(self._cells(), right=range(self._text_columns, 6))]
 
     def _repr_html_(self) -> str:
         if not text.is_printable(self, self.delta):
@@ -208,6 +332,7 @@ def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) 
     intervals = tuple(metric._interval(joint, delta) for metric, joint in both)
     baselines = xp.stack([xp.asarray(metric._null(joint), delta.dtype) for metric, joint in both])
     calls = [joint for metric, joint in both if isinstance(metric, ConfusionMetric)]
+    ranked = [joint.concordance[0] for joint in moments if joint.concordance is not None]
     by_plain_rows = first.unit == "row" and first.weights is None and first.plan.folds is None
     return Evaluation(
         intervals,
@@ -220,28 +345,46 @@ def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) 
         first.unit,
         threshold=first.decoder.threshold,
         effective_n=None if first.weights is None else first.size,
+        _contests=ranked[0] if ranked and first.unit == "row" and first.decoder.classes else None,
         _flags=functools.reduce(operator.or_, (interval._flags for interval in intervals)),
     )
 
 
-def _for_plots(
-    problem: Problem, metrics: Sequence[Metric], decoder: Decoder, measured: Measured
+def _by_row(
+    problem: Problem, metrics: Sequence[Metric], table: ScoreTable, options: Options
 ) -> dict[str, Any]:
+    """The fields of an evaluation that have an entry for each row."""
+    first, decoder, units = table.first, table.scorer.decoder, table.scorer.units
     if not decoder.classes:
-        return {}
-    classes, scores = problem.learner.classes, measured.scores
-    viewed = classes if decoder.positive is None else (classes[decoder.positive],)
-    if decoder.output == "logits":
-        scores = (1 + namespace(scores).tanh(scores / 2)) / 2
-    overruled = isinstance(problem.learner, HostLearner) and all(judges_calls(m, decoder) for m in metrics)
+        return {"_predictions": first.reported}
+    if isinstance(problem.learner, HostLearner) and all(judges_calls(each, decoder) for each in metrics):
+        # These refits gave way to the learner's own choice of class, so its scores take another pass.
+        candidate = candidate_of(with_carrier(problem, [AUC()], decoder), options)
+        first = to_host(evolve(table.scorer, statistics=()).first_pass(candidate))
+    viewed = slice(None) if decoder.positive is None else slice(decoder.positive, decoder.positive + 1)
     return {
-        "setting": "" if decoder.positive is None else f"positive is {label_text(viewed[0])}",
-        "_viewed": tuple(map(label_text, viewed)),
-        "_probabilities": None if decoder.output == "margin" or overruled else scores,
+        "_predictions": first.reported,
+        "_probabilities": None if decoder.output == "margin" else first.reported[:, viewed],
         "_outcomes": decoder.outcomes(problem.y, np.dtype(bool)),
-        "_shares": Shares.of(problem).share,
-        "_contests": measured.concordance if problem.grouping is None else None,
+        "_shares": units.share,
     }
+
+
+def _of_subgroup(
+    whole: Evaluation, found: Evaluation, subgroups: Subgroups, number: int, problem: Problem
+) -> Evaluation:
+    """`found`, with the words of the `whole` and its own rows of that one's."""
+    rows = np.flatnonzero(subgroups.codes == number)
+    by_rows = problem.grouping is None or subgroups.are_groups
+    size = len(rows if by_rows else np.unique(problem.grouping.codes[rows]))
+    by_row = {name: getattr(whole, name) for name in ("_predictions", "_probabilities", "_outcomes")}
+    return evolve(
+        found,
+        **take(by_row | {"_shares": subgroups.units[number].share, "_contests": found._contests}, rows),
+        effective_n=None if problem.weights is None else found.effective_n,
+        _frame=whole._frame and whole._frame.rows(rows),
+        _subgroup=_Subgroup(subgroups.labels[number], size, subgroups.are_groups),
+    )
 
 
 @entry_point
@@ -253,6 +396,7 @@ def evaluate(
     metrics: Any = None,
     positive: Any = None,
     threshold: float | None = None,
+    by: Any = None,
     delta: float = 0.05,
     folds: Any = "auto",
     pairs: Any = "auto",
@@ -275,6 +419,8 @@ def evaluate(
             more, metrics are macro averages unless it is given, and the other classes then count as one.
         threshold: a row is called positive if its probability, or else its margin, exceeds this. It must not
             have been chosen on these rows. By default the learner's own prediction stands.
+        by: a label for each row. Each metric is then also given within each subgroup, from the same refits.
+            If these are the `groups`, each is a test set for the model fitted without it.
 
     The other arguments are those of `assess`.
 
@@ -295,22 +441,48 @@ def evaluate(
     asked = asked or named_metrics(usual_metrics(decoder, row_shape(problem)))
     listed = cast(list(asked.values()), problem.dtype)
     needs = needs_of(problem, listed, decoder)
-    (problem,), pairs = leaving_out([problem], folds, pairs, key)
-    moments: dict[int, JointMoments] = {}
-    passes = []
+    if metrics is None:
+        needs = [
+            evolve(each, is_asked_for=False) if isinstance(each, Recalibration) else each for each in needs
+        ]
+    copies = None
+    if isinstance(weights, Weights) and weights.kind == "frequency":
+        copies = copies_of_rows(weights.values)
+    subgroups = None if by is None else Subgroups.of(problem, by, copies, X=X, y=y)
+    needs_rows = subgroups is not None and subgroups.are_groups
+    (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
+    passes, membership = [], subgroups and subgroups.membership
+    # For all rows and then each subgroup, by each metric's place.
+    moments: dict[int, dict[int, JointMoments]] = collections.defaultdict(dict)
     for served in _passes(problem, listed, decoder):
         family = family_of(with_carrier(problem, [listed[k] for k in served], decoder), None, options)
-        passes.append(
-            measure_metrics(problem, [family], [decoder], [[needs[k] for k in served]], pairs, key, options)
+        own = [needs[k] for k in served]
+        measured = measure_metrics(problem, [family], [decoder], [own], pairs, key, options, membership)
+        passes.append(measured)
+        found = [measured.moments]
+        if subgroups is not None:
+            found += measure_subgroups(subgroups, own, measured, family.members.held_out.singles.prediction)
+        for part, each in enumerate(found):
+            moments[part] |= zip(served, each, strict=True)
+    viewed = () if not decoder.classes else problem.learner.classes
+    viewed = viewed if decoder.positive is None else (viewed[decoder.positive],)
+
+    def concluded(moments: dict[int, JointMoments]) -> Evaluation:
+        result = _conclude(listed, [moments[k] for k in sorted(moments)], cast(delta, problem.dtype))
+        return evolve(
+            to_host(result),
+            names=tuple(asked),
+            learner_name=text.describe(learner),
+            pairs=passes[0].shared.plan,
+            # A constant knows no offset, so it would be no fair comparison.
+            baselines=result.baselines * (np.nan if offset is not None else 1),
+            setting="" if decoder.positive is None else f"positive is {label_text(viewed[0])}",
+            _viewed=tuple(map(label_text, viewed)),
         )
-        moments |= dict(zip(served, passes[-1].moments, strict=True))
-    result = _conclude(listed, [moments[k] for k in sorted(moments)], cast(delta, problem.dtype))
-    return evolve(
-        result,
-        names=tuple(asked),
-        learner_name=text.describe(learner),
-        pairs=passes[0].plan,
-        # A constant knows no offset, so it would be no fair comparison.
-        baselines=result.baselines * (np.nan if offset is not None else 1),
-        **_for_plots(problem, listed, decoder, passes[0]),
-    )
+
+    whole, *parts = map(concluded, moments.values())
+    by_row = _by_row(problem, listed, passes[0].table, options)
+    frame = _Frame.of(problem, X=X, y=y)
+    whole = evolve(whole, **by_row, _frame=frame.rows(copies[0]) if frame and copies else frame)
+    parts = [_of_subgroup(whole, part, not_none(subgroups), k, problem) for k, part in enumerate(parts)]
+    return evolve(whole, _subgroups=tuple(parts))

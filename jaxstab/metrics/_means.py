@@ -31,9 +31,8 @@ from jaxstab._risk.approximate import (
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import Absolute, Brier, GaussianNLL, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
-from jaxstab.metrics._measuring import Need
 from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, Limits, quantile
-from jaxstab.metrics._readings import Decoder, Statistic
+from jaxstab.metrics._readings import Decoder, Need, Statistic
 
 Shape = tuple[int, ...] | None
 UNDEFINED = Kind(
@@ -87,7 +86,7 @@ class Metric(Module):
         return Linear(joint.means[0], np.eye(len(joint.values), dtype=joint.values.dtype)[0])
 
     def _null(self, joint: JointMoments) -> Numeric:
-        return self._chance
+        return self._chance if joint.baseline is None else joint.baseline[0]
 
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
         linear = self._linear(joint)
@@ -125,6 +124,14 @@ class Metric(Module):
     def _require_classifier(self, decoder: Decoder, instead: str) -> None:
         if not decoder.classes:
             raise ValueError(f"{self.name} is for a classifier, but this learner predicts values. {instead}")
+
+    def _require_probabilities(self, decoder: Decoder) -> None:
+        if decoder.output not in ("logits", "probabilities"):
+            raise ValueError(
+                f"{self.name} needs probabilities or logits; this learner gives a {decoder.output}."
+            )
+        if decoder.positive is None:
+            raise ValueError(f"{self.name} is for one class against the rest. Name that class in positive=.")
 
     def _require_one_value(self, decoder: Decoder, shape: Shape, instead: str) -> None:
         if decoder.classes:

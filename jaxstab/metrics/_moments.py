@@ -97,6 +97,10 @@ class JointMoments(Module):
     rows: Numeric  # the `heavy_count` of the rows' shares
     # For a metric of scores: the effective number of units on its rarer side.
     trials: Array | None = None
+    # For a metric of scores: what a constant scores, where that depends on the data.
+    baseline: Array | None = None
+    # For a ranking: each unit's wins and partners, of which the ROC curve is drawn.
+    concordance: Array | None = None
 
     @property
     def size(self) -> Numeric:
@@ -163,7 +167,7 @@ class JointMoments(Module):
             powers=xp.abs(squares).reshape(1, 1),
             cross=cross[None],
             influence=xp.where(is_finite, influence, 0),
-            failures=failures,
+            failures=failures.astype(np.int32),
             causes=self.causes.sum(axis=0),
             sampled_cross=xp.stack([xp.zeros_like(scatter), scatter]),
             sampled_square=squares,

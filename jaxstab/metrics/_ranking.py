@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import safe_divide, tie_width
-from jaxstab._core.pytree import Array, not_none
+from jaxstab._core.pytree import Array, evolve, not_none
 from jaxstab._engine.units import Shares
 from jaxstab.metrics._moments import effective_count
 from jaxstab.metrics._readings import Decoder, Scorer, rightly_ranked, tie_between
@@ -42,8 +42,8 @@ RANKS_LOST = Kind(
 )
 NO_PAIRS = Kind(
     "few-partners",
-    "A ranking pairs rows within a fold, and no fold holds rows of different outcomes to pair",
-    "Use folds=10, which stratifies them, or folds=None.",
+    "A ranking has no pair: no fold holds rows of different outcomes, or no such pair was sampled",
+    'Use folds=10, which stratifies them, or pairs="all".',
 )
 # Three, less rounding.
 _FEWEST_PARTNERS = 2.999
@@ -76,15 +76,18 @@ def ranking_trials(scorer: Scorer) -> Array:
     return jnp.minimum(trials, effective_count(scorer.units.sum(scorer.units.share)))
 
 
+def too_few(scorer: Scorer) -> Flags:
+    few = FEW_GROUPS if scorer.decoder.grouped else FEW_PARTNERS
+    return Flags().add(few, ~(jnp.min(_rarer_side(scorer)) >= _FEWEST_PARTNERS))
+
+
 def ranking_flags(scorer: Scorer, tie: Array | None, tied: Array, width: Array, deviation: Array) -> Flags:
     """`tied` is the share of some pairs whose scores, of this standard `deviation`, lie within `width`."""
     is_blurred = deviation < _BLURRED_WIDTHS * width
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
     if tie is None or not scorer.decoder.classes or tied.dtype == jnp.float64:
         is_blurred &= deviation > 0
-    few = FEW_GROUPS if scorer.decoder.grouped else FEW_PARTNERS
-    flags = Flags().add(few, jnp.min(_rarer_side(scorer)) < _FEWEST_PARTNERS)
-    flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
+    flags = too_few(scorer).add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
     return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
 
 
@@ -127,7 +130,11 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
     ties = safe_divide(tie_between(table, table, tie), deviation) + tie_width(table.dtype)
     table = safe_divide(table - mean, deviation)
     mirror, moved = band.mirrored(table), _removal_effects(scorer, band, table)
-    their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares[neighbours][:, :, None, :, None]
+    their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares
+    if (by := scorer.by) is not None:
+        # Each row meets those of its own subgroup, so the costly part is the same for all subgroups.
+        codes, their_shares = by.codes[rows], evolve(units, share=by.share).kept()[1][band.order]
+    their_shares = their_shares[neighbours][:, :, None, :, None]
 
     def flips(column: Array) -> Array:
         """For each unit i and its neighbour j in this column: what removing i adds to j's wins."""
@@ -145,11 +152,15 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
         after = rightly_ranked(first - second + jnp.where(stay_tied, 0, on_j - on_k), order, close)
         change = (after - rightly_ranked(first - second, order, close)) * jnp.abs(order)
         if not units.plain:
-            change *= shares[j][:, None, :, None, None] * their_shares
+            change *= their_shares
+        if by is not None:
+            together = codes[j][:, None, :, None] == codes[neighbours][:, :, None]
+            change = jnp.where(together[..., None], change, 0)
         seen = (columns < width).astype(table.dtype)
-        return jnp.einsum("ikrsv,k->iv", change, seen * (n - 2) / jnp.sum(seen))
+        return jnp.einsum("ikrsv,k->irv", change, seen * (n - 2) / jnp.sum(seen))
 
-    effects = jnp.moveaxis(jax.lax.map(flips, jnp.arange(width, dtype=np.int32)), 0, 1) * scale[None]
+    flipped = jax.lax.map(flips, jnp.arange(width, dtype=np.int32))
+    effects = jnp.einsum("jirv,ijr->ijv", flipped, shares[neighbours]) * scale[None]
     moves = effects * ((n - 1) / (2 * jnp.sum(units.share)))
     # The change in the metric itself is taken out, or it would be counted again.
     changes = effects - (scale * partners)[band.order][neighbours] * jnp.mean(moves, axis=1, keepdims=True)
@@ -160,6 +171,7 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
     # Each flipped pair is seen from both of its units, so their scatter must count twice.
     moves += (2**0.5 - 1) * (moves - jnp.mean(moves, axis=1, keepdims=True))
     values = estimate + units.mean_within(errors)
+    flags = flags.add(NO_PAIRS, flags.ok & jnp.any(jnp.sum(partners, axis=0) == 0))
     return Terms(
         values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), concordance
     )
@@ -256,6 +268,8 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
 
 
 class Ranking(ScoreStatistic):
+    fewest = 3
+
     def terms(self, table: ScoreTable) -> Terms:
         table = jax.lax.stop_gradient(table)
         return _ranking_by_folds(table) if table.band is None else _ranking_by_band(table)

@@ -15,6 +15,7 @@ from jaxstab._engine.candidates import Candidate
 from jaxstab._engine.faults import mark_failed
 from jaxstab._engine.held_out import PairStatistic, Side
 from jaxstab._engine.units import Shares
+from jaxstab._new_rows.jackknife import probabilities
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab.losses import _predicted_class
 
@@ -52,8 +53,12 @@ class Decoder(Module):
         """The side that a prediction stands for."""
         if self.threshold is None:
             return self.side(_predicted_class(prediction, self.output, self.tie))
+        return self.exceeds(self.scores(prediction)[0]).astype(np.int32)
+
+    def exceeds(self, scores: Array) -> Array:
+        """Whether scores lie above the threshold."""
         cut = jax.scipy.special.logit(self.threshold) if self.output == "logits" else self.threshold
-        return (self.scores(prediction)[0] > cut + (0 if self.tie is None else self.tie)).astype(np.int32)
+        return scores > cut + (0 if self.tie is None else self.tie)
 
     def margin(self, prediction: Array) -> Array:
         """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
@@ -92,7 +97,14 @@ class Decoder(Module):
         return jnp.where(jnp.maximum(first, second) % 2 == 1, order, 0) if self.censored else order
 
 
-class Statistic(Module):
+class Need(Module):
+    """What a metric is computed from: the means of a `Statistic`, or a table of scores."""
+
+    # A subgroup needs so many units. Shares need fewer, since their intervals rest less on a variance.
+    fewest: ClassVar[int] = 10
+
+
+class Statistic(Need):
     """Numbers that a row gives, whose means make up a metric."""
 
     # Whether `moving` reads the null learner's prediction.
@@ -115,12 +127,27 @@ class Statistic(Module):
 _TIED_SHARE = 1e-5
 
 
+class Means(NamedTuple):
+    """The units' own means of each statistic, of shape (units, count)."""
+
+    moving: tuple[Array, ...]
+    fixed: tuple[Array, ...]
+
+
+class Membership(Module):
+    """Row r is in the subgroup `codes[r]`, of `count`, and has the `share` there that `Shares` would give."""
+
+    codes: Array
+    share: Array
+    count: int
+
+
 class FirstPass(NamedTuple):
     """What one learner's leave-one-out pass gave."""
 
-    values: Array  # (rows, moving statistics)
-    moving: tuple[Array, ...]  # the units' own means, for each statistic: (units, count)
-    fixed: tuple[Array, ...]
+    values: tuple[Array, ...]  # for each statistic: (rows, moving ones)
+    means: Means
+    reported: PyTree  # the predictions, as probabilities where there are any
     scores: Array  # (rows, views)
     tie: Array | None
     rank_tie: Array | None  # between two scores of one fit
@@ -137,6 +164,9 @@ class PairScores(NamedTuple):
     scores_j: Array  # (kept rows, views). A fold's are among zeros for the other rows
     scores_i: Array
     scale: Array  # (2, views): the mean and the standard deviation of the scores on the reference rows
+    within: Array  # `concordance`, of the partners in one subgroup
+    changes_j: Array  # for subgroups: (kept rows, statistics)
+    changes_i: Array
 
 
 def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
@@ -154,7 +184,10 @@ def _mean_of(sums: Array) -> Array:
 
 
 class Scorer(Module):
-    """`ranks` asks for the concordance of the rows of a pair, and `keeps` for their scores."""
+    """`ranks` asks for the concordance of the rows of a pair, and `keeps` for their scores.
+
+    `by` asks for what subgroups need too: their own concordance, and the rows' changes.
+    """
 
     decoder: Decoder
     statistics: tuple[Statistic, ...]
@@ -162,6 +195,7 @@ class Scorer(Module):
     y: PyTree
     ranks: bool
     keeps: bool
+    by: Membership | None = None
     reference_shares: Array | None = None
 
     def entries(self, statistics: int) -> int:
@@ -169,7 +203,8 @@ class Scorer(Module):
         width, views = self.units.width, self.decoder.views
         references = 0 if self.reference_shares is None else len(self.reference_shares)
         scores = max(width, self.units.kept_count) * self.keeps + width**2 * self.ranks + references
-        return max(1, width * statistics + views * scores)
+        rows = width if self.by is None else max(width, self.units.kept_count)
+        return max(1, rows * statistics + views * scores)
 
     def values(self, tie: Array | None, prediction: Array, null: Array | None, y: PyTree) -> list[Array]:
         decoder = evolve(self.decoder, tie=tie, outline=None)
@@ -177,6 +212,13 @@ class Scorer(Module):
         return [
             s.moving(decoder, prediction, null, y).astype(self.units.share.dtype) for s in self.statistics
         ]
+
+    def means(self, values: tuple[Array, ...], held_out: PyTree) -> Means:
+        units = self.units
+        # An infinite loss in one subgroup must not spoil the others.
+        moving = (units.total(jnp.where(units.share[:, None] > 0, each, 0)) for each in values)
+        fixed = (each.fixed(self.decoder, held_out, self.y, units) for each in self.statistics)
+        return Means(tuple(map(units.mean_within, moving)), tuple(map(units.mean_within, fixed)))
 
     def first_pass(self, candidate: Candidate) -> FirstPass:
         held_out, losses = candidate.held_out, candidate.losses
@@ -214,16 +256,16 @@ class Scorer(Module):
             nulls = jax.vmap(_mean_of)(null[1][None] - own)
         failed = jnp.isnan(losses).astype(np.int32)
         values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
-        values = [mark_failed(each, failed) for each in values]
+        values = tuple(mark_failed(each, failed) for each in values)
+        reported = unpacked(self.decoder.outline, predictions)
+        if self.decoder.output in ("logits", "probabilities"):
+            reported = jax.vmap(lambda each: probabilities(each, self.decoder.output))(predictions)
         none, scored = jnp.zeros((len(losses), 0), dtype), self.keeps or self.decoder.classes
         tie = jax.lax.stop_gradient(tie)
         return FirstPass(
-            jnp.concatenate([none, *values], axis=1),
-            tuple(self.units.mean_within(self.units.total(each)) for each in values),
-            tuple(
-                self.units.mean_within(s.fixed(self.decoder, predictions, self.y, self.units))
-                for s in self.statistics
-            ),
+            values,
+            self.means(values, predictions),
+            jax.tree.map(lambda leaf: mark_failed(leaf, failed), reported),
             mark_failed(jax.vmap(self.decoder.scores)(predictions), failed) if scored else none,
             tie,
             tie,
@@ -244,31 +286,47 @@ class PairScorer(PairStatistic):
         rows, y, after = take((side.rows, side.y, side.after), None)
         return side._replace(rows=rows, y=y, after=after, is_row=jnp.ones(1, bool))
 
-    def _shares(self, side: Side) -> Array:
-        return jnp.where(not_none(side.is_row), self.scorer.units.share[side.rows], 0)
+    def _shares(self, side: Side, share: Array) -> Array:
+        return jnp.where(not_none(side.is_row), share[side.rows], 0)
 
-    def _change(self, side: Side, null: Array | None) -> Array:
+    def _changes(self, side: Side, null: Array | None) -> Array:
+        """Of each row's statistics."""
         if not self.scorer.statistics:
-            return jnp.zeros(0, self.scorer.units.share.dtype)
+            return jnp.zeros((len(side.rows), 0), self.scorer.units.share.dtype)
         values = jax.vmap(self.scorer.values, (None, 0, None, 0))
         after = values(self.first.tie, not_none(side.after), null, side.y)
-        changes = jnp.concatenate(after, axis=1) - self.first.values[side.rows]
+        return jnp.concatenate(after, axis=1) - jnp.concatenate(take(self.first.values, side.rows), axis=1)
+
+    def _total(self, side: Side, changes: Array) -> Array:
         units = self.scorer.units
-        total = jnp.sum(changes if units.plain else changes * self._shares(side)[:, None], axis=0)
+        total = jnp.sum(
+            changes if units.plain else changes * self._shares(side, units.share)[:, None], axis=0
+        )
         return total if units.folds is None else total * units.fold_scale
 
-    def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
-        decoder, dtype = self.scorer.decoder, scores_j.dtype
+    def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> tuple[Array, Array]:
+        """Of all partners, and of those in one subgroup: for a row its own, and for a group each in turn."""
+        scorer, decoder, dtype = self.scorer, self.scorer.decoder, scores_j.dtype
         of_j, of_i = (
-            decoder.outcomes(self.scorer.y[side.rows] if decoder.censored else side.y, dtype)
-            for side in (j, i)
+            decoder.outcomes(scorer.y[side.rows] if decoder.censored else side.y, dtype) for side in (j, i)
         )
         order = decoder.order(of_j[:, None], of_i[None], dtype)
         first, second = scores_j[:, None], scores_i[None]
-        partners = jnp.abs(order) * (self._shares(j)[:, None] * self._shares(i)[None])[:, :, None]
-        tie = tie_between(first, second, self.first.rank_tie)
-        wins = partners * rightly_ranked(first - second, order, tie)
-        return jnp.concatenate([jnp.sum(each, axis=(0, 1)) for each in (wins, partners)])
+        right = rightly_ranked(first - second, order, tie_between(first, second, self.first.rank_tie))
+
+        def counts(share: Array, paired: Array | bool) -> Array:
+            """For each of j's rows."""
+            weights = jnp.where(paired, self._shares(j, share)[:, None] * self._shares(i, share)[None], 0)
+            partners = jnp.abs(order) * weights[:, :, None]
+            return jnp.concatenate([jnp.sum(each, axis=1) for each in (partners * right, partners)], axis=1)
+
+        whole = jnp.sum(counts(scorer.units.share, True), axis=0)
+        if (by := scorer.by) is None:
+            return whole, whole[:0]
+        within = counts(by.share, by.codes[j.rows][:, None] == by.codes[i.rows][None])
+        if scorer.units.grouping is not None:
+            within = jax.nn.one_hot(by.codes[j.rows], by.count, dtype=dtype).T @ within
+        return whole, within.ravel()
 
     def _kept(self, side: Side, scores: Array) -> Array:
         units = self.scorer.units
@@ -297,7 +355,10 @@ class PairScorer(PairStatistic):
             own, total = self.first.null
             null = _mean_of(total - own[j.unit] - own[i.unit])
         none = jnp.zeros(0, scorer.units.share.dtype)
-        found = PairScores(self._change(j, null), self._change(i, null), none, none, none, none)
+        on_j, on_i = self._changes(j, null), self._changes(i, null)
+        found = PairScores(self._total(j, on_j), self._total(i, on_i), *[none] * 7)
+        if scorer.by is not None:
+            found = found._replace(changes_j=self._kept(j, on_j), changes_i=self._kept(i, on_i))
         if j.at_points is not None:
             found = found._replace(scale=self._scale(j.at_points))
         if scorer.ranks or scorer.keeps:
@@ -305,7 +366,8 @@ class PairScorer(PairStatistic):
                 jax.vmap(scorer.decoder.scores)(not_none(side.after)).astype(none.dtype) for side in (j, i)
             )
         if scorer.ranks:
-            found = found._replace(concordance=self._concordance(j, i, scores_j, scores_i))
+            whole, within = self._concordance(j, i, scores_j, scores_i)
+            found = found._replace(concordance=whole, within=within)
         if scorer.keeps:
             found = found._replace(scores_j=self._kept(j, scores_j), scores_i=self._kept(i, scores_i))
         return found, jnp.int32(0)

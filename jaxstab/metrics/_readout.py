@@ -49,8 +49,8 @@ class Band(Module):
             order = np.arange(n, dtype=np.int32) if reach == n // 2 else shuffled(key, n)
         elif plan.sampled < 4 * n:
             raise ValueError(
-                f"AUC, concordance and calibration need more than {plan.count:,} pairs of {n:,}: "
-                f'pass pairs="auto", "all", or at least {6 * n:,}.'
+                f"Subgroups, the AUC and other metrics of scores need more than {plan.count:,} pairs of "
+                f'{n:,}: pass pairs="auto", "all", or at least {6 * n:,}.'
             )
         else:
             order, reach = plan.order, min(reach, plan.sampled // n)
@@ -77,6 +77,11 @@ class Band(Module):
     def plan(self) -> Pairs:
         """Its pairs alone."""
         return Pairs(self.n, self.reach * self.n, self.order[:1], self.order)
+
+    @property
+    def pairs(self) -> Pairs:
+        """Its pairs, as a result describes them."""
+        return Pairs(self.n) if self.is_whole else self.plan()
 
     def column(self, offset: Array) -> Array:
         """The column of an offset, or `width` if there is none."""
@@ -158,6 +163,8 @@ class MetricSums(NamedTuple):
     concordance: jax.Array  # (n, L·2·V): each unit's wins, and its partners
     table: jax.Array  # (n, band, L, kept rows, V): the scores of a unit without it and its neighbour
     scales: jax.Array  # (n, band, L, 2, V): for a ranking, the `scale` of that fit
+    within: jax.Array  # for subgroups: `concordance`, of the partners within each
+    changes: jax.Array  # for subgroups: like `table`, of the changes in the statistics
     failures: jax.Array  # (L, n)
     causes: jax.Array  # (L, bits)
 
@@ -202,7 +209,7 @@ def _by_channel(values: Array) -> Array:
 
 
 def _add_margins(totals: jax.Array, tile: Tile, for_i: Array, for_j: Array) -> jax.Array:
-    if not len(for_i):
+    if not totals.size:
         return totals
     if tile.spans is not None:
         for_i, for_j = (
@@ -244,7 +251,7 @@ def _add_to_table(table: jax.Array, band: Band | None, tile: Tile, for_j: Array,
 @compiled_if_eager
 def _add(totals: MetricSums, band: Band | None, tile: Tile, parts: list[TileValues]) -> MetricSums:
     read, status = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    on_j, on_i, concordance = (_by_channel(x) for x in (read.on_j, read.on_i, read.concordance))
+    on_j, on_i, concordance, within = map(_by_channel, (read.on_j, read.on_i, read.concordance, read.within))
     weight = jnp.broadcast_to(jnp.asarray(tile.weight, on_j.dtype), tile.valid.shape)[None]
     flat = (len(on_j), tile.valid.size)
     sums = totals.sums._replace(
@@ -256,6 +263,8 @@ def _add(totals: MetricSums, band: Band | None, tile: Tile, parts: list[TileValu
         concordance=_add_margins(totals.concordance, tile, weight * concordance, weight * concordance),
         table=_add_to_table(totals.table, band, tile, read.scores_j, read.scores_i),
         scales=_add_to_table(totals.scales, band, tile, read.scale, read.scale),
+        within=_add_margins(totals.within, tile, weight * within, weight * within),
+        changes=_add_to_table(totals.changes, band, tile, read.changes_j, read.changes_i),
     )
     if tile.spans is not None:  # a block reports failure only as NaN
         return totals
@@ -283,21 +292,30 @@ class _MetricAccumulator(Accumulator):
 
     @property
     def statistics(self) -> int:
-        return self.scored[0].first.values.shape[-1] if self.scored[0].scorer.statistics else 0
+        return (
+            sum(each.shape[-1] for each in self.scored[0].first.values)
+            if self.scored[0].scorer.statistics
+            else 0
+        )
 
     def shapes(self, n: int) -> list[tuple[int, ...]]:
         learners, scorer = self.learners, self.scored[0].scorer
         channels = learners * self.statistics if self.which is None else self.which.shape[1]
         views = scorer.decoder.views
-        width = int(scorer.keeps) if self.band is None else self.band.width
+        # Folds have one line for each removal. Rows without a band are not kept.
+        width = int(scorer.units.folds is not None) if self.band is None else self.band.width
+        kept = (n, width, learners, scorer.units.kept_count)
+        subgroups = 0 if scorer.by is None else 1 if scorer.units.grouping is None else scorer.by.count
         return [
             (n, channels),
             (channels, channels),
             (BATCHES * (self.sampled and channels > 0), channels, channels),
             (channels, channels),
             (n, learners * 2 * views * scorer.ranks),
-            (n, width, learners, scorer.units.kept_count, views),
+            (*kept, views if scorer.keeps else 0),
             (n, 0 if scorer.reference_shares is None else width, learners, 2, views),
+            (n, subgroups * 2 * views * scorer.ranks),
+            (*kept, self.statistics if subgroups else 0),
             (learners, n),
             (learners, len(BITS)),
         ]
@@ -329,10 +347,10 @@ class _MetricAccumulator(Accumulator):
     def in_one_number(self) -> "_MetricAccumulator":
         """A closed form's blocks cost little beside reading them, so half the numbers take half the time."""
         scorer, first = self.scored[0].scorer, self.scored[0].first
-        alone = self.learners == len(scorer.statistics) == 1 and not (scorer.ranks or scorer.keeps)
+        alone = self.learners == len(scorer.statistics) == 1 and not (scorer.ranks or self.band)
         if not alone or (split := scorer.statistics[0].split(scorer.decoder, scorer.y)) is None:
             return self
-        first = first._replace(values=first.values.sum(axis=-1, keepdims=True))
+        first = first._replace(values=(first.values[0].sum(axis=-1, keepdims=True),))
         scored = evolve(self.scored[0], first=first).with_scorer(statistics=split[:1])
         return evolve(self, scored=[scored], which=split[1])
 
@@ -370,9 +388,10 @@ def sum_metrics(
     ):
         return _one_pass(candidates, scaled, plan, band, options)
     # Picking the band out of a shortcut's pairs would cost more than computing its pairs again.
-    bare = [each.with_scorer(statistics=(), ranks=False) for each in scaled]
+    statistics = () if scorer.by is None else scorer.statistics
+    bare = [each.with_scorer(statistics=statistics, ranks=False) for each in scaled]
     listed = _one_pass(candidates, bare, band.plan(), band, options)
     if not (scorer.statistics or scorer.ranks):
         return listed
     totals = _one_pass(candidates, [each.with_scorer(keeps=False) for each in scored], plan, None, options)
-    return totals._replace(table=listed.table, scales=listed.scales)
+    return totals._replace(table=listed.table, scales=listed.scales, changes=listed.changes)

@@ -23,6 +23,7 @@ from jaxstab.metrics._classes import (
     MCC,
     NPV,
     Accuracy,
+    AveragePrecision,
     BalancedAccuracy,
     CalibrationIntercept,
     CalibrationSlope,
@@ -33,15 +34,17 @@ from jaxstab.metrics._classes import (
     Specificity,
 )
 from jaxstab.metrics._means import LOSS_NAMES, R2, RMSE, Metric, OfMeans, Risk, Shape, Skill
-from jaxstab.metrics._measuring import Need, measure_metrics
+from jaxstab.metrics._measuring import measure_metrics
 from jaxstab.metrics._moments import JointMoments
-from jaxstab.metrics._readings import Decoder
+from jaxstab.metrics._net_benefit import NetBenefit
+from jaxstab.metrics._readings import Decoder, Need
 
 _NAMED: dict[str, Metric] = {
     metric.name: metric
     for metric in (
         *(cls() for cls in (RMSE, R2, Skill, Concordance, AUC, Accuracy, BalancedAccuracy, MCC)),
         *(cls(macro=macro) for macro in (False, True) for cls in (Recall, Specificity, Precision, NPV, F1)),
+        AveragePrecision(),
         CalibrationIntercept(),
         CalibrationSlope(),
         *(Risk(cls()) for cls in LOSS_NAMES),
@@ -49,6 +52,8 @@ _NAMED: dict[str, Metric] = {
 }
 _ALIASES = {
     "auc": "roc_auc",
+    "auprc": "average_precision",
+    "pr_auc": "average_precision",
     "roc_auc_ovr": "roc_auc",
     "brier": "brier_score",
     "brier_score_loss": "brier_score",
@@ -83,6 +88,8 @@ def as_metric(given: Any) -> Metric:
         return Risk(given if isinstance(given, Loss) else Loss(given))
     if (name := standard_name(given)) in _NAMED:
         return _NAMED[name]
+    if name.startswith("net_benefit"):
+        raise ValueError("Net benefit needs its threshold: pass js.metrics.NetBenefit(0.2).")
     close = difflib.get_close_matches(name.removeprefix("neg_"), [*_NAMED, *_ALIASES], 1)
     hint = f"Did you mean {close[0]!r}? " if close else ""
     raise ValueError(f"There is no metric {given!r}. {hint}The names are {', '.join(_NAMED)}.")
@@ -91,14 +98,21 @@ def as_metric(given: Any) -> Metric:
 def named_metrics(metrics: Any) -> dict[str, Metric]:
     """By the key that each gets: a dict's own, the name as it was written, or the metric's."""
     if isinstance(metrics, Mapping):
-        found = {str(name): as_metric(each) for name, each in metrics.items()}
+        named = [(str(name), as_metric(each)) for name, each in metrics.items()]
     else:
-        found = {}
-        for given in metrics if isinstance(metrics, list | tuple) else [metrics]:
-            metric = as_metric(given)
-            if (name := given if isinstance(given, str) else metric.name) in found:
-                raise ValueError(f"Two metrics are named {name!r}. Pass a dict, with a name for each.")
-            found[name] = metric
+        listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+        named = [
+            (each if isinstance(each, str) else as_metric(each).name, as_metric(each)) for each in listed
+        ]
+    found = {}
+    for name, metric in named:
+        rows = [(name, metric)]
+        if isinstance(metric, NetBenefit) and np.ndim(metric.threshold):
+            rows = [(f"{name}@{each:g}", NetBenefit(each)) for each in metric.threshold]
+        for key, each in rows:
+            if key in found:
+                raise ValueError(f"Two metrics are named {key!r}. Pass a dict, with a name for each.")
+            found[key] = each
     if not found:
         raise ValueError("metrics is empty. Leave it out to have the usual ones for this learner.")
     return found
@@ -110,6 +124,8 @@ def usual_metrics(decoder: Decoder, shape: Shape) -> list[str]:
     if decoder.classes:
         by_class = ["f1"] if decoder.positive is None else ["recall", "specificity", "precision", "npv"]
         proper = ["brier_score"] * (decoder.output != "margin" and decoder.sides == decoder.classes)
+        if decoder.output != "margin" and decoder.positive is not None:
+            proper += ["calibration_intercept", "calibration_slope"]
         return ["roc_auc", "accuracy", "balanced_accuracy", *by_class, *proper]
     if shape is None:
         raise TypeError("There are no usual metrics unless y is one array. Pass metrics=[your loss].")
@@ -135,7 +151,10 @@ def loss_or_metric(loss: Any, metric: Any, positive: Any, threshold: Any) -> tup
 def _is_for_classes(metric: Metric) -> bool:
     if isinstance(loss := getattr(metric, "loss", None), Loss):
         return isinstance(loss, ZeroOne) or "value" not in loss._reads
-    return isinstance(metric, ConfusionMetric | AUC | CalibrationIntercept | CalibrationSlope)
+    return isinstance(
+        metric,
+        ConfusionMetric | AUC | AveragePrecision | NetBenefit | CalibrationIntercept | CalibrationSlope,
+    )
 
 
 def suited(learners: Sequence[Learner], metrics: Sequence[Metric], positive: Any) -> list[Learner]:

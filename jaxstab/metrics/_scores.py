@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags
-from jaxstab._core.pytree import Array, Module, not_none
-from jaxstab.metrics._readings import FirstPass, Scorer
+from jaxstab._core.pytree import Array, Module, evolve, not_none
+from jaxstab.metrics._readings import FirstPass, Need, Scorer
 from jaxstab.metrics._readout import Band, CrossSums
 
 
@@ -24,6 +24,7 @@ class Terms(NamedTuple):
     flags: Flags
     defined: Array
     concordance: Array | None = None
+    baseline: Array | None = None
 
 
 class ScoreTable(Module):
@@ -49,16 +50,25 @@ class ScoreTable(Module):
         """The rows that `after` holds, and their shares: each of shape (places, kept rows)."""
         units = self.scorer.units
         if self.band is None:
-            return np.arange(len(units.share))[:, None], units.share[:, None]
+            return np.arange(len(units.share), dtype=np.int32)[:, None], units.share[:, None]
         rows, shares = units.kept()
         return jnp.asarray(rows)[self.band.order], jnp.asarray(shares)[self.band.order]
 
+    def by_row(self, table: Array) -> Array:
+        """A table of `MetricSums`, with the axes (places, removals, kept rows, ...) for folds too."""
+        return table if self.band is not None else jnp.asarray(table).transpose(2, 0, 1, 3)
+
     def after(self) -> Array:
         """The scores when a neighbour, or a fold, is removed too: (places, removals, kept rows, views)."""
+        table = self.by_row(self.table)
         if self.band is not None:
-            return self.table
-        by_row = jnp.asarray(self.table).transpose(2, 0, 1, 3)
-        return by_row.at[jnp.arange(len(by_row)), self.folds, 0].set(self.first.scores.astype(by_row.dtype))
+            return table
+        return table.at[jnp.arange(len(table)), self.folds, 0].set(self.first.scores.astype(table.dtype))
+
+    def bare(self) -> "ScoreTable":
+        """Without the statistics, so that a metric's program serves whatever is asked for beside it."""
+        first = self.first._replace(values=None, means=None, null=None, reported=None)
+        return evolve(self, scorer=evolve(self.scorer, statistics=()), first=first)
 
     def by_fold(self, changes: Array) -> Array:
         """From each row's part in a change, of shape (folds, rows), to (folds, folds)."""
@@ -75,7 +85,7 @@ class ScoreTable(Module):
         return Terms(values, changes, self.band.mirrored(changes), flags, jnp.asarray(defined))
 
 
-class ScoreStatistic(Module):
+class ScoreStatistic(Need):
     """What a metric of scores is computed by."""
 
     def terms(self, table: ScoreTable) -> Terms:

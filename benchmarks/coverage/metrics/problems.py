@@ -15,8 +15,13 @@ CALLS = ("accuracy", "recall", "specificity", "precision", "npv", "f1", "balance
 MARGINS = ("roc_auc", *CALLS)
 LOGITS = (*MARGINS, "calibration_intercept", "calibration_slope", "skill")
 VALUES = ("rmse", "r2", "skill", "concordance", "relative error")
+# Ridge's margins, read as log-odds, give probabilities between 0.25 and 0.75.
+RARE_EVENTS = ("average_precision", "net_benefit@0.35", "net_benefit@0.5")
+DECISIONS = ("average_precision", *(f"net_benefit@{cut}" for cut in (0.1, 0.2, 0.5, 0.8)))
+WITHIN = ("roc_auc", "accuracy", "recall", "calibration_slope", "brier_score", *RARE_EVENTS[:2])
 OWN = {
     "relative error": js.metrics.OfMeans(lambda p, y: (jnp.abs(p - y), jnp.abs(y)), jnp.divide, name="own"),
+    **{f"net_benefit@{cut}": js.metrics.NetBenefit(cut) for cut in (0.1, 0.2, 0.35, 0.5, 0.8)},
 }
 ROWS, GROUP_ROWS = 3000, 6
 
@@ -37,6 +42,14 @@ class Problem:
     effort: float = 1.0
     # X is padded to this many with zeros, which change no fit, so that problems share a compilation.
     columns: int = 0
+    folds: int | None = None
+    # The sizes of subgroups, which the first column tells apart. With groups, a row's place in its own does.
+    by: tuple[int, ...] = ()
+
+    @property
+    def design(self) -> str:
+        """How the sample is drawn and used: what follows the comma in `setting`, if it has one."""
+        return self.setting.rpartition(", ")[2]
 
 
 def gaussian(d: int, signal: float, shares: tuple[float, ...] = (), shared: float = 0.0) -> Callable:
@@ -52,6 +65,16 @@ def gaussian(d: int, signal: float, shares: tuple[float, ...] = (), shared: floa
             signal, 1
         )
         return values[:, :d], np.digitize(y, stats.norm.ppf(np.cumsum(shares)[:-1])) if shares else y
+
+    return draw
+
+
+def categories(shares: tuple[float, ...]) -> Callable:
+    """Two columns of 0 and 1, so that a model gives only four scores."""
+
+    def draw(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        X, y = gaussian(2, 1.5, shares)(rng)
+        return 1.0 * (X > 0.5), y
 
     return draw
 
@@ -107,6 +130,12 @@ def _family(
 
 
 _WIDE, _SAMPLED = {"columns": 60}, {"n": 200, "pairs": 24 * 200, "columns": 60, "effort": 0.6}
+_SUBGROUPS = {"n": 90, "by": (10, 50, 5, 25), "effort": 0.4}
+_EVENTS = (
+    ("d=10, even classes", gaussian(10, 1, EVEN)),
+    ("d=10, no signal", gaussian(10, 0, THIRD)),
+    ("d=10, 15% positive", gaussian(10, 1.5, RARE)),
+)
 PROBLEMS = (
     *_family(
         "groups",
@@ -194,4 +223,116 @@ PROBLEMS = (
         rivals=tuple(map(js.RidgeClassifier, (0.1, 50.0, 500.0))),
     ),
     *_family("many classes", VOTE, MARGINS, ("6 classes", clusters(10, 2, (1 / 6,) * 6)), effort=0.5),
+    *_family(
+        "rare events",
+        SCORER,
+        RARE_EVENTS,
+        *_EVENTS,
+        ("d=60", gaussian(60, 2, THIRD)),
+        ("four scores", categories(THIRD)),
+        ("breast cancer", table("breast_cancer", 10)),
+        effort=0.4,
+        **_WIDE,
+    ),
+    *_family(
+        "rare events",
+        RidgeLogits(1000.0),
+        RARE_EVENTS[:2],
+        ("α=1000", gaussian(10, 1.5, THIRD)),
+        effort=0.4,
+        **_WIDE,
+    ),
+    *_family(
+        "rare events, folds",
+        js.Logistic(),
+        DECISIONS,
+        *_EVENTS,
+        ("d=10, 5% positive", gaussian(10, 1.5, (0.95, 0.05))),
+        ("four scores", categories(RARE)),
+        n=300,
+        folds=10,
+        columns=10,
+        effort=0.4,
+    ),
+    *_family(
+        "rare events, folds",
+        js.KNNClassifier(5),
+        DECISIONS,
+        ("d=5", gaussian(5, 1.5, THIRD)),
+        n=100,
+        folds=10,
+        effort=0.4,
+    ),
+    *_family(
+        "rare events, sampled pairs",
+        SCORER,
+        RARE_EVENTS,
+        ("d=20, 15% positive", gaussian(20, 2, RARE)),
+        n=300,
+        pairs=24 * 300,
+        effort=0.4,
+    ),
+    *_family(
+        "rare events, groups",
+        SCORER,
+        RARE_EVENTS,
+        ("d=10, 30% positive", gaussian(10, 1.5, THIRD, 0.5)),
+        n=30,
+        effort=0.4,
+    ),
+    *_family(
+        "rare events, weights",
+        SCORER,
+        RARE_EVENTS,
+        ("d=10, 30% positive", gaussian(10, 1.5, THIRD)),
+        effort=0.4,
+    ),
+    *_family(
+        "rare events, differences",
+        SCORER,
+        RARE_EVENTS[:2],
+        ("α=5 and 100", gaussian(20, 1.5, THIRD)),
+        rivals=(RidgeLogits(100.0),),
+        effort=0.4,
+    ),
+    *_family("subgroups", SCORER, WITHIN, ("d=20", gaussian(20, 1.5, EVEN)), **_SUBGROUPS),
+    *_family("subgroups", RIDGE, ("rmse", "r2", "concordance"), ("d=40", gaussian(40, 1.5)), **_SUBGROUPS),
+    *_family(
+        "subgroups, folds",
+        SCORER,
+        WITHIN,
+        ("d=20", gaussian(20, 1.5, EVEN)),
+        n=200,
+        by=(20, 130, 50),
+        folds=10,
+        effort=0.4,
+    ),
+    *_family(
+        "subgroups, sampled pairs",
+        SCORER,
+        WITHIN[:2],
+        ("d=60", gaussian(60, 1.5, EVEN)),
+        n=300,
+        by=(30, 210, 60),
+        pairs=24 * 300,
+        effort=0.3,
+    ),
+    *_family(
+        "subgroups, groups",
+        SCORER,
+        WITHIN[:5],
+        ("d=10", gaussian(10, 1, EVEN, 0.5)),
+        n=30,
+        by=(60, 60),
+        effort=0.4,
+    ),
+    *_family(
+        "subgroups, centres",
+        SCORER,
+        WITHIN,
+        ("d=10", gaussian(10, 1.5, EVEN)),
+        n=150,
+        by=(20, 90, 40),
+        effort=0.4,
+    ),
 )

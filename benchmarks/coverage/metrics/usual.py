@@ -1,8 +1,9 @@
 """Each metric as a function of weighted rows, which gives its true value and the interval usual for it.
 
 This shares no code with the library. The usual interval pools the leave-one-out scores as if one model had
-made them, and takes the rows as independent: Wilson's for a proportion, and otherwise the delta method, which
-for the AUC is DeLong's. Weights have a row for each weighting of the data, and each row adds up to 1.
+made them, and takes the rows as independent: Wilson's for a proportion, Boyd's for average precision,
+and otherwise the delta method, which for the AUC is DeLong's.
+Weights have a row for each weighting of the data, and each row adds up to 1.
 """
 
 import numpy as np
@@ -32,6 +33,20 @@ def _ranking(scores: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
         order = np.sign(ours[1] - theirs[1]) * ours[2] * theirs[2]
         net, total = np.array([np.sum(order * np.sign(ours[0] - theirs[0]))]), np.abs(order).sum()
     return 0.5 + net / total / 2
+
+
+def _average_precision(scores: np.ndarray, y: np.ndarray, w: np.ndarray) -> np.ndarray:
+    order = np.argsort(-scores)
+    ranked = -scores[order].round(9)
+    last_tied = np.searchsorted(ranked, ranked, side="right") - 1
+    calls, hits = w[:, order], (w * y)[:, order]
+    precision = (hits.cumsum(axis=1) / np.maximum(calls.cumsum(axis=1), 1e-300))[:, last_tied]
+    return np.sum(hits * precision, axis=1) / hits.sum(axis=1)
+
+
+def _net_benefit(output: str, outputs: np.ndarray, y: np.ndarray, w: np.ndarray, cut: float) -> np.ndarray:
+    treated = (special.expit(outputs) if output == "logits" else outputs[:, 1]) > cut + 1e-9
+    return w @ (treated * np.where(y == 1, 1, -cut / (1 - cut)))
 
 
 def _calibration(logits: np.ndarray, y: np.ndarray, w: np.ndarray, slope: bool) -> np.ndarray:
@@ -79,14 +94,19 @@ def values(names: tuple[str, ...], output: str, outputs: np.ndarray, y: np.ndarr
             return np.mean(np.divide(*counts[name]), axis=1)
         if name.startswith("calibration"):
             return _calibration(outputs, y, w, name.endswith("slope"))
-        if name in ("roc_auc", "concordance") and outputs.ndim == 1:
-            return _ranking(outputs, y, w)
-        if name == "roc_auc":
+        if name.startswith("net_benefit"):
+            return _net_benefit(output, outputs, y, w, float(name.partition("@")[2]))
+        if name in ("roc_auc", "concordance", "average_precision"):
+            of_scores = _average_precision if name == "average_precision" else _ranking
+            if outputs.ndim == 1:
+                return of_scores(outputs, y, w)
             viewed = range(outputs.shape[1] == 2, outputs.shape[1])
-            return np.mean([_ranking(outputs[:, c], 1 * (y == c), w) for c in viewed], axis=0)
+            return np.mean([of_scores(outputs[:, c], 1 * (y == c), w) for c in viewed], axis=0)
         if name == "relative error":
             return w @ np.abs(outputs - y) / (w @ np.abs(y))
         error = w @ ((special.expit(outputs) if output == "logits" else outputs) - y) ** 2
+        if name == "brier_score":
+            return error
         return np.sqrt(error) if name == "rmse" else 1 - error / (w @ y**2 - (w @ y) ** 2)
 
     return {name: value(name) for name in names}
@@ -105,9 +125,19 @@ def delta_method(found: np.ndarray) -> tuple[float, float]:
     return found[0] - reach, found[0] + reach
 
 
+def _on_logit_scale(estimate: float, positives: float) -> tuple[float, float]:
+    """Boyd, Eng and Page's (2013), for average precision."""
+    reach = Z / np.sqrt(positives * estimate * (1 - estimate))
+    return special.expit(special.logit(estimate) - reach), special.expit(special.logit(estimate) + reach)
+
+
 def limits(names: tuple[str, ...], output: str, held_out: np.ndarray, y: np.ndarray, w: np.ndarray) -> dict:
     w = nudged(w)
-    found = {name: delta_method(each) for name, each in values(names, output, held_out, y, w).items()}
+    figures = values(names, output, held_out, y, w)
+    found = {name: delta_method(each) for name, each in figures.items()}
+    if "average_precision" in names and y.max() == 1:
+        positives = (w[0] @ y) ** 2 / (w[0] ** 2 @ y)
+        found["average_precision"] = _on_logit_scale(figures["average_precision"][0], positives)
     for name, (hits, trials) in ({} if output == "value" else _counts(held_out, y, w[:1])).items():
         if name in names and name in PROPORTIONS and hits.size == 1:
             share, k = hits[0, 0] / trials[0, 0], Z**2 * (w[0] @ w[0]) / trials[0, 0]
