@@ -124,7 +124,8 @@ def _failed_pairs(sums: Sums, plan: Pairs) -> Flags:
     xp = namespace(sums)
     # Blocks report a failed pair only as NaN in its two rows' sums.
     is_counted = xp.any(sums.causes > 0)
-    failures = xp.where(is_counted, sums.failures, (~xp.isfinite(sums.influence)).astype(np.int32))
+    is_lost = ~xp.isfinite(sums.influence)
+    failures = xp.where(is_counted, sums.failures, is_lost.astype(sums.failures.dtype))
     causes = xp.where(is_counted, sums.causes, (np.array(BITS) == UNDETERMINED).astype(sums.causes.dtype))
     if plan.fold_of is not None:
         failures = failures[plan.fold_of]
