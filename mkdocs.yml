@@ -1,21 +1,20 @@
+# Run as `python -m zensical`, so that docs/site_markdown.py can be imported.
 site_name: jaxstab
 strict: true
-exclude_docs: "*.py"
-hooks: [docs/hooks.py]
-validation:
-  omitted_files: warn
-  unrecognized_links: warn
-  anchors: warn
+exclude_docs: |
+  *.py
+  __pycache__
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, content.code.copy, search.highlight]
 
 markdown_extensions:
   - tables
   - pymdownx.highlight
-  - pymdownx.superfences
+  - pymdownx.superfences:
+      custom_fences: [{name: math, class: math, format: docs.site_markdown.formula}]
+  - docs.site_markdown:ForSite
   - toc: {permalink: true}
 
 plugins:

@@ -114,3 +114,12 @@ def test_links_lead_somewhere():
             if anchor:
                 titles = re.findall(r"^#+ (.*)", linked.read_text(encoding="utf-8"), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_site_holds_every_page_and_every_notebook_cited():
+    """Zensical's strict build checks neither."""
+    listed = re.findall(r"[\w/-]+\.md", (ROOT / "mkdocs.yml").read_text(encoding="utf-8"))
+    assert sorted(f"docs/{name}" for name in listed) == sorted(PAGES)
+    text = "".join((ROOT / page).read_text(encoding="utf-8") for page in PAGES)
+    cited = set(re.findall(r"\.\./notebooks/([\w-]+\.ipynb)", text))
+    assert cited == {path.name for path in (ROOT / "docs/notebooks").iterdir()}
