@@ -223,6 +223,20 @@ def concordance_counts(
     return Counts(*(each.sum(axis=0) for each in by_bit))
 
 
+def _each_pair_once(units: Shares, counts: Counts, scale: Array, errors: Array) -> Array:
+    """The units' `errors`, shrunk so that their variance counts each pair's own square once.
+
+    It holds that square at both units of the pair, which matters where a fold leaves them few partners.
+    """
+    wins, ties, partners = counts
+    estimates = safe_divide(jnp.sum(wins, axis=0), jnp.sum(partners, axis=0))[None]
+    squares = (1 - 2 * estimates) * wins + estimates**2 * partners - ties / 4
+    # The counts hold each pair's weight, and the square needs it again. A partner's share is the typical one.
+    weights = units.share * jnp.sum(units.share**2) / jnp.sum(units.share)
+    twice = weights @ jnp.mean(scale**2 * squares, axis=1) / (2 * squares.shape[1])
+    return errors * jnp.sqrt(jnp.maximum(1 - safe_divide(twice, jnp.sum(errors**2)), 0.5))
+
+
 def _ranking_by_folds(table: ScoreTable) -> Terms:
     """Rows are ranked only within a fold, so no two models' scores are ever compared."""
     scorer, first, codes = table.scorer, table.first, table.folds
@@ -249,6 +263,7 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     wins, ties, partners = (jnp.asarray(each)[codes, :, jnp.arange(len(codes))] for each in found)
     estimate, errors, scale = ranking_errors(units, wins, partners)
     total = jnp.sum(partners, axis=0)
+    errors = _each_pair_once(units, Counts(wins, ties, partners), scale, units.sum(errors))
     # Each pair is counted at both of its rows.
     changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
     estimate = jnp.where(jnp.isnan(first.scores).any(), jnp.nan, estimate)
@@ -258,7 +273,7 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
         scorer, tie, tied, tie_between(typical, typical, tie), jnp.std(first.scores, axis=0)
     )
     return Terms(
-        estimate + units.mean_within(units.sum(errors)),
+        estimate + units.mean_within(errors),
         table.by_fold(changes),
         None,
         flags.add(NO_PAIRS, flags.ok & ~jnp.all(total > 0)),
