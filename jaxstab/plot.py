@@ -372,8 +372,9 @@ def decision(reports: Evaluation | Mapping[Any, Evaluation], *, ax: Any = None) 
 
 def importance(result: Importance, *, top: int = 20, ax: Any = None) -> Any:
     """The `top` columns that help most, with their intervals, which hold at once."""
-    gains = result.table["estimate"] * (-1 if result.higher_is_better else 1)
-    ax = forest(result, metrics=[result.names[k] for k in np.argsort(-gains, kind="stable")[:top]], ax=ax)
+    names = result.table.index[:top]
+    ax = intervals({name: result[name] for name in names}, ax=ax)
+    _label_rows(ax, [name if result[name].ok else f"{name} (failed)" for name in names])
     ax.axvline(0, color="grey", linewidth=0.8, zorder=0)
     ax.set_xlabel(
         f"{_literal(result.metric_name)} without the column, less that with it\n"

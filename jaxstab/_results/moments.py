@@ -1,11 +1,15 @@
 """What the leave-one-out and leave-two-out refits measured."""
 
 import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from jaxstab._core.flags import worded
 from jaxstab._core.numerics import linearised, namespace, sample_size
 from jaxstab._core.pytree import Array, Module, Numeric, field
+from jaxstab._results.interval import Interval
 from jaxstab._results.record import Claim
 from jaxstab._results.text import Report, is_printable
 
@@ -109,6 +113,50 @@ class Refitted(Report):
     @property
     def _effort(self) -> str:
         return f"{self._plan}, {self.fits:,} fits"
+
+
+class NamedIntervals(Refitted):
+    """A result that is read as a mapping from its `names` to its `intervals`."""
+
+    if TYPE_CHECKING:  # each subclass places these among its own fields
+        intervals: ClassVar[tuple[Interval, ...]]
+        names: ClassVar[tuple[Any, ...]]
+
+    _brief = ("names",)
+
+    def _position(self, name: Any) -> int | None:
+        return self.names.index(name) if name in self.names else None
+
+    def __getitem__(self, name: Any) -> Interval:
+        if (position := self._position(name)) is None:
+            raise KeyError(f"There is no {name!r} here, only {', '.join(map(str, self.names))}.")
+        return worded(self.intervals[position], self._wording)
+
+    def __contains__(self, name: object) -> bool:
+        return self._position(name) is not None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def keys(self) -> tuple[Any, ...]:
+        """The names, in the order asked for."""
+        return self.names
+
+    def items(self) -> list[tuple[Any, Interval]]:
+        """Each name with its interval."""
+        return [(name, self[name]) for name in self.names]
+
+    @property
+    def guarantee(self) -> str:
+        """What each interval may claim."""
+        return self.intervals[0].guarantee
+
+    def to_pandas(self) -> Any:
+        """`table` as a DataFrame."""
+        return self.table.to_pandas()  # type: ignore[attr-defined]
 
 
 class Stability(Claim):

@@ -1,5 +1,6 @@
 """`importance`: what each column adds, from refits with and without it."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import MixedTable
 from jaxstab._contracts.learner import Learner
+from jaxstab._core.flags import Finding
 from jaxstab._core.pytree import Array, evolve, field, is_tracing, take
 from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_pytree
 from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
@@ -19,49 +21,76 @@ from jaxstab._engine.stack import for_each
 from jaxstab._learners.sklearn.estimators import takes_any_columns
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
+from jaxstab._results.moments import NamedIntervals, Pairs
 from jaxstab._runtime.compilation import cached_jit
-from jaxstab._runtime.precision import HostData, cast, to_host
+from jaxstab._runtime.precision import HostData, cast
 from jaxstab._selection.compare import compare_metric
 from jaxstab._selection.simultaneous import metric_errors, shared_delta
-from jaxstab.metrics._evaluate import Evaluation
 from jaxstab.metrics._means import Metric, Risk
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._request import loss_or_metric, measure_several, suited
 
 
-class Importance(Evaluation):
+class Importance(NamedIntervals):
     """An `Interval` for each column or set, as `result["age"]`: the figure without it, less that with it.
 
     All intervals hold at once, each at `column_delta`. `estimate` is the held-out figure with every column.
+    `ok` is false if any has failed; the others are then still good.
     """
 
-    estimate: Array = field(kw_only=True)
-    column_delta: Array = field(kw_only=True)
-    metric_name: str = ""
-    higher_is_better: bool | None = False
-
-    _first_column = "Without"
-
-    def _position(self, column: Any) -> int | None:
-        return self.names.index(column) if column in self.names else None
+    intervals: tuple[Interval, ...]
+    estimate: Array
+    delta: Array
+    column_delta: Array
+    pairs: Pairs
+    unit: str
+    metric_name: str
+    higher_is_better: bool | None
+    names: tuple[Any, ...] = field(static=True, default=())
+    learner_name: str = ""
 
     @property
     def _learners(self) -> int:
         return len(self.names) + 1
 
     @property
-    def _scope(self) -> str:
-        if self.higher_is_better is None:
-            return "All intervals hold at once"
-        return (
-            f"{'Below' if self.higher_is_better else 'Above'} 0, a column helps. All intervals hold at once"
-        )
+    def table(self) -> text.Table:
+        """The columns, from the one that helps most: `estimate`, `lower`, `upper` and `ok`."""
+        if not text.is_printable(self, self.delta):
+            raise ValueError("A traced or batched result has no table; read each interval's fields.")
+        sign = 1 if self.higher_is_better else -1
+        order = np.argsort([sign * each.estimate for each in self.intervals], kind="stable")
+        fields = ("estimate", "lower", "upper", "ok")
+        columns = {name: [getattr(self.intervals[k], name) for k in order] for name in fields}
+        return text.Table.of("column", [self.names[k] for k in order], columns)
 
-    def _heading(self) -> str:
-        with_all = text.number(self.estimate, abs(self.estimate) / 10)
-        return (
-            f"{self.metric_name} of {self.learner_name} without each column, less the {with_all} "
-            f"with all ({self.pairs.n:,} {self.unit}s, {self._effort})"
+    def _lines(self) -> list[str]:
+        rows = [["Without", "Change", f"{text.level(self.delta)} interval"]]
+        for name in self.table.index:
+            i = self[name]
+            limits = text.limits(i.lower, i.upper) if i.ok else "failed"
+            rows.append([name, text.number(i.estimate, i.upper - i.lower), limits])
+        helps = {None: "", True: " Below 0, a column helps.", False: " Above 0, a column helps."}
+        return [
+            f"{self.metric_name} of {self.learner_name}: {self.estimate:.6g} with every column "
+            f"({self.pairs.n:,} {self.unit}s, {self._effort})",
+            *text.table(rows, right=(1, 2)),
+            f"  All intervals hold at once ({text.claim(self.intervals[0])}).{helps[self.higher_is_better]}",
+        ]
+
+    def _notes(self) -> list[str]:
+        """A finding that is not about all the columns names its own."""
+        about: dict[Finding, list[str]] = {}
+        for name, interval in self.items():
+            for finding in interval.findings:
+                about.setdefault(finding, []).append(str(name))
+        return text.verdict_lines(
+            [
+                found
+                if len(names) == len(self)
+                else dataclasses.replace(found, message=f"Without {', '.join(names)}: {found}")
+                for found, names in about.items()
+            ]
         )
 
 
@@ -128,16 +157,13 @@ def _conclude(metric: Metric, joint: JointMoments, delta: Array) -> Importance:
     intervals = for_each(_difference, (others,), metric, joint, each_delta)
     return Importance(
         tuple(take(intervals, k) for k in range(len(others))),
-        np.full(len(others), np.nan),
+        linear.estimate[0],
         delta[()],
+        each_delta,
         joint.plan,
-        (),
-        (),
-        unit=joint.unit,
-        estimate=linear.estimate[0],
-        column_delta=each_delta,
-        metric_name=metric._title(joint.decoder),
-        higher_is_better=metric.higher_is_better,
+        joint.unit,
+        metric._title(joint.decoder),
+        metric.higher_is_better,
         _flags=jax.tree.map(lambda mask: mask.any(axis=0), intervals._flags),
     )
 
@@ -195,7 +221,4 @@ def importance(
         problems, together = [problem], [kept]
     joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
     result = (_conclude_traced if is_tracing() else _conclude)(metric, joint, cast(delta, problem.dtype))
-    names = tuple(map(text.plain_label, sets))
-    return evolve(
-        to_host(result), names=names, labels=tuple(map(str, names)), learner_name=text.describe(learner)
-    )
+    return evolve(result, names=tuple(map(text.plain_label, sets)), learner_name=text.describe(learner))

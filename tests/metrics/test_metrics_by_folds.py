@@ -42,8 +42,13 @@ def ranking_by_folds(table, y, folds, shares=1.0, groups=ROWS):
     own, total, units = wins(table[folds, ROWS]), partners.sum(), groups.max() + 1
     estimate = own.sum() / total
     errors = np.bincount(groups, 2 * (own - estimate * partners.sum(axis=1)) / total)
+    # Each pair's own square is in the errors of both its rows, and must count once.
+    scores = table[folds, ROWS]
+    squares = partners * ((1 + order * np.sign(scores[:, None] - scores)) / 2 - estimate) ** 2
+    twice = 2 * shares @ squares.sum(axis=1) * np.average(shares, weights=shares) / total**2
+    variance = max(np.sum(errors**2) - twice, np.sum(errors**2) / 2)
     D = np.array([10 * np.bincount(folds, wins(line) - own) / total for line in table])
-    return estimate, np.sqrt(np.sum(errors**2) * units / (units - 1) + variance_between_folds(D))
+    return estimate, np.sqrt(variance * units / (units - 1) + variance_between_folds(D))
 
 
 @pytest.mark.parametrize(
@@ -59,6 +64,21 @@ def test_a_difference_of_rankings_is_that_of_all_pairs_within_folds(metric, y, g
     estimate, error = ranking_by_folds(table, y, FOLDS, *((WEIGHTS, GROUPS) if grouped else ()))
     np.testing.assert_allclose((result.estimates[0], result.standard_error), (estimate, error), rtol=1e-9)
     assert result.estimates[1] == pytest.approx(0.5)
+
+
+@pytest.mark.slow
+def test_the_variance_of_a_concordance_in_small_folds_is_kendalls():
+    class FirstColumn(js.Baseline):
+        def predict(self, model, x):
+            return x[0]
+
+    def variance(scores):
+        options = {"metric": "concordance", "folds": ROWS[:60] % 10}
+        return js.compare(FirstColumn(), js.Baseline(), scores, Y[:60], **options).standard_error ** 2
+
+    found = jax.lax.map(variance, np.random.default_rng(0).normal(size=(500, 60)))
+    # Counting each pair twice gives 1.5 times this.
+    assert found.mean() == pytest.approx(2 * (2 * 6 + 5) / (9 * 6 * 5) / 4 / 10, rel=0.06)
 
 
 def test_a_trees_figures_are_scikit_learns():

@@ -90,7 +90,7 @@ def test_categories_go_whole_with_groups_and_weights():
     learner = js.Pipeline(js.OneHot(columns=["city"]), js.Ridge())
     data = {"groups": groups, "weights": js.Weights(weights, fit=False)}
     found = js.importance(learner, FRAME, Y, loss=SQUARED, folds=FOLDS, **data)
-    assert list(found) == list(found.to_pandas().index) == list(FRAME)
+    assert list(found) == sorted(found.to_pandas().index) == list(FRAME)
     for name, removed in OF_CODED.items():
         assert found[name].estimate == pytest.approx(by_folds(CODED, removed, weights=weights, groups=groups))
 
@@ -147,7 +147,7 @@ def test_a_column_without_which_the_fit_fails_leaves_the_others_standing():
     found = js.importance(Ratio(), {"b": X[:, 1], "a": X[:, 0]}, Y, loss=SQUARED, folds=FOLDS)
     assert not found.ok and names(found["b"], fails=True) and found["b"].upper == np.inf
     assert found["a"].ok and found["a"].estimate == pytest.approx(np.mean(Y**2) - found.estimate)
-    assert "FAILED (b)" in repr(found)
+    assert "FAILED: Without b:" in repr(found)
 
 
 def test_it_is_traced_and_stored(result):
@@ -162,7 +162,7 @@ def test_it_is_traced_and_stored(result):
 
 def test_the_plot_puts_the_most_useful_column_first(result):
     ax = js.plot.importance(result, top=2)
-    best = np.argsort(-result.table["estimate"])[:2]
+    best = np.argsort([-result[k].estimate for k in result])[:2]
     assert [label.get_text() for label in ax.get_yticklabels()] == list(map(str, best))
     np.testing.assert_allclose(ax.lines[0].get_xdata(), (result[best[0]].lower, result[best[0]].upper))
 
