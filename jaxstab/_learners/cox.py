@@ -7,19 +7,21 @@ import jax.numpy as jnp
 
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import NON_NEGATIVE
-from jaxstab._core.pytree import Array, PyTree
-from jaxstab._data.survival import Survival, urgency
+from jaxstab._core.pytree import Array, PyTree, take
+from jaxstab._data.survival import Survival
 from jaxstab._learners.m_estimator import MEstimator
 
 
 def _negative_log_likelihood(scores: Array, y: Survival, weights: Array) -> Array:
-    """Efron's: the k-th of d tied events is at risk with (d − k)/d of them, and has their mean weight."""
-    ranks = urgency(y)
-    order = jnp.argsort(ranks)
-    # In this order, the rows at risk of an event are those up to the end of its run of ties.
-    ranks, scores, weights = ranks[order], scores[order], weights[order]
-    start, end = (jnp.searchsorted(ranks, ranks, side=side) for side in ("left", "right"))
-    is_event = (ranks % 2 == 1) & (weights > 0)
+    """Efron's: the k-th of d tied events is at risk with (d − k)/d of them, and has their mean weight.
+
+    The rows go from late to early, censored ones first, so an event's risk set ends with its run of ties.
+    """
+    n, places = len(scores), jnp.arange(len(scores))
+    differs = (y.time[1:] != y.time[:-1]) | (y.event[1:] != y.event[:-1])
+    start = jax.lax.cummax(jnp.where(jnp.append(True, differs), places, 0))
+    end = jax.lax.cummin(jnp.where(jnp.append(differs, True), places + 1, n), reverse=True)
+    is_event = (y.event == 1) & (weights > 0)
 
     largest = jax.lax.stop_gradient(jnp.max(scores, where=weights > 0, initial=-jnp.inf))
     scores = jnp.where(weights > 0, scores - largest, 0)
@@ -72,6 +74,8 @@ class Cox(MEstimator):
         # A column of zeros, as for a label that the rows kept lack, gets the coefficient 0.
         is_empty = weights @ (X != 0).astype(weights.dtype) == 0
         penalty = jnp.sum(jnp.where(is_empty, 1, self._penalty(X)) * params**2) / 2
+        order = jnp.lexsort((y.event, -y.time))
+        X, y, weights = take((X, y, weights), order)
         # No origin changes the likelihood, and this one keeps the scores' digits.
         centred = X - jax.lax.stop_gradient(jnp.mean(X, axis=0, keepdims=True))
         return _negative_log_likelihood(centred @ params, y, weights) + penalty
