@@ -96,6 +96,7 @@ TABLES = {
     "breast cancer (GBSG2)": functools.partial(trial, "gbsg2"),
     "heart attacks (WHAS500)": functools.partial(trial, "whas500"),
     "no signal": functools.partial(simulated, 0, 3),
+    "strong signal": functools.partial(simulated, 3, 3),
     "rare events": functools.partial(simulated, 1, 0.4),
 }
 STUDY = Study(

@@ -228,12 +228,12 @@ def _each_pair_once(units: Shares, counts: Counts, scale: Array, errors: Array) 
 
     It holds that square at both units of the pair, which matters where a fold leaves them few partners.
     """
-    wins, ties, partners = counts
-    estimates = safe_divide(jnp.sum(wins, axis=0), jnp.sum(partners, axis=0))[None]
-    squares = (1 - 2 * estimates) * wins + estimates**2 * partners - ties / 4
+    wins, ties, partners = (each[:, 0] for each in counts)
+    estimate = safe_divide(jnp.sum(wins), jnp.sum(partners))
+    squares = (1 - 2 * estimate) * wins + estimate**2 * partners - ties / 4
     # The counts hold each pair's weight, and the square needs it again. A partner's share is the typical one.
     weights = units.share * jnp.sum(units.share**2) / jnp.sum(units.share)
-    twice = weights @ jnp.mean(scale**2 * squares, axis=1) / (2 * squares.shape[1])
+    twice = scale[0, 0] ** 2 * (weights @ squares) / 2
     return errors * jnp.sqrt(jnp.maximum(1 - safe_divide(twice, jnp.sum(errors**2)), 0.5))
 
 
@@ -263,7 +263,10 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     wins, ties, partners = (jnp.asarray(each)[codes, :, jnp.arange(len(codes))] for each in found)
     estimate, errors, scale = ranking_errors(units, wins, partners)
     total = jnp.sum(partners, axis=0)
-    errors = _each_pair_once(units, Counts(wins, ties, partners), scale, units.sum(errors))
+    errors = units.sum(errors)
+    # An AUC keeps that surplus: with a few rows of a class in each fold, it covers too seldom without.
+    if not scorer.decoder.classes:
+        errors = _each_pair_once(units, Counts(wins, ties, partners), scale, errors)
     # Each pair is counted at both of its rows.
     changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
     estimate = jnp.where(jnp.isnan(first.scores).any(), jnp.nan, estimate)

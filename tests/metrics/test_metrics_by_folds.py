@@ -42,11 +42,11 @@ def ranking_by_folds(table, y, folds, shares=1.0, groups=ROWS):
     own, total, units = wins(table[folds, ROWS]), partners.sum(), groups.max() + 1
     estimate = own.sum() / total
     errors = np.bincount(groups, 2 * (own - estimate * partners.sum(axis=1)) / total)
-    # Each pair's own square is in the errors of both its rows, and must count once.
+    # Each pair's own square is in the errors of both its rows, and a concordance counts it once.
     scores = table[folds, ROWS]
     squares = partners * ((1 + order * np.sign(scores[:, None] - scores)) / 2 - estimate) ** 2
     twice = 2 * shares @ squares.sum(axis=1) * np.average(shares, weights=shares) / total**2
-    variance = max(np.sum(errors**2) - twice, np.sum(errors**2) / 2)
+    variance = np.sum(errors**2) - (0 if y.dtype == bool else min(twice, np.sum(errors**2) / 2))
     D = np.array([10 * np.bincount(folds, wins(line) - own) / total for line in table])
     return estimate, np.sqrt(variance * units / (units - 1) + variance_between_folds(D))
 
