@@ -4,7 +4,7 @@ import collections
 import functools
 import html
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,7 @@ from jaxstab._engine.job import Options
 from jaxstab._engine.stack import family_of
 from jaxstab._results import text
 from jaxstab._results.interval import Interval
-from jaxstab._results.moments import Pairs, Refitted
+from jaxstab._results.moments import NamedIntervals, Pairs
 from jaxstab._results.text import Table
 from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast, to_host
@@ -96,7 +96,7 @@ class _Subgroup(Module):
     is_group: bool
 
 
-class Evaluation(Refitted):
+class Evaluation(NamedIntervals):
     """An `Interval` for each metric, as `report["roc_auc"]`. Each holds on its own, not all at once.
 
     `ok` is false if any has failed; the others are then still good. `baselines` holds what a constant
@@ -131,41 +131,12 @@ class Evaluation(Refitted):
     _subgroups: tuple["Evaluation", ...] = field(static=False, default=(), repr=False)
     _subgroup: _Subgroup | None = field(default=None, repr=False)
 
-    _brief = ("names",)
-    _first_column = "Metric"
-
-    @property
-    def _scope(self) -> str:
-        return "Each interval holds on its own"
-
     def _position(self, metric: Any) -> int | None:
         if isinstance(metric, str) and metric in self.names:
             return self.names.index(metric)
         name = standard_name(metric) if isinstance(metric, str) else as_metric(metric).name
         own = [interval.name for interval in self.intervals]
         return own.index(name) if own.count(name) == 1 else None
-
-    def __getitem__(self, metric: str | Metric) -> Interval:
-        if (position := self._position(metric)) is None:
-            raise KeyError(f"There is no {metric!r} here, only {', '.join(map(str, self.names))}.")
-        return worded(self.intervals[position], self._wording)
-
-    def __contains__(self, metric: object) -> bool:
-        return self._position(metric) is not None
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
-
-    def __len__(self) -> int:
-        return len(self.names)
-
-    def keys(self) -> tuple[str, ...]:
-        """The metrics' names, in the order asked for."""
-        return self.names
-
-    def items(self) -> list[tuple[str, Interval]]:
-        """Each name with its interval."""
-        return [(name, self[name]) for name in self.names]
 
     @property
     def predictions(self) -> Any:
@@ -201,11 +172,6 @@ class Evaluation(Refitted):
         return [(label, part, k) for k in range(len(self)) for label, part in parts]
 
     @property
-    def guarantee(self) -> str:
-        """What each interval may claim."""
-        return self.intervals[0].guarantee
-
-    @property
     def table(self) -> Table:
         """A row for each metric: `estimate`, `lower`, `upper`, `baseline` and `ok`.
 
@@ -220,11 +186,7 @@ class Evaluation(Refitted):
             columns[name] = [getattr(part.intervals[k], name) for _, part, k in rows]
         columns["baseline"] = [part.baselines[k] for _, part, k in rows]
         columns["ok"] = [part.intervals[k].ok for _, part, k in rows]
-        return Table.of(self._first_column.lower(), [self.names[k] for *_, k in rows], columns)
-
-    def to_pandas(self) -> Any:
-        """`table` as a DataFrame."""
-        return self.table.to_pandas()
+        return Table.of("metric", [self.names[k] for *_, k in rows], columns)
 
     def _figures(self, place: int) -> list[str]:
         """A metric's estimate, limits and baseline, as text."""
@@ -239,7 +201,7 @@ class Evaluation(Refitted):
 
     def _cells(self) -> list[list[str]]:
         interval = f"{text.level(self.delta)} interval"
-        rows = [[self._first_column, "Subgroup", "n", "Estimate", interval, "Baseline"]]
+        rows = [["Metric", "Subgroup", "n", "Estimate", interval, "Baseline"]]
         for label, part, k in self._rows():
             metric = part.labels[k] if part is self or part.labels[k] != self.labels[k] else ""
             rows.append([metric, text.cell(label), f"{part._size:,}", *part._figures(k)])
@@ -270,7 +232,9 @@ class Evaluation(Refitted):
             for finding in part[self.names[k]].findings:
                 places = about.setdefault((not finding.fails, finding.message), {})
                 places.setdefault("" if part is self else part._within, []).append(self.labels[k])
-        lines = [f"  {self._scope} ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."]
+        lines = [
+            f"  Each interval holds on its own ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."
+        ]
         if any(part._subgroup is not None and part._subgroup.is_group for part in (self, *self._subgroups)):
             lines.append(
                 "  A group's intervals are for the model fitted without it, on new rows of that group."

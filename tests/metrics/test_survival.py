@@ -67,6 +67,24 @@ def test_concordance_is_harrells_by_leave_pair_out(table):
     assert js.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 
 
+@pytest.mark.slow
+def test_subgroups_pair_their_own_rows(table):
+    site = np.arange(N) % 2
+    report = js.evaluate(COX, X, Y, by=site)
+    for k in (0, 1):
+        expected = harrell(table.T, table, np.outer(site == k, site == k))
+        assert report.by[k]["concordance"].estimate == pytest.approx(expected)
+    np.testing.assert_allclose(report.predictions, np.diag(table), atol=1e-7)
+
+
+@pytest.mark.slow
+def test_a_centre_left_out_is_ranked_by_the_model_of_the_others():
+    site = np.arange(N) % 3
+    found = js.evaluate(COX, X, Y, groups=site, by=site).by[0]["concordance"]
+    risks = phreg(X[site != 0], BOTH[site != 0], X)
+    assert found.estimate == pytest.approx(harrell(risks[:, None], risks, np.outer(site == 0, site == 0)))
+
+
 def test_folds_pair_rows_within_them_with_groups_and_weights():
     groups, weights = np.arange(N) % 20, np.linspace(0.5, 2, N)
     y = js.Survival(pl.Series(TIME), EVENT.astype(int).tolist())
