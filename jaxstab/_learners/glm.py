@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Doubles, Refits, Singles, Work
+from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
-from jaxstab._core.numerics import linear_scores, safe_divide, tie_width, unit_weights
-from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
+from jaxstab._core.numerics import linear_scores, tie_width, unit_weights
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete
 from jaxstab._learners.base import (
     BALANCED,
     Balance,
@@ -20,7 +20,6 @@ from jaxstab._learners.base import (
     LinearLearner,
     LinearModel,
     class_weight_field,
-    in_chunks,
     tile_size,
 )
 from jaxstab._learners.glm_families import (
@@ -31,55 +30,37 @@ from jaxstab._learners.glm_families import (
     Objective,
     PointDesign,
     Softmax,
-    row_space,
+    Subspace,
 )
-from jaxstab._learners.glm_removal import Geometry, Removal, curvature_roots, weighted
-from jaxstab._learners.glm_solver import ClassBlocks, Solution, is_large, minimize
+from jaxstab._learners.glm_removal import LinearRemoval
+from jaxstab._learners.glm_solver import is_large, minimize
 from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_sparse, settle_intercepts
+from jaxstab._learners.removal import chunk_width, fit_status
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance, whiten
 
-_CPU_CHUNK_BYTES = 2**19
-_CPU_TILE_FLOPS = 4e9
-_CHUNKS_IN_TILE = 64
-_FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to compile
 _TYPICAL_ROUNDS = 4
 _TYPICAL_SET_ROUNDS = 30
 _SETS_PER_PASS = 24  # so that the pairs of ten folds make two tiles
-# Every pair starts from two leave-one-out fits and is measured against them, so those are solved further.
-_SINGLES_MARGIN = 1e-2
-
-
-def chunk_width(objective: Objective) -> int:
-    """How many refits to iterate at once. On a CPU their scores should stay in cache."""
-    (n, outputs), columns = objective.targets.shape, len(objective.penalty)
-    size = (n + outputs * columns) * outputs * objective.design.dtype.itemsize
-    if Device.current().is_cpu:
-        return max(16, min(_CPU_CHUNK_BYTES // size // 16 * 16, 64))
-    return tile_size(16 * size, 2**14)
-
-
-def _status(solved: Array, earlier: Array) -> Array:
-    return jnp.where(solved | (earlier != 0), earlier, NOT_CONVERGED).astype(jnp.int32)
 
 
 class SetRefits(Refits):
     """Refits without any sets of rows, which need no Hessian. `status` is the full fit's."""
 
     learner: "_LinearModelLearner"
-    removal: Removal
+    removal: LinearRemoval
     status: Array
     coordinates: Coordinates
 
     def _residuals(self, theta: Array, removed: Array) -> Array:
         objective = self.removal.objective
-        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed))
+        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed)[:, None])
 
     def _full_fit(self) -> tuple[Array, Array]:
         """θ and the residuals, with a last axis of one fit."""
-        theta = self.removal.theta[..., None]
+        theta = self.removal.full.theta[..., None]
         return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
 
     def _scores_at(self, points: PointDesign) -> Array:
@@ -92,18 +73,25 @@ class SetRefits(Refits):
         return Points(X, fitted, self.status, points)
 
     def point_size(self, width: int) -> int:
-        return 2 * len(self.removal.theta)
+        return 2 * len(self.removal.full.theta)
 
-    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
-        """The shifts, the predictions on the rows removed, and the status."""
-        objective, theta = self.removal.objective, self.removal.theta
-        shifts, solved = self.removal.any_shifts(removed.rows, self.status == 0, self.coordinates.alpha > 0)
-        scores = objective.scores(theta[..., None] + self.removal.unflatten(shifts.T))
-        held_out = scores[removed.indices, :, jnp.arange(len(shifts))[:, None]]
-        return shifts, objective.family.predict(held_out), _status(solved, self.status)
+    def _scores(self, shifts: Array, rows: Array) -> Array:
+        """What each shift adds to the scores of its own row."""
+        objective = self.removal.objective
+        shifts = shifts.reshape(len(rows), *self.removal.full.theta.shape)
+        return objective.family.expand(jnp.sum(objective.design[rows][..., None] * shifts, axis=1))
+
+    def _predictions(self, shifts: Array, rows: Array) -> Array:
+        scores = self._scores(self.removal.full.theta.reshape(1, -1) + shifts, rows)
+        return self.removal.objective.family.predict(self.removal.objective.offset_by(scores, rows))
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        shifts, held_out, status = self._shifts(removed)
+        removal = self.removal
+        if removed.width > 2 or not removal.has_hessian:  # one pass over X serves the whole tile
+            removal = evolve(removal, width=len(removed.rows))
+        shifts, solved, *_ = removal.without(removed.rows, self.status == 0)
+        held_out = jax.vmap(self._predictions, (None, 1), 1)(shifts, removed.indices)
+        status = fit_status(solved, self.status)
         if at is None:
             return Predicted(held_out, status)
         family = self.removal.objective.family
@@ -118,89 +106,31 @@ class SetRefits(Refits):
 
     def fitted(self) -> Array:
         objective = self.removal.objective
-        return objective.family.predict(objective.scores(self.removal.theta))
+        return objective.family.predict(objective.scores(self.removal.full.theta))
 
     def refit_cost(self, width: int) -> Work:
         removal = self.removal
         targets = removal.objective.targets
-        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.theta) + 32)
+        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.full.theta) + 32)
         tile = tile_size(targets.size * targets.dtype.itemsize, max(removal.width, _SETS_PER_PASS))
         return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
 
 class LinearModelRefits(SetRefits):
-    """With the Hessian, one row or two take a few rounds. The state of a leave-one-out fit is its shift.
-
-    `threshold` is the norm of the gradient at which such a refit stops.
-    """
-
-    threshold: Array
+    """With the Hessian, one row or two take a few rounds."""
 
     changes = True
 
-    def _scores(self, shifts: Array, rows: Array) -> Array:
-        """What each shift adds to the scores of its own row."""
-        objective = self.removal.objective
-        shifts = shifts.reshape(len(rows), *self.removal.theta.shape)
-        return objective.family.expand(jnp.sum(objective.design[rows][..., None] * shifts, axis=1))
-
-    def _predictions(self, shifts: Array, rows: Array) -> Array:
-        scores = self._scores(self.removal.theta.reshape(1, -1) + shifts, rows)
-        return self.removal.objective.family.predict(self.removal.objective.offset_by(scores, rows))
-
-    def _first_steps(self, i: Array) -> tuple[Array, Array]:
-        """The Newton step from the full fit without each row, and its norm."""
-        removal = jax.lax.stop_gradient(self.removal)
-        objective, rows = removal.objective, removal.objective.design[i]
-        family = objective.family
-        scores = objective.offset_by(rows @ family.expand(removal.theta), i)
-        residuals = weighted(take(removal.weights, i), family.residual(scores, objective.targets[i]))
-        pulls = (rows[..., None] * family.contract(residuals)[:, None]).reshape(len(i), -1)
-        if removal.balance is not None:
-            by_class = objective.loss_gradient(
-                removal.residuals()[..., None] * removal.balance.members[:, None]
-            )
-            growth = in_chunks(lambda i: removal.class_growth(i[:, None]).T, removal.width, i)
-            pulls -= growth @ by_class.reshape(pulls.shape[1], -1).T
-        steps = not_none(removal.geometry).preconditioner(i[:, None])(pulls.T).T
-        return steps, jnp.sqrt(jnp.abs(jnp.sum(pulls * steps, axis=1)))
-
-    def _solve(
-        self, removed: Array, start: Array, sizes: Array, threshold: Array, status: Array
-    ) -> tuple[Array, Array]:
-        """Shifts and statuses. `sizes` holds the norm of each removed row's own step."""
-        removal = self.removal
-        rounding = jnp.finfo(start.dtype).eps * (64 + 8 * jnp.sqrt(not_none(removal.geometry).condition))
-        arguments = (removed, start, jnp.maximum(threshold, rounding * jnp.sum(sizes, axis=1)), status == 0)
-        if len(removed) < _FEWEST_CHUNKS_SORTED * removal.width:
-            shifts, solved = removal.shifts(*arguments)
-        else:
-            # A chunk iterates until its hardest refit is done, so like goes with like.
-            difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
-            order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
-            back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
-            shifts, solved = (result[back] for result in removal.shifts(*(a[order] for a in arguments)))
-        return shifts, _status(solved, status)
-
-    def set_shifts(self, removed: Array) -> tuple[Array, Array, Array]:
-        """Without one row or two, solved from the full fit: the shifts, each row's own step, the status."""
-        steps, sizes = zip(*map(self._first_steps, removed.T), strict=True)
-        own, status = jnp.stack(sizes, axis=1), jnp.broadcast_to(self.status, len(removed))
-        shifts, found = self._solve(
-            removed, sum(steps[1:], steps[0]), own, _SINGLES_MARGIN * self.threshold, status
-        )
-        return shifts, own, found
-
     def without_one(self, i: Array) -> Singles:
-        shifts, sizes, status = self.set_shifts(i[:, None])
-        return Singles(self._predictions(shifts, i), status, (shifts, sizes[:, 0]))
+        shifts, solved, guess, _ = self.removal.without(i[:, None], self.status == 0)
+        return Singles(self._predictions(shifts, i), fit_status(solved, self.status), (shifts, guess))
 
     def pair_shifts(self, singles: Singles, i: Array, j: Array) -> tuple[Array, Array]:
         """The shift from the full fit without both rows, and the status."""
-        (alone, sizes), removed = singles.state, jnp.stack([i, j], axis=1)
         # Removing more rows never restores a minimum.
         status = singles.status[i] | singles.status[j]
-        return self._solve(removed, alone[i] + alone[j], sizes[removed], self.threshold, status)
+        found = self.removal.without_pairs(singles.state[1], jnp.stack([i, j], axis=1), status == 0)
+        return found.shift, fit_status(found.solved, status)
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
         return self._changes(singles, i, j, *self.pair_shifts(singles, i, j))
@@ -211,39 +141,28 @@ class LinearModelRefits(SetRefits):
         return Doubles(on_j, on_i, status)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        objective, theta = self.removal.objective, self.removal.theta
+        objective, theta = self.removal.objective, self.removal.full.theta
         thetas = theta[..., None] + self.removal.unflatten(singles.state[0][i].T)
         scores = jnp.einsum("np,pki->ink", objective.design[rows], objective.family.expand(thetas))
         scores = scores if objective.offset is None else scores + objective.offset[rows][None]
         return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
 
-    def _shifts(self, removed: RowSets) -> tuple[Array, Array, Array]:
-        if removed.width > 2 or removed.sizes != (removed.width,):
-            return super()._shifts(removed)
-        shifts, _, status = self.set_shifts(removed.rows)
-        return shifts, jnp.stack([self._predictions(shifts, rows) for rows in removed.rows.T], axis=1), status
-
     def refit_cost(self, width: int) -> Work:
         if width > 2:
             return super().refit_cost(width)
-        removal, size = self.removal, self.removal.theta.size
+        removal, size = self.removal, self.removal.full.theta.size
         n, outputs = removal.objective.targets.shape
-        flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.theta) + 8) + 2 * size**2)
-        chunks = tile_size(8 * removal.width * size * removal.theta.dtype.itemsize, _CHUNKS_IN_TILE)
-        if Device.current().is_cpu:
-            chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
-        tile = max(1, chunks) * removal.width
-        return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
+        flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.full.theta) + 8) + 2 * size**2)
+        return removal.work(flops, width, options=XLA_FAST_COMPILE)
 
 
 class LogitRefits(LinearModelRefits):
     def rounding(self) -> Array:
         """What the solver's tolerance and rounding leave in a logit."""
         removal = jax.lax.stop_gradient(self.removal)
-        size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.theta))), 1)
+        size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.full.theta))), 1)
         size = jnp.maximum(size, int(self.learner.intercept))
-        reach = not_none(removal.geometry).reach
-        return jnp.minimum(self.threshold * reach, 1e-6) + tie_width(size.dtype) * size
+        return jnp.minimum(removal.threshold * removal.reach, 1e-6) + tie_width(size.dtype) * size
 
 
 class CountRefits(LinearModelRefits):
@@ -259,19 +178,18 @@ NEGATIVE_COUNT = Kind(
     "y is negative in {rows}, but Poisson needs counts or rates of at least 0",
     "Correct them, or use Ridge.",
 )
-# However flat the objective, refits also go on until their scores are within about this many times `tol`.
-_SCORE_TOLERANCE = 100
 
 
 class _Fit(NamedTuple):
-    """`weights` are those of the objective, which is scaled to weights of mean 1."""
-
     model: LinearModel
-    objective: Objective
-    solution: Solution
+    removal: LinearRemoval
     centred: Array
     coordinates: Coordinates
-    weights: Array | None = None
+
+
+def _coefficients(X: Array, alpha: Array) -> int:
+    """For each output, and without the intercept. A `Subspace` holds those of a wide table."""
+    return min(X.shape[1], len(X) * (1 + alpha.ndim))
 
 
 @functools.partial(cached_jit, static_argnames=("intercept", "max_iter"))
@@ -288,54 +206,52 @@ def _solve(
     """Fit in coordinates that make the columns orthonormal. No fit depends on them, so they are constants."""
     n, d = X.shape
     centred, x_mean = centre(X, (weights > 0).astype(X.dtype), intercept)
-    fixed, fixed_alpha, offsets = jax.lax.stop_gradient((centred, alpha, x_mean))
-    if d > n:
-        span = row_space(fixed)
-        # Rounding in the rotation is relative to whole rows, not to each column.
-        offsets = jnp.sqrt(jnp.sum(fixed**2) / n + jnp.sum(offsets**2))
-        basis, error, dropped = whiten(fixed @ span, fixed_alpha, offsets)
-        basis = span @ basis
+    span = Subspace.of(centred, alpha) if _coefficients(X, alpha) < d else None
+    if span is None:
+        basis, error, dropped = whiten(*jax.lax.stop_gradient((centred, alpha, x_mean)))
     else:
-        basis, error, dropped = whiten(fixed, fixed_alpha, offsets)
+        scaled = centred * span.scale
+        # Rounding in the rotation is relative to whole rows, not to each column.
+        offsets = jnp.sqrt(jnp.sum(scaled**2) / n + jnp.sum((x_mean[None] * span.scale) ** 2))
+        basis, error, dropped = whiten(*jax.lax.stop_gradient((scaled @ span.basis, span.penalty, offsets)))
+        basis = span.scale.T * (span.basis @ basis)
     design = centred @ basis
-    penalty = (alpha * basis).T @ basis + jnp.diag(dropped.astype(X.dtype))
-    weights = weights[:, None]
-    mean_target = jnp.sum(weights * targets, axis=0, keepdims=True) / jnp.sum(weights)
+    penalty = (alpha.reshape(-1, 1) * basis).T @ basis + jnp.diag(dropped.astype(X.dtype))
+    column = weights[:, None]
+    mean_target = jnp.sum(column * targets, axis=0, keepdims=True) / jnp.sum(weights)
     if intercept:
         design, penalty = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1), jnp.pad(penalty, (0, 1))
         family = family.around(mean_target)
     origin = family.origin
     typical: Array = jnp.zeros(1, X.dtype)
     if intercept and offset is not None:
-        typical = jax.lax.stop_gradient(family.typical_offset(offset, weights))
+        typical = jax.lax.stop_gradient(family.typical_offset(offset, column))
         offset, origin = offset - typical[None], origin - typical
     start = jnp.zeros((len(penalty), family.contract(mean_target).shape[1]), X.dtype)
 
     objective = Objective(family, design, design.T, penalty, targets, offset)
-    solution = minimize(objective, weights, start, max_iter)
-    theta = family.expand(solution.theta)
+    full = minimize(objective, column, start, max_iter)
+    width = chunk_width((targets.size + len(penalty) * targets.shape[1] ** 2) * X.dtype.itemsize)
+    removal = LinearRemoval(objective, weights, full, max_iter, width, alpha).differentiable()
+    theta = family.expand(removal.full.theta)
     coef = basis @ theta[: basis.shape[1]]
-    if d > n:
-        # The optimum has alpha·coef = −Xᵀ·residuals, so a change in X also turns it out of today's span.
-        pull = (centred - fixed).T @ objective.residuals(objective.scores(solution.theta), weights)
-        coef -= safe_divide(pull - span @ (span.T @ pull), alpha)
-    converged = solution.converged & (alpha >= 0) & jnp.all((targets >= 0) | (weights == 0))
-    status = jnp.where(error < tolerance(X.dtype), jnp.where(converged, 0, NOT_CONVERGED), IMPRECISE)
+    if span is not None:
+        coef += span.turned(centred, objective.residuals(objective.scores(removal.full.theta), column))
+    converged = full.converged & jnp.all(alpha >= 0) & jnp.all((targets >= 0) | (column == 0))
+    status = fit_status(converged, jnp.where(error < tolerance(X.dtype), 0, IMPRECISE))
     level = theta[-1] + origin if intercept else jnp.zeros(theta.shape[1], X.dtype)
     if targets.shape[1] == 1:
         coef, level = coef[:, 0], level[0]
-    model = LinearModel(coef, x_mean, level, status.astype(jnp.int32))
-    return _Fit(model, objective, solution, centred, Coordinates(x_mean, basis, alpha, typical))
+    model = LinearModel(coef, x_mean, level, status)
+    return _Fit(model, removal, centred, Coordinates(x_mean, basis, span, typical))
 
 
 def _with_every_row(fit: _Fit, X: Array) -> Objective:
     """The objective, with the rows of weight 0 restored to its design, since refits predict on them too."""
-    if fit.weights is None:
-        return fit.objective
-    x_mean, basis, *_ = fit.coordinates
+    objective, (x_mean, basis, *_) = fit.removal.objective, fit.coordinates
     rows = (jnp.asarray(X, basis.dtype) - x_mean[None]) @ basis
-    absent = jnp.where(fit.weights[:, None] == 0, rows, 0)
-    return evolve(fit.objective, design=jnp.asarray(fit.objective.design).at[:, : rows.shape[1]].add(absent))
+    absent = jnp.where(fit.removal.weights[:, None] == 0, rows, 0)
+    return evolve(objective, design=jnp.asarray(objective.design).at[:, : rows.shape[1]].add(absent))
 
 
 def _read_offset(name: str, offset: Array, targets: Array) -> Array:
@@ -349,7 +265,7 @@ def _read_offset(name: str, offset: Array, targets: Array) -> Array:
 
 
 class _LinearModelLearner(LinearLearner):
-    alpha: float = 1.0
+    alpha: float | Any = 1.0
     intercept: bool = True
     tol: float = field(static=True, default=1e-8, repr=False)
     max_iter: int = field(default=100, repr=False)
@@ -358,6 +274,7 @@ class _LinearModelLearner(LinearLearner):
     fit_metadata = ("weights", "offset")
 
     _constraints: ClassVar = {"alpha": NON_NEGATIVE, "tol": POSITIVE, "max_iter": COUNT}
+    _by_column = True
 
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
         """The family, and targets of shape (rows, outputs)."""
@@ -375,7 +292,9 @@ class _LinearModelLearner(LinearLearner):
     def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
         family, targets = self._read(X, y)
         name, dtype = type(self).__name__, targets.dtype
-        columns = min(X.shape) + self.intercept
+        X = jnp.asarray(X, dtype)
+        alpha = self._penalty(X)
+        columns = _coefficients(X, alpha) + self.intercept
         size = columns * targets.shape[1]
         entries = 6.0 * size**2 + 3.0 * targets.size * size
         if is_large(len(X), columns, targets.shape[1]):
@@ -384,15 +303,13 @@ class _LinearModelLearner(LinearLearner):
         Device.current().require_room(
             f"{name} with {size:,} coefficients", needed, "Use fewer columns or rows."
         )
-        alpha, X = jnp.asarray(self.alpha, dtype), jnp.asarray(X, dtype)
         offset = None if offset is None else _read_offset(name, offset, targets)
         if (weights := self._row_weights(y, weights, dtype)) is not None:
             # Tolerances and coordinates then do not depend on the weights' unit.
             unit = jax.lax.stop_gradient(jnp.sum(weights) / jnp.sum(weights > 0, dtype=dtype))
             alpha, weights = alpha / unit, weights / unit
         used = unit_weights(len(X), dtype) if weights is None else weights
-        fit = _solve(family, alpha, X, targets, used, offset, self.intercept, self.max_iter)
-        return fit._replace(weights=weights)
+        return _solve(family, alpha, X, targets, used, offset, self.intercept, self.max_iter)
 
     def fit(
         self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
@@ -409,36 +326,20 @@ class _LinearModelLearner(LinearLearner):
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         fit = self._fit(X, y, weights, offset)
-        objective = _with_every_row(fit, X)
-        theta, inverse, *_ = fit.solution
-        class_weight, balance = getattr(self, "class_weight", None), None
+        removal, class_weight = fit.removal, getattr(self, "class_weight", None)
+        if weights is not None or class_weight is not None:
+            removal = evolve(removal, objective=_with_every_row(fit, X))
         if class_weight == BALANCED:
-            own = jnp.ones(len(y), theta.dtype) if weights is None else jnp.asarray(weights, theta.dtype)
-            balance = Balance(self._one_hot(y, theta.dtype), own)
-        removal = Removal(
-            objective, theta, inverse, self.max_iter, chunk_width(objective), fit.weights, balance
-        )
+            dtype = removal.weights.dtype
+            own = jnp.ones(len(y), dtype) if weights is None else jnp.asarray(weights, dtype)
+            removal = evolve(removal, balance=Balance(self._one_hot(y, dtype), own))
         # Without the labels' names, the refits compile once for every way of writing them.
         is_anonymous = self.classes is not None and not isinstance(class_weight, tuple)
         learner = evolve(self, classes=self.class_count(y)) if is_anonymous else self
-        status, coordinates = fit.model.status, fit.coordinates
-        if isinstance(inverse, ClassBlocks):
-            return SetRefits(learner, X, y, removal, status, coordinates)
-        geometry = Geometry.at(objective, fit.solution, fit.weights)
-        removal = evolve(removal, geometry=geometry)
-        threshold = self.tol / jnp.maximum(self._steepness(fit), geometry.reach / _SCORE_TOLERANCE)
+        if not removal.has_hessian:
+            return SetRefits(learner, X, y, removal, fit.model.status, fit.coordinates)
         kind = LogitRefits if self.output == "logits" else CountRefits
-        return kind(learner, X, y, removal, status, coordinates, jax.lax.stop_gradient(threshold))
-
-    def _steepness(self, fit: _Fit) -> Array:
-        """The largest entry of a gradient whose norm is 1 in the metric of the inverse Hessian.
-
-        A column whose spread is above 1 is measured in units of that spread.
-        """
-        roots, squares = curvature_roots(fit.objective, fit.solution.theta, fit.weights), fit.centred**2
-        curvature = jnp.sum(roots**2, axis=(1, 2))
-        diagonal = (curvature @ squares + fit.coordinates.alpha) / jnp.maximum(jnp.mean(squares, axis=0), 1)
-        return jnp.sqrt(jnp.maximum(jnp.max(diagonal), jnp.sum(curvature))).astype(curvature.dtype)
+        return kind(learner, X, y, removal.prepared(fit.centred, self.tol), fit.model.status, fit.coordinates)
 
 
 class Logistic(ClassWeighted, _LinearModelLearner):
@@ -466,7 +367,7 @@ class Logistic(ClassWeighted, _LinearModelLearner):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.l1_ratio is not None:
+        if self.l1_ratio is not None and not self._is_by_column("alpha"):
             POSITIVE.require(self, "alpha", self.alpha)
 
     def _fit_near(

@@ -213,6 +213,11 @@ class Objective(Module):
         residuals = self.residuals(self.scores(theta) if scores is None else scores, weights)
         return self.loss_gradient(residuals) + self.penalty_gradient(theta)
 
+    def gradients(self, thetas: Array, weights: Array) -> Array:
+        """For each column of `weights`, and of `thetas`, which holds a flattened θ."""
+        shaped = thetas.reshape(len(self.penalty), -1, thetas.shape[1])
+        return self.gradient(shaped, weights[:, None]).reshape(thetas.shape)
+
     def hessian(self, scores: Array, weights: Array) -> Array:
         """In the flattened θ of one fit."""
         root = self.family.curvature_root(jnp.where(weights > 0, scores, 0))
@@ -223,18 +228,51 @@ class Objective(Module):
         return hessian + jnp.kron(self.penalty, jnp.eye(free, dtype=hessian.dtype))
 
 
+def row_space(X: Array) -> Array:
+    """An orthonormal basis. On a CPU a vmap of it becomes a loop, as for `inverse_cholesky`."""
+    return one_at_a_time(lambda X: jnp.linalg.qr(X.T)[0])(X)
+
+
+class Subspace(NamedTuple):
+    """Of more columns than rows: an orthonormal `basis` that holds the coefficients of `X·scale`.
+
+    `penalty` is that of each basis vector, and `alpha` that of every direction outside.
+    """
+
+    basis: Array
+    scale: Array
+    penalty: Array
+    alpha: Array
+
+    @staticmethod
+    def of(X: Array, alpha: Array) -> "Subspace":
+        n, d = X.shape
+        if alpha.ndim == 0:
+            return Subspace(row_space(jax.lax.stop_gradient(X)), jnp.ones((1, 1), X.dtype), alpha, alpha)
+        # The least penalised columns stay as they are, since they may have none. The rest get a penalty of 1.
+        least = jax.lax.top_k(-alpha, n)[1]
+        chosen = jax.nn.one_hot(least, d, dtype=X.dtype)
+        is_least = jnp.any(chosen > 0, axis=0, keepdims=True)
+        scale = jax.lax.rsqrt(jnp.where(is_least, 1, alpha[None]))
+        basis = row_space(jax.lax.stop_gradient(jnp.vstack([chosen, jnp.where(is_least, 0, X * scale)])))
+        return Subspace(basis, scale, jnp.pad(alpha[least], (0, n), constant_values=1), jnp.ones((), X.dtype))
+
+    def turned(self, X: Array, residuals: Array) -> Array:
+        """The coefficients outside the basis: 0, but a change in X turns the optimum out of it.
+
+        That has `alpha·coef = −Xᵀ·residuals`, in the scaled columns.
+        """
+        pull = (jax.lax.stop_gradient(X * self.scale) - X * self.scale).T @ residuals
+        return self.scale.T * safe_divide(pull - self.basis @ (self.basis.T @ pull), self.alpha)
+
+
 class Coordinates(NamedTuple):
     """A row of the design is `(x − x_mean) @ basis`, followed by a 1 for an intercept."""
 
     x_mean: Array
     basis: Array
-    alpha: Array  # the objective's, whose weights have mean 1
+    span: Subspace | None
     typical_offset: Array  # what the intercept took over from the offsets
-
-
-def row_space(X: Array) -> Array:
-    """An orthonormal basis. On a CPU a vmap of it becomes a loop, as for `inverse_cholesky`."""
-    return one_at_a_time(lambda X: jnp.linalg.qr(X.T)[0])(X)
 
 
 class PointDesign(NamedTuple):
@@ -242,25 +280,21 @@ class PointDesign(NamedTuple):
 
     design: Array
     offset: Array
-    # With more columns than rows, a change in X turns the coefficients out of the basis. So the scores also
-    # get the residuals times this (rows, points) matrix, which is 0 but has that derivative.
+    # With a `Subspace`: what each row's residual adds to each point's score, of shape (points, rows).
     turning: Array | None
 
     @staticmethod
     def of(X: Any, sample: Array, coordinates: Coordinates, intercept: bool) -> "PointDesign":
         X, offset = X if isinstance(X, WithOffset) else (X, jnp.zeros(len(X), X.dtype))
-        offset = offset.reshape(len(X), -1) - coordinates.typical_offset[None]
-        X = X - coordinates.x_mean[None]
-        design = jnp.pad(X @ coordinates.basis, ((0, 0), (0, int(intercept))), constant_values=1)
-        if X.shape[1] <= len(sample):
-            return PointDesign(design, offset, None)
-        span = row_space(jax.lax.stop_gradient(coordinates.basis.T))
-        turning = (jax.lax.stop_gradient(sample) - sample) @ (X - X @ span @ span.T).T
-        return PointDesign(design, offset, safe_divide(turning, coordinates.alpha))
+        x_mean, basis, span, typical_offset = coordinates
+        X = X - x_mean[None]
+        design = jnp.pad(X @ basis, ((0, 0), (0, int(intercept))), constant_values=1)
+        turning = None if span is None else X @ span.turned(sample, jnp.eye(len(sample), dtype=X.dtype))
+        return PointDesign(design, offset.reshape(len(X), -1) - typical_offset[None], turning)
 
     def scores(self, coef: Array, residuals: Array) -> Array:
         """(fits, points, outputs), from coefficients and residuals whose last axis runs over the fits."""
         scores = jnp.einsum("mp,pkf->fmk", self.design, coef)
         if self.turning is None:
             return scores
-        return scores + jnp.einsum("nm,nkf->fmk", self.turning, residuals)
+        return scores + jnp.einsum("mn,nkf->fmk", self.turning, residuals)

@@ -1,9 +1,8 @@
-"""Fits of a generalised linear model: one by Newton's method, or many at once by iterative solvers.
+"""Fits of a generalised linear model: one by Newton's method, or many at once by conjugate gradients.
 
 θ has the shape (columns, free outputs, fits), and `weights` the shape (rows, 1, fits).
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,92 +11,9 @@ import jax.numpy as jnp
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.glm_families import Family, Objective
+from jaxstab._learners.smooth_solver import Operator
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, tolerance
-
-Operator = Callable[[Array], Array]
-
-_MEMORY = 2
-
-
-def dot(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b, axis=-2, keepdims=True)
-
-
-class _Secant(NamedTuple):
-    step: Array
-    change: Array  # in the gradient
-    scaled_change: Array  # in the preconditioned gradient
-    weight: Array  # 1/(step·change), or 0 to ignore this secant
-
-
-def _direction(gradient: Array, scaled: Array, secants: tuple[_Secant, ...]) -> Array:
-    """The two-loop recursion of L-BFGS (Nocedal, Math. Comp. 1980). The newest secant comes first."""
-    shares = []
-    for secant in secants:
-        shares.append(secant.weight * dot(secant.step, gradient))
-        gradient, scaled = gradient - shares[-1] * secant.change, scaled - shares[-1] * secant.scaled_change
-    for secant, share in reversed(list(zip(secants, shares, strict=True))):
-        scaled += (share - secant.weight * dot(secant.change, scaled)) * secant.step
-    return -scaled
-
-
-def quasi_newton(
-    gradient_at: Operator, precondition: Operator, start: Array, threshold: Array, most: int
-) -> tuple[Array, Array]:
-    """Points, and the preconditioned norm of the gradient at each: at most `threshold` where it succeeded.
-
-    There is no line search, so a problem may diverge, and its norm be NaN.
-    """
-
-    def measure(point: Array) -> tuple[Array, Array, Array]:
-        gradient = gradient_at(point)
-        scaled = precondition(gradient)
-        return gradient, scaled, jnp.sqrt(jnp.abs(dot(gradient, scaled)))
-
-    def advance(state: tuple) -> tuple:
-        count, point, old_gradient, old_scaled, norm, secants = state
-        step = jnp.where(norm > threshold, _direction(old_gradient, old_scaled, secants), 0)
-        gradient, scaled, norm = measure(point + step)
-        bend = dot(step, gradient - old_gradient)
-        newest = _Secant(step, gradient - old_gradient, scaled - old_scaled, jnp.where(bend > 0, 1 / bend, 0))
-        return count + 1, point + step, gradient, scaled, norm, (newest, *secants[:-1])
-
-    # The first round takes a step of zero, so that the gradient is compiled only once.
-    zero, unknown = jnp.zeros_like(start), jnp.full_like(threshold, jnp.inf)
-    secants = (_Secant(zero, zero, zero, jnp.zeros_like(threshold)),) * _MEMORY
-    _, point, _, _, norm, _ = jax.lax.while_loop(
-        lambda state: (state[0] <= most) & jnp.any(state[4] > threshold),
-        advance,
-        (jnp.int32(0), start, zero, zero, unknown, secants),
-    )
-    return point, norm
-
-
-def conjugate_gradients(product: Operator, precondition: Operator, b: Array) -> Array:
-    """The solutions of `product(x) = b`, and NaN for those that were not found."""
-    # Cotangents come in any size, and their squares must not underflow.
-    unit = jnp.max(jnp.abs(b), axis=0, keepdims=True)
-    b = b / jnp.where(unit > 0, unit, 1)
-    scaled = precondition(b)
-    goal = dot(b, scaled) * float(jnp.finfo(b.dtype).eps) ** 1.4
-
-    def advance(state: tuple) -> tuple:
-        count, x, residual, direction, size = state
-        active, bent = size > goal, product(direction)
-        length = jnp.where(active, size / dot(direction, bent), 0)
-        x, residual = x + length * direction, residual - length * bent
-        scaled = precondition(residual)
-        new_size = dot(residual, scaled)
-        return count + 1, x, residual, jnp.where(active, scaled + new_size / size * direction, 0), new_size
-
-    _, x, _, _, size = jax.lax.while_loop(
-        lambda state: (state[0] < 50 + 10 * len(b)) & jnp.any(state[4] > goal),
-        advance,
-        (jnp.int32(0), jnp.zeros_like(b), b, scaled, dot(b, scaled)),
-    )
-    return jnp.where(size <= goal, x * unit, jnp.nan)
-
 
 _ROUNDS_PER_ITERATION = 5
 _MOST_RUNS = 5
@@ -125,7 +41,7 @@ class ClassBlocks(Module):
 
         return ClassBlocks(objective.family, jax.lax.map(invert, (weights * (p * (1 - p) + eps)).T))
 
-    def __matmul__(self, vectors: Array) -> Array:
+    def __call__(self, vectors: Array) -> Array:
         by_class = self.family.expand(vectors.reshape(self.inverses.shape[1], -1, vectors.shape[1]))
         solved = self.inverses @ by_class.swapaxes(0, 1)
         return self.family.contract(solved.swapaxes(0, 1)).reshape(vectors.shape)
@@ -139,7 +55,7 @@ def _run(
     objective: Objective,
     weights: Array,
     theta: Array,
-    inverse: Array | ClassBlocks,
+    inverse: Operator,
     limit: Array | float,
     max_iter: int,
     active: Array,
@@ -154,7 +70,7 @@ def _run(
     def advance(state: tuple) -> tuple:
         count, theta, scores, active, direction, old_gradient, old_size = state
         gradient = objective.gradient(theta, weights, scores)
-        scaled = (inverse @ gradient.reshape(-1, theta.shape[-1])).reshape(theta.shape)
+        scaled = inverse(gradient.reshape(-1, theta.shape[-1])).reshape(theta.shape)
         # Polak and Ribière's direction.
         inertia = jnp.maximum(safe_divide(_dot(scaled, gradient - old_gradient), old_size), 0)
         direction = inertia * direction - scaled
@@ -189,7 +105,7 @@ def descend(
     objective: Objective,
     weights: Array,
     start: Array,
-    inverse: Array | ClassBlocks,
+    inverse: Operator,
     limit: float,
     max_iter: int,
     wanted: Array | bool = True,
@@ -218,10 +134,10 @@ def descend(
 
 
 class Solution(NamedTuple):
-    """`inverse` is the inverse Hessian or `ClassBlocks`, and `condition` estimates its scaled condition."""
+    """`root` is `ClassBlocks`, or R with `R Rᵀ` the inverse Hessian, of about this scaled `condition`."""
 
     theta: Array
-    inverse: Any
+    root: Any
     condition: Array
     converged: Array
 
@@ -284,7 +200,7 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
         sizes, moves = (jnp.abs(objective.family.gaps(scores, each)) for each in (scores, move))
         small = jnp.all(moves <= tolerance(dtype) * (1 + sizes)) & resolved
         moved = theta + _step_length(objective, weights, theta, step, scores, move) * step
-        solution = Solution(jnp.where(resolved, moved, theta), inverse, condition, small & was_small)
+        solution = Solution(jnp.where(resolved, moved, theta), root.T, condition, small & was_small)
         return solution, small, jnp.where(resolved & ~solution.converged, remaining - 1, 0)
 
     first = Solution(start, jnp.zeros((start.size, start.size), dtype), jnp.ones((), dtype), jnp.bool_(False))
@@ -292,49 +208,9 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
     return jax.lax.while_loop(lambda state: state[2] > 0, advance, state)[0]
 
 
-def implicit_tangent(
-    gradient: Callable[..., Array],
-    root: Array,
-    inputs: tuple,
-    tangents: tuple,
-    solve: Callable[[Operator, Array], Array],
-) -> Array:
-    """How the root of `gradient(·, *inputs)` moves. `solve(product, b)` inverts the Hessian."""
-    pushed = jax.jvp(lambda *inputs: gradient(root, *inputs), inputs, tangents)[1]
-    product = jax.linearize(lambda root: gradient(root, *inputs), root)[1]
-    return -jax.lax.custom_linear_solve(product, pushed, solve, symmetric=True)
-
-
-@jax.custom_jvp
-def _differentiable(objective: Objective, weights: Array, solution: Solution) -> Array:
-    return solution.theta
-
-
-@_differentiable.defjvp
-@jax.default_matmul_precision("highest")
-def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    theta, solution = _differentiable(*primals), primals[2]
-    inverse = solution.inverse
-
-    def gradient(theta: Array, objective: Objective, weights: Array) -> Array:
-        return objective.gradient(theta, weights)
-
-    def solve(product: Operator, b: Array) -> Array:
-        column = jnp.where(solution.converged, b, jnp.nan).reshape(-1, 1)
-        if not isinstance(inverse, ClassBlocks):
-            return (inverse @ column).reshape(b.shape)
-        return conjugate_gradients(
-            lambda x: product(x.reshape(b.shape)).reshape(-1, 1), inverse.__matmul__, column
-        ).reshape(b.shape)
-
-    return theta, implicit_tangent(gradient, theta, primals[:2], tangents[:2], solve)
-
-
 def minimize(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
-    """The minimum, with a θ that is differentiable in the objective and the weights."""
+    """The minimum, as a constant."""
     fixed = jax.lax.stop_gradient((objective, weights, start))
     if is_large(len(weights), len(start), objective.targets.shape[1]):
-        solution = fit_by_blocks(*fixed, max_iter)
-    else:
-        solution = newton(*fixed, jnp.int32(max_iter))
-    return solution._replace(theta=_differentiable(objective, weights, solution))
+        return fit_by_blocks(*fixed, max_iter)
+    return newton(*fixed, jnp.int32(max_iter))

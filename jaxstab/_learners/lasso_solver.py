@@ -18,8 +18,8 @@ from jaxstab._core.numerics import ceil_div, safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve
 from jaxstab._learners.base import tile_size
 from jaxstab._learners.glm_families import Family
-from jaxstab._learners.glm_solver import implicit_tangent
 from jaxstab._learners.ridge import centre
+from jaxstab._learners.smooth_solver import implicit_tangent
 from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, one_at_a_time, tolerance

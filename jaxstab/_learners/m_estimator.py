@@ -9,7 +9,6 @@ from jax.flatten_util import ravel_pytree
 
 from jaxstab._contracts.inputs import Metadata, Points, Predicted, RowSets
 from jaxstab._contracts.learner import (
-    NOT_CONVERGED,
     Doubles,
     Learner,
     Refits,
@@ -22,16 +21,14 @@ from jaxstab._contracts.learner import (
 from jaxstab._core.flags import Kind
 from jaxstab._core.hyperparameters import COUNT, Constrained
 from jaxstab._core.numerics import read_weights, unit_weights
-from jaxstab._core.pytree import Array, PyTree, field, row_count, take
-from jaxstab._learners.base import tile_size
-from jaxstab._learners.removal import Guess, Removal, chunk_width, differentiable
-from jaxstab._learners.smooth_solver import Objective, minimize, probes, times
-from jaxstab._runtime.device import Device, cost_of
+from jaxstab._core.pytree import Array, PyTree, evolve, field, row_count, take
+from jaxstab._learners.removal import Removal, Shifts, chunk_width, fit_status
+from jaxstab._learners.smooth_solver import Objective, Solution, minimize, probes, times
+from jaxstab._runtime.device import cost_of
+from jaxstab._runtime.linalg import tolerance
 
 _CHORDS = 16
 _TYPICAL_GRADIENTS, _TYPICAL_NEWTON_GRADIENTS = 5, 200
-_CHUNKS_IN_TILE = 64
-_CPU_TILE_FLOPS = 4e9
 
 
 class MEstimator(Constrained, Learner):
@@ -97,7 +94,7 @@ class MEstimator(Constrained, Learner):
             raise ValueError(f"{name}.row_loss must return one number; got shape {losses.shape[1:]}.")
         return losses
 
-    def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> Removal:
+    def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> "_Removal":
         n, dtype = row_count(X), float_dtype(X, y, self)
         weights = unit_weights(n, dtype) if weights is None else read_weights(self, weights, dtype)
         objective = _Objective(
@@ -107,11 +104,11 @@ class MEstimator(Constrained, Learner):
         start = fixed.start(fixed_weights, n)
         full = minimize(fixed, fixed_weights, start, jnp.int32(self.max_iter))
         width = chunk_width((n + len(start)) * start.dtype.itemsize)
-        return Removal(objective, weights, full, self.max_iter, width).differentiable()
+        return _Removal(objective, weights, full, self.max_iter, width, n).differentiable()
 
     def fit(self, X: PyTree, y: PyTree, weights: Array | None = None, offset: Array | None = None) -> PyTree:
         """The parameters at the minimum that Newton's method finds from `init`."""
-        removal: Any = self._minimize(X, y, weights, offset)
+        removal = self._minimize(X, y, weights, offset)
         return removal.objective.params(jnp.where(removal.full.converged, removal.full.theta, jnp.nan))
 
     fit_weighted = fit
@@ -123,7 +120,10 @@ class MEstimator(Constrained, Learner):
         self, X: PyTree, y: PyTree, weights: Array | None = None, offset: Array | None = None
     ) -> Refits:
         removal = self._minimize(X, y, weights, offset)
-        return _Refits(self, X, y, removal, _looks_convex(jax.lax.stop_gradient(removal)))
+        theta, _, noise, _ = removal.full
+        stops = {"threshold": 4 * noise, "accuracy": jnp.asarray(tolerance(theta.dtype), theta.dtype)}
+        convex = jax.lax.stop_gradient(removal).looks_convex()
+        return _Refits(self, X, y, evolve(removal, convex=convex, **stops))
 
 
 class _Objective(Objective):
@@ -160,92 +160,82 @@ class _Objective(Objective):
         return jnp.append(weights * losses, self.learner.penalty(params))
 
 
-def _looks_convex(removal: Any) -> Array:
-    """False if a term rises above a chord from the minimum, either to `init` or to a random point."""
-    objective, weights, (theta, root, *_) = removal.objective, removal.weights, removal.full
-    at_minimum = objective.terms(theta, weights)
-    lengths = np.geomspace(2**-6, 2**4, _CHORDS, dtype=theta.dtype)[None]
-    chords = times(root, probes(theta, _CHORDS)) * lengths * jnp.sqrt(jnp.sum(jnp.abs(at_minimum)))
-    chords = jnp.column_stack([chords, objective.start(weights, len(weights)) - theta])
+class _Removal(Removal):
+    """Newton starts at the full fit if the objective is `convex`, else at `init` of `size` rows."""
 
-    def rises(chord: Array) -> Array:
-        middle, end = (objective.terms(theta + share * chord, weights) for share in (0.5, 1))
-        rounding = jnp.finfo(theta.dtype).eps ** 0.5 * (jnp.abs(middle) + jnp.mean(jnp.abs(at_minimum)))
-        return jnp.any(middle > (at_minimum + end) / 2 + rounding)
+    size: int
+    convex: Array | None = None
 
-    return ~jnp.any(jax.lax.map(rises, chords.T))
+    def newton(self, weights: Array, start: Array) -> Solution:
+        start = jnp.where(self.convex, self.full.theta, self.objective.start(weights, self.size))
+        return minimize(self.objective, weights, start, jnp.int32(self.max_iter))
+
+    def looks_convex(self) -> Array:
+        """False if a term rises above a chord from the minimum, either to `init` or to a random point."""
+        objective, weights, (theta, root, *_) = self.objective, self.weights, self.full
+        at_minimum = objective.terms(theta, weights)
+        lengths = np.geomspace(2**-6, 2**4, _CHORDS, dtype=theta.dtype)[None]
+        chords = times(root, probes(theta, _CHORDS)) * lengths * jnp.sqrt(jnp.sum(jnp.abs(at_minimum)))
+        chords = jnp.column_stack([chords, objective.start(weights, self.size) - theta])
+
+        def rises(chord: Array) -> Array:
+            middle, end = (objective.terms(theta + share * chord, weights) for share in (0.5, 1))
+            rounding = jnp.finfo(theta.dtype).eps ** 0.5 * (jnp.abs(middle) + jnp.mean(jnp.abs(at_minimum)))
+            return jnp.any(middle > (at_minimum + end) / 2 + rounding)
+
+        return ~jnp.any(jax.lax.map(rises, chords.T))
 
 
 class _Refits(Refits):
-    """An objective that is not `convex` may have several minima, and the full fit chose one by all rows.
+    """An objective that is not convex may have several minima, and the full fit chose one by all rows.
 
     Its refits then start at `init`. Pairs start at the full fit only if that gave the same without each row.
     """
 
-    removal: Any
-    convex: Array
+    removal: _Removal
 
-    def _solve(self, removed: RowSets, guess: Guess, is_trusted: Array) -> tuple[Array, Array, tuple]:
-        """The shifts and statuses; and what L-BFGS found, with whether Newton's method strayed from that."""
-        fixed, guess = jax.lax.stop_gradient((self.removal, guess))
-        theta, root, noise, converged = fixed.full
+    def _predicted(self, found: Shifts, removed: RowSets, at: Points | None = None) -> Predicted:
+        models = jax.vmap(self.removal.objective.params)(self.removal.full.theta[None] + found.shift)
+        return self.predictions_of(models, removed, at)._replace(status=fit_status(found.solved))
 
-        def start(weights: Array) -> Array:
-            return jnp.where(self.convex, theta, fixed.objective.start(weights, self.n - removed.sizes[0]))
-
-        guess = fixed.iterate(removed.rows, guess, jnp.broadcast_to(converged, guess.rate.shape))
-        near, is_found = times(root, guess.shift.T).T, guess.rate < 1
-        shifts, failed = fixed.rescue(removed.rows, near, converged & ~(is_found & is_trusted), start)
-        solved = converged & ~failed
-        allowed = 0.01 * jnp.abs(near) + 100 * noise * times(jnp.abs(root), jnp.ones_like(theta)[:, None]).T
-        strayed = is_found & jnp.any(jnp.abs(shifts - near) > allowed, axis=1)
-        status = jnp.where(solved, 0, NOT_CONVERGED).astype(jnp.int32)
-        return (
-            differentiable(self.removal, removed.rows, shifts, solved),
-            status,
-            (guess, strayed.astype(jnp.int32)),
-        )
-
-    def _predicted(
-        self, removed: RowSets, at: Points | None, guess: Guess | None = None, is_trusted: Any = False
-    ) -> tuple[Predicted, tuple]:
-        theta, count = self.removal.full.theta, len(removed.rows)
-        guess = guess or Guess(jnp.zeros((count, len(theta)), theta.dtype), jnp.ones(count, theta.dtype))
-        shifts, status, state = self._solve(removed, guess, self.convex | is_trusted)
-        models = jax.vmap(self.removal.objective.params)(theta[None] + shifts)
-        return self.predictions_of(models, removed, at)._replace(status=status), state
+    def _shifts(self, removed: RowSets) -> Shifts:
+        removal = evolve(self.removal, size=self.n - removed.sizes[0])
+        return removal.without(removed.rows, removal.full.converged, removal.convex)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        return self._predicted(removed, at)[0]
+        return self._predicted(self._shifts(removed), removed, at)
 
     def without_one(self, i: Array) -> Singles:
-        found, state = self._predicted(RowSets.of(i[:, None], self.n), None)
-        return Singles(jax.tree.map(lambda leaf: leaf[:, 0], found.held_out), found.status, state)
+        removed, (_, root, noise, _) = RowSets.of(i[:, None], self.n), self.removal.full
+        found = self._shifts(removed)
+        held_out, status, *_ = self._predicted(found, removed)
+        # Whether Newton's method, from `init`, ended elsewhere than L-BFGS from the full fit.
+        near = found.guess.shift.T
+        gaps = jnp.abs(found.shift.T - times(root, near))
+        strayed = (found.guess.rate < 1) & jnp.any(
+            gaps > times(jnp.abs(root), jnp.abs(near) / 100 + 100 * noise), axis=0
+        )
+        state = (found.guess, found.update, strayed.astype(jnp.int32))
+        return Singles(take(held_out, np.s_[:, 0]), status, state)
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        alone, strayed = singles.state
-        guess = jax.tree.map(lambda leaf: leaf[i] + leaf[j], alone)
-        is_trusted = ~jnp.any(strayed) & jnp.isfinite(guess.rate)
-        found = self._predicted(RowSets.of(jnp.stack([j, i], axis=1), self.n), None, guess, is_trusted)[0]
-        return Doubles(
-            *(jax.tree.map(lambda leaf, k=k: leaf[:, k], found.held_out) for k in (0, 1)), found.status
-        )
+        (alone, updates, strayed), removed = singles.state, RowSets.of(jnp.stack([j, i], axis=1), self.n)
+        removal = evolve(self.removal, size=self.n - 2, updates=updates)
+        is_trusted = removal.convex | (~jnp.any(strayed) & (alone.rate[i] < 1) & (alone.rate[j] < 1))
+        found = removal.without_pairs(alone, removed.rows, removal.full.converged, is_trusted)
+        held_out, status, *_ = self._predicted(found, removed)
+        return Doubles(take(held_out, np.s_[:, 0]), take(held_out, np.s_[:, 1]), status)
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
         theta, *_, converged = self.removal.full
         fitted = predict_rows(self.learner, self.removal.objective.params(theta), X)
-        return Points(X, fitted, jnp.where(converged, 0, NOT_CONVERGED).astype(jnp.int32))
+        return Points(X, fitted, fit_status(converged))
 
     def fitted(self) -> Array:
         return self.read_points(self.predict_inputs, ()).fitted
 
     def refit_cost(self, width: int) -> Work:
         removal = self.removal
-        theta, root = removal.full[:2]
-        gradients = _TYPICAL_GRADIENTS * min(width, 5) if root.ndim == 2 else _TYPICAL_NEWTON_GRADIENTS
-        flops = gradients * cost_of(_Objective.gradient, removal.objective, theta, removal.weights).flops
-        chunks = tile_size(8 * removal.width * (len(theta) + width) * theta.dtype.itemsize, _CHUNKS_IN_TILE)
-        if Device.current().is_cpu:
-            chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * removal.width)))
-        tile = max(1, chunks) * removal.width
-        return Work(tile, tile, flops)
+        gradients = _TYPICAL_GRADIENTS * min(width, 5) if removal.has_hessian else _TYPICAL_NEWTON_GRADIENTS
+        gradient = cost_of(_Objective.gradient, removal.objective, removal.full.theta, removal.weights)
+        return removal.work(gradients * gradient.flops, width)

@@ -6,31 +6,33 @@ that make the full fit's Hessian the identity, and Newton's method takes over wh
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import RowSets
-from jaxstab._core.pytree import Array, Module, evolve
+from jaxstab._contracts.learner import NOT_CONVERGED, Work
+from jaxstab._core.pytree import Array, Module, evolve, field, take
 from jaxstab._learners.base import in_chunks, tile_size
 from jaxstab._learners.smooth_solver import (
-    Objective,
     Operator,
-    Solution,
     conjugate_gradients,
     contraction,
     implicit_tangent,
-    minimize,
     norm,
     quasi_newton,
     times,
 )
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 
 _QUASI_NEWTON_ROUNDS = 30
-_CPU_CHUNK_BYTES = 2**19
 _NEWTON_BATCH = 64
+_CPU_CHUNK_BYTES = 2**20
+_CPU_TILE_FLOPS = 4e9
+_CHUNKS_IN_TILE = 64
+_FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to compile
 
 
 def is_kept(n: int, removed: Array) -> Array:
@@ -48,21 +50,46 @@ def chunk_width(bytes_each: int) -> int:
     return tile_size(16 * bytes_each, 2**14)
 
 
+def fit_status(solved: Array, earlier: Any = 0) -> Array:
+    """A fit's status, unless the `earlier` fit that it started from has failed already."""
+    return jnp.where(solved | (earlier != 0), earlier, NOT_CONVERGED).astype(jnp.int32)
+
+
 class Guess(NamedTuple):
-    """A line for each refit: its shift in the whitened coordinates, and the rate of its `contraction`."""
+    """For each refit: L-BFGS's shift, whitened, and the `contraction` there, infinite if it is no minimum."""
 
     shift: Array
     rate: Array
 
 
-class Removal(Module):
-    """The `full` fit of an objective under these `weights`. `width` refits run at once."""
+class Shifts(NamedTuple):
+    """For each refit: the shift of θ, whether it was `solved`, and a line for `Removal.updates` or None."""
 
-    objective: Objective
+    shift: Array
+    solved: Array
+    guess: Guess
+    update: Array | None
+
+
+class Removal(Module):
+    """The `full` fit of an objective under these `weights`, with its `theta`, `root` and `converged`.
+
+    `width` refits run at once. They stop at a whitened gradient of `threshold`, or of `accuracy` times their
+    shift. Without row i, the whitened inverse Hessian is about `I + updates[i]ᵀ updates[i]`.
+    """
+
+    objective: Any
     weights: Array
-    full: Solution
+    full: Any
     max_iter: int
     width: int
+    threshold: Array | None = field(default=None, kw_only=True)
+    accuracy: Array | None = field(default=None, kw_only=True)
+    updates: Array | None = field(default=None, kw_only=True)
+
+    @property
+    def has_hessian(self) -> bool:
+        return getattr(self.full.root, "ndim", None) == 2
 
     def weights_without(self, removed: Array) -> Array:
         """Of shape (rows, refits)."""
@@ -70,98 +97,173 @@ class Removal(Module):
 
     def gradients(self, shifts: Array, removed: Array) -> Array:
         """Of each refit's objective, at the full fit plus that refit's column of `shifts`."""
-        return self.objective.gradients(self.full.theta[:, None] + shifts, self.weights_without(removed))
+        return self.objective.gradients(
+            self.full.theta.reshape(-1, 1) + shifts, self.weights_without(removed)
+        )
 
-    def iterate(self, removed: Array, guess: Guess, wanted: Array) -> Guess:
-        """L-BFGS from the guess. The rate is infinite unless it has found an isolated minimum.
+    def newton(self, weights: Array, start: Array) -> Any:
+        """One careful fit, for which `start` is a guess."""
+        raise NotImplementedError
 
-        Where the guess's rate is below a half and its shift was about right, that rate stands unchecked.
+    def row_updates(self, removed: Array) -> list[Array]:
+        """The removed rows' `updates`, each with a column for each refit."""
+        if self.updates is None or removed.shape[1] != 2:
+            return []
+        updates = jnp.take(self.updates, removed, axis=0, fill_value=0)
+        return list(jnp.moveaxis(updates.reshape(len(removed), -1, updates.shape[-1]), 0, -1))
+
+    def preconditioner(self, removed: Array) -> Operator:
+        """In the whitened coordinates. It leaves out the coupling of the rows."""
+        updates = self.row_updates(removed)
+        return lambda vectors: vectors + sum(u * jnp.sum(u * vectors, axis=0, keepdims=True) for u in updates)
+
+    def inverse_hessian(self, removed: Array) -> Operator:
+        """An approximation, in θ."""
+        root, precondition = self.full.root, self.preconditioner(removed)
+        return lambda vectors: times(root, precondition(times(root.T, vectors)))
+
+    def _whitened_gradients(self, removed: Array, shifts: Array) -> Array:
+        return self.full.root.T @ self.gradients(self.full.root @ shifts, removed)
+
+    def _limit(self, shifts: Array) -> Array:
+        return jnp.maximum(self.threshold, self.accuracy * norm(shifts))
+
+    def certify(self, removed: Array, shifts: Array, size: Array, guess: Guess, wanted: Array) -> tuple:
+        """The rates and updates at these whitened `shifts`, whose gradients have this `size`.
+
+        Two rows take no more curvature than the sum of their rates. If that leaves half, and the guess was
+        about right, the minimum is isolated.
         """
-        root, noise = self.full.root, self.full.noise
-        accuracy = float(jnp.finfo(root.dtype).eps) ** 0.5
+        start, limit = guess.shift.T, self._limit(shifts)
+        as_expected = (guess.rate[None] < 0.5) & (norm(shifts - start) <= norm(start))
+        rate, update = contraction(
+            lambda move: self._whitened_gradients(removed, shifts + move),
+            shifts,
+            limit,
+            wanted & ~as_expected,
+        )
+        return jnp.where(as_expected, guess.rate[None], rate), update.T[:, None]
 
-        def threshold(shifts: Array) -> Array:
-            return 4 * noise + accuracy * norm(shifts)
+    def iterate(self, removed: Array, guess: Guess, wanted: Array) -> Shifts:
+        """L-BFGS from the guess."""
+        if not self.has_hessian:
+            return Shifts(guess.shift, jnp.zeros_like(wanted), guess, None)
+        shifts, size = quasi_newton(
+            functools.partial(self._whitened_gradients, removed),
+            self.preconditioner(removed),
+            guess.shift.T,
+            lambda shifts: jnp.where(wanted[None], self._limit(shifts), jnp.inf),
+            min(self.max_iter, _QUASI_NEWTON_ROUNDS),
+        )
+        is_small = wanted[None] & (size <= self._limit(shifts))
+        rate, update = self.certify(removed, shifts, size, guess, is_small)
+        rate = jnp.where(is_small, rate, jnp.inf)[0]
+        # What came close is still a good start.
+        shifts = jnp.where(size <= 1e3 * self._limit(shifts), shifts, 0)
+        return Shifts((self.full.root @ shifts).T, rate < 1, Guess(shifts.T, rate), update)
 
-        def chunk(removed: Array, start: Array, rate: Array, wanted: Array) -> Guess:
-            def gradients(shifts: Array) -> Array:
-                return root.T @ self.gradients(root @ shifts, removed)
+    def rescue(self, removed: Array, shifts: Array, pending: Array) -> tuple[Array, Array]:
+        """`shifts`, with Newton's method for those `pending`, and where that failed."""
+        theta, width = self.full.theta, min(len(removed), _NEWTON_BATCH)
+        if self.has_hessian:
+            width = 1 if Device.current().is_cpu else max(1, min(width, self.width // theta.size))
 
-            def if_wanted(shifts: Array) -> Array:
-                return jnp.where(wanted[None], threshold(shifts), jnp.inf)
-
-            rounds = min(self.max_iter, _QUASI_NEWTON_ROUNDS)
-            shifts, size = quasi_newton(gradients, lambda x: x, start.T, if_wanted, rounds)
-            solved = wanted[None] & (size <= threshold(shifts))
-            as_expected = (rate[None] < 0.5) & (norm(shifts - start.T) <= norm(start.T))
-            found = contraction(
-                lambda move: gradients(shifts + move), shifts, threshold(shifts), solved & ~as_expected
-            )
-            rate = jnp.where(solved, jnp.where(as_expected, rate[None], found), jnp.inf)
-            return Guess(jnp.where(rate < 1, shifts, 0).T, rate[0])
-
-        if root.ndim == 1:
-            return Guess(guess.shift, jnp.full_like(guess.rate, jnp.inf))
-        return in_chunks(chunk, self.width, removed, *guess, wanted)
-
-    def rescue(self, removed: Array, shifts: Array, pending: Array, start: Operator) -> tuple[Array, Array]:
-        """`shifts`, with Newton's method from `start(weights)` for those `pending`; and where that failed."""
-        theta, root = self.full[:2]
-        width = min(len(removed), _NEWTON_BATCH, self.width)
-        if root.ndim == 2:
-            width = 1 if Device.current().is_cpu else max(1, min(width, self.width // len(theta)))
-
-        def refit(rows: Array) -> tuple[Array, Array]:
-            weights = self.weights_without(rows[None])[:, 0]
-            solution = minimize(self.objective, weights, start(weights), jnp.int32(self.max_iter))
-            return jnp.where(solution.converged, solution.theta - theta, 0), ~solution.converged
+        def refit(rows: Array, shift: Array) -> tuple[Array, Array]:
+            solution = self.newton(self.weights_without(rows[None])[:, 0], theta + shift.reshape(theta.shape))
+            return (solution.theta - theta).ravel(), ~solution.converged
 
         def advance(state: tuple) -> tuple:
             shifts, failed, pending = state
             if width == 1:
                 k = jnp.argmax(pending)
-                shift, fails = refit(jnp.asarray(removed)[k])
+                shift, fails = refit(removed[k], shifts[k])
             else:
                 k = jax.lax.top_k(pending.astype(jnp.float32), width)[1]
                 k = jnp.where(pending[k], k, k[0])
-                shift, fails = jax.vmap(refit)(jnp.asarray(removed)[k])
+                shift, fails = jax.vmap(refit)(removed[k], shifts[k])
             return shifts.at[k].set(shift), failed.at[k].set(fails), pending.at[k].set(False)
 
         return jax.lax.while_loop(lambda state: jnp.any(state[2]), advance, (shifts, pending, pending))[:2]
 
-    def differentiable(self) -> "Removal":
+    @cached_jit
+    def _chunk(self, removed: Array, start: Array, rate: Array, wanted: Array, is_trusted: Array) -> Shifts:
+        fixed = jax.lax.stop_gradient(self)
+        found = fixed.iterate(removed, Guess(start, rate), wanted)
+        shifts, failed = fixed.rescue(removed, found.shift, wanted & ~(found.solved & is_trusted))
+        solved = wanted & ~failed
+        shifts = _differentiable(self, removed, jnp.where(solved[:, None], shifts, 0), solved)
+        return found._replace(shift=shifts, solved=solved)
+
+    def without(self, removed: Array, wanted: Array, is_trusted: Any = True) -> Shifts:
+        """The refits that are `wanted`. Newton's method repeats those for which L-BFGS is not trusted."""
+        if removed.shape[1] == 1:  # rows and pairs then compile to the same kernels
+            removed = jnp.pad(removed, ((0, 0), (0, 1)), constant_values=len(self.weights))
+        start = jnp.zeros((len(removed), self.full.theta.size), self.weights.dtype)
+        masks = (jnp.broadcast_to(mask, len(removed)) for mask in (wanted, is_trusted))
+        return in_chunks(self._chunk, self.width, removed, start, jnp.ones_like(start[:, 0]), *masks)
+
+    def without_pairs(self, alone: Guess, removed: Array, wanted: Array, is_trusted: Any = True) -> Shifts:
+        """The same for pairs, which start from the sum of their rows' own shifts."""
+        order = back = slice(None)
+        if len(removed) >= _FEWEST_CHUNKS_SORTED * self.width:
+            # A chunk iterates until its hardest refit is done, so like goes with like.
+            sizes = jnp.where(alone.rate < 1, norm(alone.shift.T)[0], jnp.inf)[removed]
+            difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
+            order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
+            back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+        masks = (jnp.broadcast_to(mask, len(removed))[order] for mask in (wanted, is_trusted))
+
+        def chunk(removed: Array, *masks: Array) -> Shifts:
+            return self._chunk(
+                removed, *(each[removed[:, 0]] + each[removed[:, 1]] for each in alone), *masks
+            )
+
+        return take(in_chunks(chunk, self.width, removed[order], *masks), back)
+
+    def work(self, flops: float, width: int, **options: Any) -> Work:
+        """For refits of so many operations, which each lack `width` rows."""
+        theta = self.full.theta
+        chunks = tile_size(8 * self.width * (theta.size + width) * theta.dtype.itemsize, _CHUNKS_IN_TILE)
+        if Device.current().is_cpu:
+            chunks = min(chunks, int(_CPU_TILE_FLOPS / (flops * self.width)))
+        tile = max(1, chunks) * self.width
+        return Work(tile, tile, flops, **options)
+
+    def differentiable(self) -> Self:
         """With a full fit that is a function of the objective and the weights."""
-        theta, nothing = self.full.theta, jnp.full((1, 1), len(self.weights), jnp.int32)
-        shift = differentiable(self, nothing, jnp.zeros_like(theta)[None], self.full.converged[None])
-        return evolve(self, full=self.full._replace(theta=theta + shift[0]))
+        theta, no_rows = self.full.theta, jnp.zeros((1, 0), jnp.int32)
+        shift = _differentiable(
+            self, no_rows, jnp.zeros_like(theta).reshape(1, -1), self.full.converged[None]
+        )
+        return evolve(self, full=self.full._replace(theta=theta + shift.reshape(theta.shape)))
 
 
 @jax.custom_jvp
-def differentiable(removal: Removal, removed: Array, shifts: Array, solved: Array) -> Array:
-    """`shifts`, a line for each refit, as functions of the removal's objective, weights and full fit."""
+def _differentiable(removal: Removal, removed: Array, shifts: Array, solved: Array) -> Array:
     return shifts
 
 
-@differentiable.defjvp
+@_differentiable.defjvp
 @jax.default_matmul_precision("highest")
 def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (removal, removed, _, solved), moved = primals, tangents[0]
-    shifts, root = differentiable(*primals), removal.full.root
+    removal, removed, _, solved = primals
+    shifts = _differentiable(*primals)
+
+    def gradient(shifts: Array, removal: Removal) -> Array:
+        return Removal.gradients(removal, shifts, removed)
+
+    def solve(product: Operator, b: Array) -> Array:
+        # A failed refit has no derivative, but spoils only the results that use it.
+        inverse, masked = removal.inverse_hessian(removed), jnp.where(solved[None], b, 0)
+        if removal.has_hessian and not removed.size:
+            x, found = inverse(masked), True
+        else:
+            x, found = conjugate_gradients(product, inverse, masked)
+        return jnp.where(found & (solved[None] | (b == 0)), x, jnp.nan)
 
     # The checkpoint keeps one chunk's scores alive at a time.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def tangent(removed: Array, shifts: Array, solved: Array) -> Array:
-        def gradient(shifts: Array, removal: Removal) -> Array:
-            thetas = removal.full.theta[:, None] + shifts
-            return removal.objective.gradients(thetas, removal.weights_without(removed))
-
-        def solve(product: Operator, b: Array) -> Array:
-            # A failed refit has no derivative, but spoils only the results that use it.
-            x, found = conjugate_gradients(
-                product, lambda x: times(root, times(root.T, x)), jnp.where(solved[None], b, 0)
-            )
-            return jnp.where(found & (solved[None] | (b == 0)), x, jnp.nan)
-
+    def tangent(shifts: Array, moved: Removal) -> Array:
         return implicit_tangent(gradient, shifts.T, (removal,), (moved,), solve).T
 
-    return shifts, in_chunks(tangent, removal.width, removed, shifts, solved)
+    return shifts, tangent(shifts, tangents[0])

@@ -39,7 +39,8 @@ class Objective(Module):
 
     def gradients(self, thetas: Array, weights: Array) -> Array:
         """For each column of `thetas` and of `weights`."""
-        return jax.vmap(self.gradient, 1, 1)(thetas, weights)
+        # With the batch first, XLA:CPU transposes no data, and runs twice as fast.
+        return jax.vmap(self.gradient)(thetas.T, weights.T).T
 
     def hessian(self, theta: Array, weights: Array) -> Array:
         return jax.jacfwd(self.gradient)(theta, weights)
@@ -85,28 +86,34 @@ def _direction(gradient: Array, scaled: Array, secants: tuple[_Secant, ...]) -> 
 def quasi_newton(
     gradient_at: Operator, precondition: Operator, start: Array, threshold: Operator, most: int
 ) -> tuple[Array, Array]:
-    """Points, and the preconditioned norm of the last gradient: at most `threshold(point)` on success.
+    """Points, and the preconditioned norm of the gradient one step before: at most `threshold` on success.
 
     There is no line search, so a problem may diverge, and its norm be NaN.
     """
 
     def advance(state: tuple) -> tuple:
-        count, point, old_gradient, old_scaled, _, active, secants = state
-        step = jnp.where(active, _direction(old_gradient, old_scaled, secants), 0)
-        point += step
+        count, point, step, old_gradient, old_scaled, _, active, secants = state
+        taken = jnp.where(active, step, 0)
+        point += taken
         gradient = gradient_at(point)
         scaled = precondition(gradient)
         size = jnp.sqrt(jnp.abs(dot(gradient, scaled)))
-        bend = dot(step, gradient - old_gradient)
-        newest = _Secant(step, gradient - old_gradient, scaled - old_scaled, jnp.where(bend > 0, 1 / bend, 0))
-        return count + 1, point, gradient, scaled, size, size > threshold(point), (newest, *secants[:-1])
+        bend = dot(taken, gradient - old_gradient)
+        newest = _Secant(
+            taken, gradient - old_gradient, scaled - old_scaled, jnp.where(bend > 0, 1 / bend, 0)
+        )
+        step = jnp.where(active, _direction(gradient, scaled, (newest, *secants)), step)
+        active &= size > threshold(point)
+        return count + 1, point, step, gradient, scaled, size, active, (newest, *secants)[:-1]
 
     # The first round takes a step of zero, so that the gradient is compiled only once.
     zero = jnp.zeros_like(start)
-    secants = (_Secant(zero, zero, zero, zero[:1]),) * _MEMORY
-    first = (jnp.int32(0), start, zero, zero, zero[:1], jnp.ones_like(zero[:1], bool), secants)
-    last = jax.lax.while_loop(lambda state: (state[0] <= most) & jnp.any(state[5]), advance, first)
-    return last[1] - last[3], last[4]
+    secants = (_Secant(zero, zero, zero, zero[:1]),) * (_MEMORY - 1)
+    first = (jnp.int32(0), start, zero, zero, zero, zero[:1], jnp.ones_like(zero[:1], bool), secants)
+    _, point, step, _, _, size, _, _ = jax.lax.while_loop(
+        lambda state: (state[0] <= most) & jnp.any(state[6]), advance, first
+    )
+    return point + step, size
 
 
 def conjugate_gradients(
@@ -146,26 +153,30 @@ def conjugate_gradients(
     return x * unit, size <= goal
 
 
-def contraction(change: Operator, suspect: Array, gradient_size: Array, wanted: Array) -> Array:
+def contraction(change: Operator, suspect: Array, gradient_size: Array, wanted: Array) -> tuple[Array, Array]:
     """The share of its error that a Newton step leaves at worst, or infinity if that is near 1 or more.
 
     `change(v)` is how the gradient changes along the step that should change it by v. The steps are well
     beyond `gradient_size`, so a small share shows a minimum within them, and curvature in every direction.
     It is found by power iteration, from a random vector plus the `suspect` direction.
+    The second result u is such that `I + u uᵀ` corrects the steps along the worst direction.
     """
     radius = _PROBE_RADIUS * gradient_size
 
     def advance(state: tuple) -> tuple:
-        direction, left, rate, active = state
+        direction, left, rate, lost, active = state
         error = direction - change(radius * direction) / radius
         rate = jnp.where(active, norm(error), rate)
-        left *= rate
-        return safe_divide(error, norm(error)), left, rate, active & (rate < _SLOWEST_RATE) & (left > _UNSEEN)
+        lost = jnp.where(active, dot(error, direction), lost)
+        direction = jnp.where(active, safe_divide(error, rate), direction)
+        return direction, left * rate, rate, lost, active & (rate < _SLOWEST_RATE) & (left * rate > _UNSEEN)
 
-    start = safe_divide(suspect, norm(suspect)) + probes(suspect, 1) / 2
-    first = (start, jnp.ones_like(radius), jnp.zeros_like(radius), wanted)
-    rate = jax.lax.while_loop(lambda state: jnp.any(state[3]), advance, first)[2]
-    return jnp.where(rate < _SLOWEST_RATE, rate, jnp.inf)
+    zero, start = jnp.zeros_like(radius), safe_divide(suspect, norm(suspect)) + probes(suspect, 1) / 2
+    first = (start, zero + 1, zero, zero, wanted)
+    direction, _, rate, lost, _ = jax.lax.while_loop(lambda state: jnp.any(state[4]), advance, first)
+    is_curved = rate < _SLOWEST_RATE
+    update = jnp.where(is_curved & (lost > 0), direction * jnp.sqrt(lost / (1 - lost)), 0)
+    return jnp.where(is_curved, rate, jnp.inf), update
 
 
 def _step_length(along: Callable[[Array], tuple[Array, Array]], ceiling: Array, slope: Array) -> Array:
@@ -215,7 +226,7 @@ def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array
     eps, has_hessian = float(jnp.finfo(start.dtype).eps), len(start) <= _MOST_FOR_HESSIAN
 
     def gradients(thetas: Array) -> Array:
-        return jax.vmap(objective.gradient, (1, None), 1)(thetas, weights)
+        return jax.vmap(objective.gradient, (0, None))(thetas.T, weights).T
 
     def whitened_hessian(theta: Array, root: Array) -> Operator:
         product = jax.vmap(jax.linearize(lambda theta: objective.gradient(theta, weights), theta)[1], 1, 1)
@@ -267,7 +278,7 @@ def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array
         return sides * times(root.T, gradients(moved) - gradient)
 
     suspect = jnp.tile(times(root.T, gradient), (1, 2))
-    rates = contraction(change, suspect, jnp.full((1, 2), noise), jnp.full((1, 2), done))
+    rates = contraction(change, suspect, jnp.full((1, 2), noise), jnp.full((1, 2), done))[0]
     return Solution(theta, root, noise, done & jnp.all(rates < 1))
 
 

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from reference import choosing_as_on, classification, names, refit_table, standardized
 from scipy.special import expit
@@ -194,7 +195,7 @@ def _cancer_refits(alpha, X, y, rows, pairs):
     refits = js.Logistic(alpha, classes=2).refits(X, y)
     singles, removal = refits.without_one(rows), refits.removal
     shifts, status = refits.pair_shifts(singles, *pairs)
-    doubles = (removal.theta.T + shifts) @ removal.objective.design.T
+    doubles = (removal.full.theta.T + shifts) @ removal.objective.design.T
     scores = jnp.vstack([refits.fitted(), refits.predict_without(singles, rows, rows), doubles])
     return singles.prediction, scores, status
 
@@ -204,7 +205,7 @@ def cancer_refits(alpha, X):
 
     Newton runs in batches here, as it does on a GPU.
     """
-    with jax.enable_x64(True), choosing_as_on(False, "jaxstab._learners.glm_removal"):
+    with jax.enable_x64(True), choosing_as_on(False, "jaxstab._learners.removal"):
         held_out, scores, status = map(np.asarray, _cancer_refits(alpha, X, CANCER_Y, ROWS, PAIRS))
     assert not status.any()
     return held_out, scores
@@ -280,3 +281,59 @@ def test_poisson_gradients_in_alpha_x_and_y(x64):
         direction = [rng.normal(size=np.shape(p)) * (k == m) for m, p in enumerate(point)]
         expected = central_difference(plain, point, direction)
         assert np.sum(np.asarray(gradient) * direction[k]) == pytest.approx(expected, rel=1e-4)
+
+
+def by_column_poisson(alphas):
+    """Newton's method in NumPy."""
+
+    def predict(X, y, at):
+        design, penalty = np.c_[X, np.ones(len(X))], np.diag(np.r_[alphas, 0])
+        coef = np.zeros(len(penalty))
+        for _ in range(30):
+            mean = np.exp(design @ coef)
+            step = np.linalg.solve(design.T * mean @ design + penalty, design.T @ (mean - y) + penalty @ coef)
+            coef -= step / max(1, np.abs(step).max())
+        return np.exp(at @ coef[:-1] + coef[-1])
+
+    return predict
+
+
+def test_a_penalty_for_each_column():
+    expected = refit_table(by_column_poisson([0, 30, 2]), X, COUNTS)
+    np.testing.assert_allclose(js.leave_two_out(js.Poisson([0, 30, 2]), X, COUNTS), expected, rtol=1e-7)
+    rare = np.c_[X[:, :2], np.arange(N) == 4]
+    with pytest.warns(RuntimeWarning, match="without row 4 "):
+        table = js.leave_two_out(js.Poisson([1, 1, 0]), rare, COUNTS + 1)
+    assert np.flatnonzero(np.isnan(np.diag(table))).tolist() == [4]
+
+
+@pytest.mark.parametrize("l1_ratio", [None, pytest.param(0.5, marks=pytest.mark.slow)])
+def test_a_penalty_by_name(l1_ratio):
+    frame = pd.DataFrame(X, columns=["age", "dose", "noise"])
+    named = js.fit(js.Logistic({"age": 0, "noise": 1e12, ...: 0.5}, l1_ratio=l1_ratio), frame, Y)
+    # Lengthening a column weakens its penalty.
+    plain = js.fit(js.Logistic([0.5] * 3, l1_ratio=l1_ratio), X * [1e9, 1, 0], Y)
+    np.testing.assert_allclose(named.outputs(frame), plain.outputs(X * [1e9, 1, 0]), atol=1e-7)
+
+
+def test_penalties_of_more_columns_than_rows_and_their_gradients(x64):
+    rng = np.random.default_rng(4)
+    X, y, new = rng.normal(size=(7, 17)), COUNTS[:7] + 1, rng.normal(size=(1, 17))
+    alphas = np.r_[rng.exponential(size=15), 0, 1e-11]
+
+    def total(alphas, X):
+        learner = js.Poisson(alphas)
+        found = learner.refits(X, y).without_one(jnp.arange(7)).prediction
+        return jnp.sum(found) + learner.predict(learner.fit(X, y), new[0])
+
+    def peer(alphas, X):
+        predict = by_column_poisson(alphas)
+        held_out = [predict(np.delete(X, k, 0), np.delete(y, k), X[k]) for k in range(7)]
+        return np.sum(held_out) + predict(X, y, new[0])
+
+    value, gradients = jax.jit(jax.value_and_grad(total, (0, 1)))(alphas, X)
+    assert value == pytest.approx(peer(alphas, X), rel=1e-8)
+    for k, gradient in enumerate(gradients):
+        direction = [rng.normal(size=np.shape(p)) * (k == m) for m, p in enumerate((alphas, X))]
+        expected = central_difference(peer, (alphas, X), direction, 1e-6)
+        assert np.sum(gradient * direction[k]) == pytest.approx(expected, rel=1e-5)

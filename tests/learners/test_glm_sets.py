@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxstab as js
 from jaxstab._contracts.inputs import RowSets, WithOffset
-from jaxstab._learners import glm_removal as removal
+from jaxstab._learners import removal
 from jaxstab._runtime.device import cost_of
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -93,7 +93,7 @@ def test_sets_match_real_fits(make, y, alpha):
 def test_the_batch_needs_no_rescue_on_ordinary_data():
     """With three classes here, the Hessian of the full fit steers it."""
     learner, y = js.Logistic(classes=3), Y % 3
-    with mock.patch.object(removal.Removal, "_rescue", lambda self, removed, *found: found[:2]):
+    with mock.patch.object(removal.Removal, "rescue", lambda self, removed, *found: found):
         found = jax.jit(lambda X: learner.refits(X, y).without(RowSets.of(SETS[:9], N)))(X)
     assert not found.status.any()
     for rows, held_out in zip(SETS, found.held_out, strict=False):

@@ -152,7 +152,7 @@ def test_the_full_fit_does_not_choose_among_several_minima():
 def test_ordinary_refits_need_no_newton_step():
     X, y = regression(200, 3)
 
-    def no_rescue(self, removed, shifts, pending, start):
+    def no_rescue(self, removed, shifts, pending):
         return shifts, pending
 
     with mock.patch.object(Removal, "rescue", no_rescue):
@@ -223,3 +223,102 @@ def test_an_objective_that_is_no_sum_over_rows():
 def test_the_whole_contract():
     js.check_learner(ROBUST, X, Y).check()
     js.check_learner(ROBUST, X, Y, weights=WEIGHTS).check()
+
+
+class NegativeBinomial(js.MEstimator):
+    fit_metadata = ("weights", "offset")
+
+    def init(self, X, y):
+        return {"coef": jnp.zeros(X.shape[1]), "level": jnp.log(jnp.mean(y)), "log_size": 0.0}
+
+    def predict(self, params, x, offset=0.0):
+        return jnp.exp(x @ params["coef"] + params["level"] + offset)
+
+    def row_loss(self, params, x, y, offset=0.0):
+        size, mean = jnp.exp(params["log_size"]), self.predict(params, x, offset)
+        return -jax.scipy.stats.nbinom.logpmf(y, size, size / (size + mean))
+
+
+class Ordinal(js.MEstimator):
+    output = "probabilities"
+
+    def init(self, X, y):
+        return jnp.zeros(X.shape[1]), jnp.arange(self.class_count(y) - 1)
+
+    def predict(self, params, x):
+        coef, cuts = params
+        below = jax.nn.sigmoid(cuts - x @ coef)
+        return jnp.append(below, 1) - jnp.append(0, below)
+
+    def row_loss(self, params, x, y):
+        return -jnp.log(self.predict(params, x)[y])
+
+
+def assert_some_entries_match(table, predict):
+    for i, j in [(0, 0), (7, 7), (0, 1), (5, 3), (38, 12), (20, 39)]:
+        kept = np.delete(np.arange(len(table)), [i, j])
+        np.testing.assert_allclose(table[i, j], predict(kept, [j])[0], rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_negative_binomial_with_exposures_matches_statsmodels():
+    models = pytest.importorskip("statsmodels.discrete.discrete_model")
+    rng = np.random.default_rng(0)
+    X, offset = rng.normal(size=(60, 2)), rng.normal(size=60) / 2
+    y, design = rng.poisson(np.exp(1.5 + X[:, 0] / 2 + offset) * rng.gamma(2, 0.5, 60)), np.c_[X, np.ones(60)]
+
+    def predict(kept, at):
+        model = models.NegativeBinomial(y[kept], design[kept], offset=offset[kept])
+        fitted = model.fit(model.fit(disp=0, maxiter=200).params, method="newton", disp=0)
+        return fitted.predict(design[at], offset=offset[at])
+
+    assert_some_entries_match(js.leave_two_out(NegativeBinomial(), X, y, offset=offset), predict)
+    # Counts that vary less than Poisson's have no finite size.
+    assert not js.fit(NegativeBinomial(), X, 4 + np.arange(60) % 2, offset=0 * offset).ok
+
+
+@pytest.mark.slow
+def test_an_ordinal_model_matches_statsmodels():
+    models = pytest.importorskip("statsmodels.miscmodels.ordinal_model")
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(60, 2))
+    y = np.digitize(X[:, 0] + rng.logistic(size=60), [-1, 0, 1.5])
+
+    def predict(kept, at):
+        return (
+            models.OrderedModel(y[kept], X[kept], distr="logit").fit(method="newton", disp=0).predict(X[at])
+        )
+
+    assert_some_entries_match(js.leave_two_out(Ordinal(), X, y), predict)
+
+
+@pytest.mark.slow
+def test_tuning_a_field_finds_the_least_held_out_loss():
+    X, y = regression(30, 8)
+
+    def estimate(alpha):
+        predict = robust_predictor(alpha)
+        return np.mean([(predict(np.delete(X, k, 0), np.delete(y, k), X[k]) - y[k]) ** 2 for k in range(30)])
+
+    tuned = js.tune(ROBUST, X, y, loss=js.losses.Squared(), parameters="alpha")
+    alpha = float(tuned.learner.alpha)
+    assert tuned.converged
+    assert estimate(alpha) < min(estimate(1.05 * alpha), estimate(alpha / 1.05))
+
+
+class Centres(js.MEstimator):
+    """k-means, whose loss curves upwards wherever it is smooth."""
+
+    def init(self, X, y):
+        return X[:3]
+
+    def predict(self, centres, x):
+        return jnp.min(jnp.sum((centres - x[None]) ** 2, axis=1))
+
+    def row_loss(self, centres, x, y):
+        return self.predict(centres, x)
+
+
+@pytest.mark.slow
+def test_an_init_that_reads_the_rows_sees_none_that_is_held_out():
+    assert_pairs_are_cold(Centres(), X, Y)
