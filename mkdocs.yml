@@ -50,6 +50,7 @@ nav:
       - data.md
       - learners/pipelines.md
       - learners/glm.md
+      - learners/m-estimators.md
       - learners/wide.md
       - learners/kernel-methods.md
       - learners/neighbours.md

@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
 from jaxstab._core.numerics import linear_scores, tie_width, unit_weights
-from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none
 from jaxstab._learners.base import (
     BALANCED,
     Balance,
@@ -162,7 +162,10 @@ class LogitRefits(LinearModelRefits):
         removal = jax.lax.stop_gradient(self.removal)
         size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.full.theta))), 1)
         size = jnp.maximum(size, int(self.learner.intercept))
-        return jnp.minimum(removal.threshold * removal.reach, 1e-6) + tie_width(size.dtype) * size
+        return (
+            jnp.minimum(not_none(removal.threshold) * not_none(removal.reach), 1e-6)
+            + tie_width(size.dtype) * size
+        )
 
 
 class CountRefits(LinearModelRefits):
@@ -349,6 +352,7 @@ class Logistic(ClassWeighted, _LinearModelLearner):
     is below `tol`, or at the rounding level. A fit with no finite optimum, or none within `max_iter` Newton
     steps, is flagged.
 
+    `alpha` may hold a penalty for each column, as for `Ridge`.
     `class_weight` maps labels to weights in the fit. "balanced" gives all classes one total in each refit.
 
     With `l1_ratio` the penalty is that of `ElasticNet`. Every refit then meets the conditions of optimality
@@ -408,7 +412,7 @@ class Logistic(ClassWeighted, _LinearModelLearner):
 class Poisson(_LinearModelLearner):
     """Minimises `Σ (μ − y·log μ) + (alpha/2)·‖w‖²` for `μ = exp(xᵀw + b)`, and predicts the mean μ.
 
-    `y` holds counts or rates of at least 0. `tol` and `max_iter` are as for `Logistic`.
+    `y` holds counts or rates of at least 0. `alpha`, `tol` and `max_iter` are as for `Logistic`.
     An `offset=` is added to `log μ`.
 
     >>> js.fit(js.Poisson(0.0), [0, 1, 2], [1, 2, 4]).predict([3]).round(6)

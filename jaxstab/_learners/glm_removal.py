@@ -107,7 +107,7 @@ class LinearRemoval(Removal):
             inflation /= 1 + jnp.min(self._class_growth(removed), axis=0, initial=0, keepdims=True)
         moves = jnp.max(jnp.abs(objective.moves(self.unflatten(self.full.root @ shifts))), axis=(0, 1))[None]
         # A gradient that happens to round to zero proves no more than one at the rounding level.
-        step = (size * self.reach + eps * moves) * jnp.sqrt(inflation)
+        step = (size * not_none(self.reach) + eps * moves) * jnp.sqrt(inflation)
         is_near = step * jnp.exp(objective.family.volatility * moves) < eps**0.2 * slack
         is_resolved = inflation * self.full.condition * eps < 0.01 * slack
         return jnp.where(is_near & is_resolved, jnp.zeros_like(size), jnp.inf), None

@@ -21,7 +21,7 @@ from jaxstab._contracts.learner import (
 from jaxstab._core.flags import Kind
 from jaxstab._core.hyperparameters import COUNT, Constrained
 from jaxstab._core.numerics import read_weights, unit_weights
-from jaxstab._core.pytree import Array, PyTree, evolve, field, row_count, take
+from jaxstab._core.pytree import Array, PyTree, evolve, field, not_none, row_count, take
 from jaxstab._learners.removal import Removal, Shifts, chunk_width, fit_status
 from jaxstab._learners.smooth_solver import Objective, Solution, minimize, probes, times
 from jaxstab._runtime.device import cost_of
@@ -142,7 +142,7 @@ class _Objective(Objective):
         """`init` of `size` rows. It must not see those of weight 0, so the others are repeated if need be."""
         kept = jnp.nonzero(weights, size=size)[0]
         rows = kept[jnp.arange(size) % jnp.count_nonzero(weights)]
-        return self._init(*take((self.X, self.y), rows), weights.dtype)[0]
+        return self._init(take(self.X, rows), take(self.y, rows), weights.dtype)[0]
 
     def value(self, theta: Array, weights: Array) -> Array:
         value = self.learner.objective(self.params(theta), self.X, self.y, weights, **self.offset)
@@ -167,7 +167,7 @@ class _Removal(Removal):
     convex: Array | None = None
 
     def newton(self, weights: Array, start: Array) -> Solution:
-        start = jnp.where(self.convex, self.full.theta, self.objective.start(weights, self.size))
+        start = jnp.where(not_none(self.convex), self.full.theta, self.objective.start(weights, self.size))
         return minimize(self.objective, weights, start, jnp.int32(self.max_iter))
 
     def looks_convex(self) -> Array:

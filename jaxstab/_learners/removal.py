@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from jaxstab._contracts.inputs import RowSets
 from jaxstab._contracts.learner import NOT_CONVERGED, Work
-from jaxstab._core.pytree import Array, Module, evolve, field, take
+from jaxstab._core.pytree import Array, Module, evolve, field, not_none, take
 from jaxstab._learners.base import in_chunks, tile_size
 from jaxstab._learners.smooth_solver import (
     Operator,
@@ -126,7 +126,7 @@ class Removal(Module):
         return self.full.root.T @ self.gradients(self.full.root @ shifts, removed)
 
     def _limit(self, shifts: Array) -> Array:
-        return jnp.maximum(self.threshold, self.accuracy * norm(shifts))
+        return jnp.maximum(not_none(self.threshold), not_none(self.accuracy) * norm(shifts))
 
     def certify(self, removed: Array, shifts: Array, size: Array, guess: Guess, wanted: Array) -> tuple:
         """The rates and updates at these whitened `shifts`, whose gradients have this `size`.
@@ -204,7 +204,8 @@ class Removal(Module):
 
     def without_pairs(self, alone: Guess, removed: Array, wanted: Array, is_trusted: Any = True) -> Shifts:
         """The same for pairs, which start from the sum of their rows' own shifts."""
-        order = back = slice(None)
+        order: Any = slice(None)
+        back: Any = slice(None)
         if len(removed) >= _FEWEST_CHUNKS_SORTED * self.width:
             # A chunk iterates until its hardest refit is done, so like goes with like.
             sizes = jnp.where(alone.rate < 1, norm(alone.shift.T)[0], jnp.inf)[removed]
@@ -253,12 +254,11 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return Removal.gradients(removal, shifts, removed)
 
     def solve(product: Operator, b: Array) -> Array:
-        # A failed refit has no derivative, but spoils only the results that use it.
-        inverse, masked = removal.inverse_hessian(removed), jnp.where(solved[None], b, 0)
+        inverse = removal.inverse_hessian(removed)
         if removal.has_hessian and not removed.size:
-            x, found = inverse(masked), True
-        else:
-            x, found = conjugate_gradients(product, inverse, masked)
+            return jnp.where(solved[None], inverse(b), jnp.nan)
+        # A failed refit has no derivative, but spoils only the results that use it.
+        x, found = conjugate_gradients(product, inverse, jnp.where(solved[None], b, 0))
         return jnp.where(found & (solved[None] | (b == 0)), x, jnp.nan)
 
     # The checkpoint keeps one chunk's scores alive at a time.

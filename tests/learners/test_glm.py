@@ -316,6 +316,7 @@ def test_a_penalty_by_name(l1_ratio):
     np.testing.assert_allclose(named.outputs(frame), plain.outputs(X * [1e9, 1, 0]), atol=1e-7)
 
 
+@pytest.mark.slow
 def test_penalties_of_more_columns_than_rows_and_their_gradients(x64):
     rng = np.random.default_rng(4)
     X, y, new = rng.normal(size=(7, 17)), COUNTS[:7] + 1, rng.normal(size=(1, 17))

@@ -213,6 +213,7 @@ class Pairwise(js.MEstimator):
         return x @ params
 
 
+@pytest.mark.slow
 def test_an_objective_that_is_no_sum_over_rows():
     report = js.check_learner(Pairwise(), X, Y, checks=["fast_path", "grad"])
     assert report.outcomes == ("passed", "passed"), report
