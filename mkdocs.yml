@@ -41,7 +41,8 @@ nav:
       - survival.md
       - prediction.md
       - weights.md
-      - workflows.md
+      - comparing.md
+      - results.md
   - I need a guarantee:
       - certificates.md
       - bounds.md
@@ -54,7 +55,7 @@ nav:
       - learners/wide.md
       - learners/kernel-methods.md
       - learners/neighbours.md
-      - learners/networks-and-pipelines.md
+      - learners/networks.md
       - learners/scikit-learn.md
   - Inside my training loop:
       - research.md
