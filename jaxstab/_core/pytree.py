@@ -251,7 +251,8 @@ def _unflatten(cls: type[_M], static: tuple[tuple[str, Any], ...], children: Any
 
 
 def is_built_in(definition: Any) -> bool:
-    return definition.__module__.partition(".")[0] == "jaxstab"
+    module = definition.__module__ or ""  # None for a function made by exec
+    return module.partition(".")[0] == "jaxstab"
 
 
 def reset_if_stale(cls: type, base: type, name: str, *methods: str) -> None:
