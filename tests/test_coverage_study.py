@@ -41,8 +41,8 @@ def test_the_default_interval_covers_and_is_not_wide(name):
 
 
 @pytest.mark.slow
-def test_the_manuals_example_is_a_whole_study():
-    page = (Path(__file__).parents[1] / "docs" / "coverage.md").read_text(encoding="utf-8")
+def test_the_example_for_contributors_is_a_whole_study():
+    page = (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text(encoding="utf-8")
     module = {}
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], module)
     study = module["STUDY"]
