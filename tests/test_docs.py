@@ -38,6 +38,7 @@ def test_docstring(example):
 
 
 def test_the_readme_shows_real_output(capsys, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # starting workers would cost more than the forest's fits
     with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
         exec("".join(blocks("README.md", "python")), {})
     shown = blocks("README.md", "text")
