@@ -28,6 +28,7 @@ from jaxstab._runtime.device import cost_of
 from jaxstab._runtime.linalg import tolerance
 
 _CHORDS = 16
+_SLIGHT = 0.25  # of the curvature
 _TYPICAL_GRADIENTS, _TYPICAL_NEWTON_GRADIENTS = 5, 200
 
 
@@ -189,7 +190,8 @@ class _Removal(Removal):
 class _Refits(Refits):
     """An objective that is not convex may have several minima, and the full fit chose one by all rows.
 
-    Its refits then start at `init`. Pairs start at the full fit only if that gave the same without each row.
+    Its refits then start at `init`. Pairs that change the curvature only slightly still start at the full
+    fit, if that start gave the same minimum without each row.
     """
 
     removal: _Removal
@@ -221,7 +223,10 @@ class _Refits(Refits):
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
         (alone, updates, strayed), removed = singles.state, RowSets.of(jnp.stack([j, i], axis=1), self.n)
         removal = evolve(self.removal, size=self.n - 2, updates=updates)
-        is_trusted = removal.convex | (~jnp.any(strayed) & (alone.rate[i] < 1) & (alone.rate[j] < 1))
+        is_trusted = removal.convex | (~jnp.any(strayed) & (alone.rate[i] + alone.rate[j] < _SLIGHT))
+        # Where a few rows give a direction its curvature, any pair may push them to where it ends.
+        least = jnp.where(jnp.max(alone.rate) < 1 / 3, 0, 0.5)
+        alone = alone._replace(rate=jnp.maximum(alone.rate, least))
         found = removal.without_pairs(alone, removed.rows, removal.full.converged, is_trusted)
         held_out, status, *_ = self._predicted(found, removed)
         return Doubles(take(held_out, np.s_[:, 0]), take(held_out, np.s_[:, 1]), status)

@@ -155,7 +155,7 @@ class Removal(Module):
             lambda shifts: jnp.where(wanted[None], self._limit(shifts), jnp.inf),
             min(self.max_iter, _QUASI_NEWTON_ROUNDS),
         )
-        is_small = wanted[None] & (size <= self._limit(shifts))
+        is_small = wanted[None] & (size <= 1.1 * self._limit(shifts))  # which the last step moved
         rate, update = self.certify(removed, shifts, size, guess, is_small)
         rate = jnp.where(is_small, rate, jnp.inf)[0]
         # What came close is still a good start.

@@ -131,6 +131,9 @@ def test_the_edge_of_a_flat_stretch_is_flagged():
     """The last column's three rows make it their median, which any point between two of them is."""
     marked, y = np.c_[X[:, :2], ROWS < 3], np.r_[-9, 0, 9, Y[3:]]
     assert failed(Linear(huber=1.0), marked, y)[0] == [0, 1, 2]
+    # Rows 2 and 6 have no curvature to take, but push the few rows that have some to where it ends.
+    columns, y = regression(N, 3, seed=2)
+    assert [2, 6] in failed(Linear(huber=1.0), 1.0 * (columns > 0.5), np.round(3 * y))[1]
 
 
 def test_a_full_fit_that_fails_says_why():
@@ -147,6 +150,9 @@ def test_the_full_fit_does_not_choose_among_several_minima():
     y = np.where(ROWS % 2, 6.0, -6.0) + Y / 4
     table = assert_pairs_are_cold(Linear(1e3, cauchy=1.0), X, y)
     assert np.all(np.diag(table) * y < 0)
+    # Here no single row decides, but some pairs do.
+    columns, y = regression(N, 3, seed=5)
+    assert_pairs_are_cold(Linear(cauchy=1.0), columns, 5 * y)
 
 
 def test_ordinary_refits_need_no_newton_step():
