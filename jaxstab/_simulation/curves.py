@@ -267,7 +267,7 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
     overlap = beyond_rounding(overlap, size[j] + size[:, None])
     on_probes = jnp.where(rows[:, None] == probes[None], own[:, None], table.on_probes)
 
-    def widen(largest: Array, probe: Array) -> tuple[Array, None]:
+    def widen(largest: jax.Array, probe: Array) -> tuple[jax.Array, None]:
         return jnp.maximum(largest, gap(probe[:, None], probe[j])), None
 
     # A mean of changes is no larger than their maximum, so the overlap serves the lower limit as well.

@@ -110,7 +110,7 @@ class Simulation(Notions):
             _flags=self._failures,
             _basis=self._basis,
         )
-        return constants._floored(seen) if limits and self._proved is None else constants
+        return constants._floored(seen) if self._proved is None and math.inf not in orders else constants
 
     @property
     def guarantee(self) -> str:

@@ -180,7 +180,8 @@ _RANGE_FLOOR = Kind(
     "range-floor",
     "The simulated limits have a floor set by the loss's range: the changes seen are far smaller, but no "
     "number of repeats rules out a rare one that large",
-    "Give simulate premises= for limits that fall with n, or take estimates with constants(limits=False).",
+    "Give simulate premises= for limits that fall with n, or take estimates with constants(limits=False), "
+    "with math.inf among the orders.",
     fails=False,
 )
 # The share of delta that a simulation's confidence limits spend.

@@ -77,7 +77,7 @@ def _least_z(proxy: Proxy, log_term: Array) -> Array:
     proxy = jax.tree.map(lambda leaf: leaf[..., None], proxy)
     points = np.arange(1, _GRID_POINTS, dtype=dtype).reshape((1,) * (proxy.mean.ndim - 1) + (-1,))
 
-    def refine(low: Array, step: Array) -> Array:
+    def refine(low: Any, step: Array) -> Any:
         a, room, tail, odds = _at_best_theta(low[..., None] + step * points, proxy)
         rise = (tail + proxy.mean) * (1 + odds) ** 2 * (2 * (1 + odds) - room)
         return low + step * xp.sum(rise * a**2 < log_term * room**2, axis=-1, dtype=dtype)
