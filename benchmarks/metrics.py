@@ -1,9 +1,10 @@
-"""What `evaluate` costs beside `assess`, and the AUC from all pairs beside scikit-learn's loop."""
+"""What `evaluate` costs beside `assess`, the AUC beside scikit-learn's loop, and subgroups beside none."""
 
 import functools
 
 import numpy as np
 from sklearn.datasets import load_breast_cancer
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import RidgeClassifier
 
 import jaxstab as js
@@ -83,4 +84,28 @@ def ridge_auc(quick: bool) -> list[Row]:
     ]
 
 
-CASES = (six_metrics, ridge_auc)
+def ten_subgroups(quick: bool) -> list[Row]:
+    """The usual table. Twice the cost of `evaluate` is a ratio of 1/2."""
+    forest = js.from_sklearn(RandomForestClassifier(20, random_state=0))
+    cases = [(js.RidgeClassifier(), 500), (js.RidgeClassifier(), 5000), (js.Logistic(), 1000), (forest, 1000)]
+    rows = []
+    for learner, n in cases[:1] if quick else cases:
+        whole = functools.partial(js.evaluate, learner, *_labelled(n, 20))
+        ten, one = timed_in_turn(functools.partial(whole, by=np.arange(n) % 10), whole, rounds=2, repeats=1)
+        rows.append(
+            Row(
+                f"the usual table in ten subgroups, {learner.printed_name}, {n:,}×20",
+                "float64",
+                ten.compile,
+                ten.run,
+                "one evaluate",
+                one.run,
+                target=1 / 2,
+                disagreement=disagreement(ten.result["roc_auc"].upper, one.result["roc_auc"].upper),
+                note=f"{ten.run / one.run:.2f} times the cost",
+            )
+        )
+    return rows
+
+
+CASES = (six_metrics, ridge_auc, ten_subgroups)

@@ -10,11 +10,14 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt
 from jaxstab._core.pytree import Array, Numeric, evolve, field
 from jaxstab._results.moments import Stability
-from jaxstab._risk.approximate import standard_error
+from jaxstab._risk.approximate import _reach, standard_error
 from jaxstab.metrics._means import Linear, Metric, Shape
 from jaxstab.metrics._moments import JointMoments, Limits, quantile
 from jaxstab.metrics._readings import Decoder, Need
 from jaxstab.metrics._scores import ScoreStatistic, ScoreTable, Terms
+
+# A limit is judged by the variance that more treated rows would bring. This share is set by simulation.
+_SHARE = 1 / 3
 
 
 class _Benefits(ScoreStatistic):
@@ -76,6 +79,7 @@ class NetBenefit(Metric):
         return super()._linear(joint)._replace(trials=joint.size, unseen=unseen)
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
-        t, error = quantile(delta, joint.size), standard_error(s)
-        reach = t * safe_sqrt(error**2 + linear.unseen)
-        return linear.estimate - reach, linear.estimate + reach
+        t = quantile(delta, joint.size)
+        error = safe_sqrt(standard_error(s) ** 2 + linear.unseen)
+        down, up = (_reach(t, error, _SHARE * abs(end) / joint.rows) for end in self._range)
+        return linear.estimate - down, linear.estimate + up

@@ -101,7 +101,7 @@ class Need(Module):
     """What a metric is computed from: the means of a `Statistic`, or a table of scores."""
 
     # A subgroup needs so many units. Shares need fewer, since their intervals rest less on a variance.
-    fewest: ClassVar[int] = 10
+    fewest: ClassVar[int] = 20
 
 
 class Statistic(Need):
@@ -314,19 +314,21 @@ class PairScorer(PairStatistic):
         first, second = scores_j[:, None], scores_i[None]
         right = rightly_ranked(first - second, order, tie_between(first, second, self.first.rank_tie))
 
-        def counts(share: Array, paired: Array | bool) -> Array:
-            """For each of j's rows."""
-            weights = jnp.where(paired, self._shares(j, share)[:, None] * self._shares(i, share)[None], 0)
-            partners = jnp.abs(order) * weights[:, :, None]
-            return jnp.concatenate([jnp.sum(each, axis=1) for each in (partners * right, partners)], axis=1)
+        def weights(share: Array) -> Array:
+            return self._shares(j, share)[:, None] * self._shares(i, share)[None]
 
-        whole = jnp.sum(counts(scorer.units.share, True), axis=0)
+        def counts(weights: Array, axis: int | tuple[int, ...]) -> Array:
+            partners = jnp.abs(order) * weights[:, :, None]
+            return jnp.concatenate([jnp.sum(each, axis) for each in (partners * right, partners)], axis=-1)
+
+        whole = counts(weights(scorer.units.share), (0, 1))
         if (by := scorer.by) is None:
-            return whole, whole[:0]
-        within = counts(by.share, by.codes[j.rows][:, None] == by.codes[i.rows][None])
-        if scorer.units.grouping is not None:
-            within = jax.nn.one_hot(by.codes[j.rows], by.count, dtype=dtype).T @ within
-        return whole, within.ravel()
+            return whole, jnp.zeros(0, dtype)
+        together = jnp.where(by.codes[j.rows][:, None] == by.codes[i.rows][None], weights(by.share), 0)
+        if scorer.units.grouping is None:
+            return whole, counts(together, (0, 1))
+        subgroups = jax.nn.one_hot(by.codes[j.rows], by.count, dtype=dtype)
+        return whole, jnp.ravel(subgroups.T @ counts(together, 1))
 
     def _kept(self, side: Side, scores: Array) -> Array:
         units = self.scorer.units

@@ -13,8 +13,8 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import ceil_div, namespace
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, not_none, row_count, take
-from jaxstab._data.arrays import naming_rows, require_aligned, row_labels
-from jaxstab._data.groups import encode_groups, stated
+from jaxstab._data.arrays import Table, naming_rows, require_aligned, row_labels
+from jaxstab._data.groups import Grouping, codes_of, encode_groups, stated
 from jaxstab._data.problem import Problem
 from jaxstab._data.weights import repeated
 from jaxstab._engine.stack import stacked
@@ -58,6 +58,10 @@ class Subgroups(Module):
             by = repeated(by, "by", *copies)
         with naming_rows(row_labels(**tables) if copies is None else None):
             sets, labels = encode_groups(by, n, "by", check_spelling=True)
+        if categories := Table(by, "by").columns[0].order:
+            order = np.argsort(codes_of(labels, categories))
+            labels = labels[order]
+            sets = Grouping.of(np.argsort(order).astype(np.int32)[sets.codes])
         if 2 * sets.count > n:
             raise ValueError(f"by has {sets.count:,} values in {n:,} rows. Cut it into a few subgroups.")
         are_groups = problem.grouping is not None and (

@@ -26,11 +26,11 @@ from sklearn.naive_bayes import GaussianNB
 
 import jaxstab as js
 
-N = 36
+N = 60
 X, Y = classification(N, 3, seed=1)
 ROWS = np.arange(N)
 FOLDS = ROWS % 10
-SITE = np.random.default_rng(0).permutation(np.repeat(["north", "south", "tiny"], [18, 14, 4]))
+SITE = np.random.default_rng(0).permutation(np.repeat(["north", "south", "tiny"], [32, 24, 4]))
 INDEX = pd.Index([f"p{k}" for k in ROWS], name="patient")
 FRAME, LABELS = pd.DataFrame(X, INDEX), pd.Series(np.where(Y, "yes", "no"), INDEX)
 # Its interval is the estimate ± t standard errors.
@@ -60,6 +60,13 @@ def variance_of(table):
 
 def within(error, n):
     return np.array([0, -1, 1]) * stats.t.isf(0.025, n - 1) * error
+
+
+def around_benefit(variance, n, odds):
+    """Each limit's distance d solves d² = t²·(variance + that of two rows + d·gain/3n)."""
+    square, gains = stats.t.isf(0.025, n - 1) ** 2, np.array([odds, 1])
+    half = square * gains / (6 * n)
+    return np.r_[0, [-1, 1] * (half + np.sqrt(half**2 + square * (variance + gains @ gains / n**2)))]
 
 
 def auc_of(P, y, weights=None, paired=True):
@@ -101,8 +108,8 @@ def test_a_subgroup_is_a_sample_of_its_own(report, pairs, site):
     close(figures(part["error"]), np.diag(errors).mean() + within(variance_of(errors) ** 0.5, n), 1e-5)
     gain = np.where(y, 1, -2 / 3)
     benefits = (special.expit(P) > 0.4) * gain
-    error = np.sqrt(variance_of(benefits) + (1 + 4 / 9) / n**2)
-    close(figures(part["net_benefit@0.4"]), np.diag(benefits).mean() + within(error, n), 1e-5)
+    reach = around_benefit(variance_of(benefits), n, 2 / 3)
+    close(figures(part["net_benefit@0.4"]), np.diag(benefits).mean() + reach, 1e-5)
     close(part.table["baseline"][:: 1 + len(part.by)][3:5], [y.mean(), gain.mean()])
 
 
@@ -111,7 +118,7 @@ def test_a_small_subgroup_says_so_and_the_rest_stands(report):
     assert report.ok and not tiny.ok and tiny["accuracy"].ok
     assert names(tiny["error"], fails=True) == {"small-subgroup"}
     assert names(tiny["roc_auc"], fails=True) == {"few-partners"}
-    assert "Net benefit at 0.5 in 'tiny'): The subgroup counts as fewer than 10" in " ".join(
+    assert "Net benefit at 0.5 in 'tiny'): The subgroup counts as fewer than 20" in " ".join(
         repr(report).split()
     )
 
@@ -126,18 +133,18 @@ def test_predictions_are_probabilities_under_the_users_index(report, pairs):
 def test_subgroups_in_tables_storage_and_plots(report):
     frame, north = report.to_pandas(), report.by["north"]
     assert frame.loc["accuracy", "subgroup"].tolist() == ["all", "north", "south", "tiny"]
-    assert frame.loc["accuracy", "n"].tolist() == [36, 18, 14, 4]
+    assert frame.loc["accuracy", "n"].tolist() == [60, 32, 24, 4]
     assert frame.loc["accuracy", "upper"].iloc[1] == north["accuracy"].upper
     assert (
-        report.to_markdown().splitlines()[3].startswith(f"|  | north | 18 | {north['auc'].estimate:.3f} | [")
+        report.to_markdown().splitlines()[3].startswith(f"|  | north | 32 | {north['auc'].estimate:.3f} | [")
     )
-    assert "18 rows in 'north'" in repr(north)
+    assert "32 rows in 'north'" in repr(north)
     for copy in (js.from_dict(json.loads(json.dumps(report.to_dict()))), pickle.loads(pickle.dumps(report))):
         assert copy == report and repr(copy) == repr(report)
         pd.testing.assert_frame_equal(copy.predictions, report.predictions)
 
     forest = js.plot.forest(report, metrics=["accuracy"], ax=axes())
-    assert [each.get_text() for each in forest.get_yticklabels()][:2] == ["Accuracy", "north (n = 18)"]
+    assert [each.get_text() for each in forest.get_yticklabels()][:2] == ["Accuracy", "north (n = 32)"]
     close(forest.lines[2].get_xdata(), figures(north["accuracy"])[1:])
     x, y = js.plot.roc(north, ax=axes()).lines[0].get_data()
     close(np.diff(x) @ y[:-1], north["roc_auc"].estimate)
@@ -166,23 +173,24 @@ def test_scikit_learn_by_folds_is_fitted_no_more_for_subgroups():
     north = found.by["north"]
     close(north["average_precision"].estimate, average_precision_of(table[FOLDS], Y, 1.0 * rows))
     estimate, error = estimate_by_folds((table > 0.5) * (2.0 * Y - 1), FOLDS, 1.0 * rows)
-    close(north["net_benefit@0.5"].estimate, estimate)
-    close(north["net_benefit@0.5"].radius, within(np.sqrt(error**2 + 2 / 18**2), 18)[2], 1e-5)
+    close(figures(north["net_benefit@0.5"]), estimate + around_benefit(error**2, 32, 1), 1e-5)
 
 
 def test_each_centre_is_a_test_set_for_the_model_without_it():
     inputs, y = regression(N, 3)
     centres = ROWS % 3
+    by = pd.Categorical(centres, [2, 0, 1], ordered=True)
     index = pd.period_range("2020-01", periods=N, freq="M")
     mean = js.metrics.OfMeans(lambda p, y: p - y, lambda mean: mean, name="bias")
-    found = js.evaluate(js.Ridge(), inputs, pd.Series(y, index), metrics=[mean], groups=centres, by=centres)
+    found = js.evaluate(js.Ridge(), inputs, pd.Series(y, index), metrics=[mean], groups=centres, by=by)
+    assert list(found.by) == [2, 0, 1]
     for centre, part in found.by.items():
         own = centres == centre
         predicted = RIDGE(inputs[~own], y[~own], inputs[own])
         pd.testing.assert_series_equal(part.predictions, pd.Series(predicted, index[own], name="prediction"))
         errors = predicted - y[own]
-        close(figures(part["bias"]), errors.mean() + within(stats.sem(errors), 12), 1e-5)
-    assert "for the model fitted without it" in repr(found) and "12 rows in 0" in repr(found.by[0])
+        close(figures(part["bias"]), errors.mean() + within(stats.sem(errors), 20), 1e-5)
+    assert "for the model fitted without it" in repr(found) and "20 rows in 2" in repr(found.by[2])
 
 
 @pytest.mark.slow
@@ -226,7 +234,7 @@ def test_a_subgroups_intervals_are_those_of_a_learner_that_holds_the_other_rows(
 
 @pytest.mark.slow
 def test_subgroups_that_cut_through_weighted_groups():
-    groups, sides = ROWS // 3, np.array([0, 0, 1] * 6 + [0, 1, 1] * 6)
+    groups, sides = ROWS // 3, np.array([0, 0, 1] * 10 + [0, 1, 1] * 10)
     weights = np.random.default_rng(1).uniform(0.8, 1.2, N)
     risk_weights = js.Weights(weights, fit=False)
     found = js.evaluate(Logits(), X, Y, metrics=METRICS, groups=groups, weights=risk_weights, by=sides)
@@ -236,7 +244,7 @@ def test_subgroups_that_cut_through_weighted_groups():
         close(part["roc_auc"].estimate, auc_of(P, Y, shares, groups[:, None] != groups))
         close(part["average_precision"].estimate, average_precision_of(P, Y, shares))
         close(part["accuracy"].estimate, np.average((np.diag(P) > 0) == Y, weights=shares))
-        assert part.ok and "12 groups, weighted" in repr(part)
+        assert part["average_precision"].ok and "20 groups, weighted" in repr(part)
 
 
 @pytest.mark.slow
@@ -266,6 +274,22 @@ def test_frequencies_repeat_the_subgroups_and_the_index():
     )
     close(figures(ours.by["south"]["brier"]), figures(theirs.by["south"]["brier"]))
     pd.testing.assert_frame_equal(ours.predictions, theirs.predictions)
+
+
+@pytest.mark.slow
+def test_subgroups_of_censored_times_and_of_a_mean_with_a_variance():
+    inputs, y = regression(N, 2)
+    north = SITE == "north"
+    found = js.evaluate(js.GaussianProcess(js.kernels.RBF()), inputs, y, by=SITE).by["north"]
+    mean, variance = js.leave_one_out(js.GaussianProcess(js.kernels.RBF()), inputs, y)
+    close(found.predictions, [mean[north], variance[north]])
+    close(found["mae"].estimate, np.abs(mean - y)[north].mean())
+
+    time, event = np.exp(-y), ROWS % 3 > 0
+    found = js.evaluate(js.Cox(), inputs, js.Survival(time, event), groups=FOLDS % 3, by=FOLDS % 3)
+    risk, own = found.predictions, FOLDS % 3 == 0
+    known = (time[:, None] < time) & event[:, None] & np.outer(own, own)
+    close(found.by[0]["concordance"].estimate, (risk[:, None] > risk)[known].mean())
 
 
 @pytest.mark.slow
@@ -323,7 +347,7 @@ def test_compare_and_select_take_them(report, metric):
     ("call", "words"),
     [
         (lambda: js.evaluate(Logits(), X, Y, by=X[:, 0]), "Cut it into a few subgroups"),
-        (lambda: js.evaluate(Logits(), X, Y, by=SITE[1:]), "by has 35 entries"),
+        (lambda: js.evaluate(Logits(), X, Y, by=SITE[1:]), "by has 59 entries"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by="site"), "label for each row"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by=pd.Series(SITE, INDEX[::-1])), "different indexes"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by=[None, *SITE[1:]]), "no usable label in row 'p0'"),

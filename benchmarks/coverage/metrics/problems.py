@@ -315,7 +315,7 @@ PROBLEMS = (
         n=300,
         by=(30, 210, 60),
         pairs=24 * 300,
-        effort=0.3,
+        effort=0.6,
     ),
     *_family(
         "subgroups, groups",

@@ -7,7 +7,7 @@ import numpy as np
 from benchmarks.harness import markdown
 
 LEAST_COVERAGE = 0.93
-_SETTINGS_APART = ("differences", "selection", "known weak")
+_SETTINGS_APART = ("differences", "selection", "known weak", "subgroups", "rare events, differences")
 
 
 def _row(label: str, scores: list[dict[str, float]]) -> list[Any]:
@@ -23,7 +23,7 @@ def tables(reports: list[dict[str, Any]]) -> str:
     """The median problem, and the worst: by metric, by setting, and then each that falls short."""
     cells = [(r["setting"], r["name"], name, score) for r in reports for name, score in r["metrics"].items()]
     head = ["cases", "usual coverage", "usual width", "coverage", "width"]
-    single = [cell for cell in cells if cell[0] not in _SETTINGS_APART]
+    single = [(*c[:2], c[2].partition("@")[0], c[3]) for c in cells if not c[0].startswith(_SETTINGS_APART)]
     by_metric = [_row(k, [c[3] for c in single if c[2] == k]) for k in dict.fromkeys(c[2] for c in single)]
     by_setting = [_row(k, [c[3] for c in cells if c[0] == k]) for k in dict.fromkeys(c[0] for c in cells)]
     short = [[*c[:3], f"{c[3]['coverage']:.3f}"] for c in cells if c[3]["coverage"] < LEAST_COVERAGE]
