@@ -266,18 +266,18 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
     overlap: Array = (table.totals[j] - on_i - (table.totals[:, None] - on_j)) / (n - 2)
     overlap = beyond_rounding(overlap, size[j] + size[:, None])
     on_probes = jnp.where(rows[:, None] == probes[None], own[:, None], table.on_probes)
-
-    def widen(largest: jax.Array, probe: Array) -> tuple[jax.Array, None]:
-        return jnp.maximum(largest, gap(probe[:, None], probe[j])), None
-
-    # A mean of changes is no larger than their maximum, so the overlap serves the lower limit as well.
-    largest = jnp.maximum(jnp.maximum(cv, gap(own[:, None], on_i)), overlap)
-    largest = jax.lax.scan(widen, largest, on_probes.T)[0]
+    if len(probes) == n:
+        largest = jax.lax.map(lambda i: jnp.max(gap(on_probes[i], on_probes[j[i]]), axis=1), rows)
+    else:
+        largest = functools.reduce(jnp.maximum, [gap(probe[:, None], probe[j]) for probe in on_probes.T])
     widest_overlap = jnp.max(table.totals + table.highest) - jnp.min(table.totals + table.lowest)
     return {
         "cv": cv.ravel(),
         "overlap": overlap.ravel(),
-        "weak_hypothesis": largest.ravel(),
+        # A mean of changes is no larger than their maximum, so it serves the lower limit as well.
+        "weak_hypothesis": functools.reduce(
+            jnp.maximum, [largest, cv, gap(own[:, None], on_i), overlap]
+        ).ravel(),
         "largest cv": jnp.max(jnp.maximum(gap(own, table.highest), gap(own, table.lowest))),
         "largest overlap": jnp.maximum(widest_overlap, 0) / (n - 2),
         "largest": jnp.max(gap(jnp.maximum(own, table.highest), jnp.minimum(own, table.lowest))),
@@ -340,7 +340,9 @@ def stability_curves(
 ) -> StabilityCurves:
     """Estimate CV, overlap, training and weak hypothesis stability from the n leave-one-out models.
 
-    Every model is scored on every row. Up to 256 rows the curves are exact, and beyond that rounded up.
+    Every model is scored on every row. Up to 256 rows the curves are exact. Up to 1,024 they count every
+    pair and are rounded up to about 1,000 corners. Beyond that they count 2¹⁸ sampled pairs and add the
+    sampling margin, so that a rate is understated anywhere with probability below 1e-6.
 
     Args:
         learner, X, y, loss, offset, classes, dtype, mesh, progress: as for `js.stability`.
