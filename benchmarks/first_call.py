@@ -47,6 +47,10 @@ def efron_stein(X: jax.Array, y: jax.Array, alpha: jax.Array) -> jax.Array:
     return js.bounds.EfronStein()(js.stability(js.Ridge(alpha), X, y, loss=SQUARED), delta=0.05).upper
 
 
+def logistic_upper(X: jax.Array, y: jax.Array, alpha: jax.Array) -> jax.Array:
+    return js.assess(js.Logistic(alpha, classes=2), X, (y > 0).astype(int), loss=js.losses.Log()).upper
+
+
 def jitted(function: Callable[..., Any]) -> Callable[[], Any]:
     compiled = jax.jit(function)
     return jax.enable_x64(True)(lambda: jax.block_until_ready(compiled(X, Y, 1.0)))
@@ -64,6 +68,7 @@ JOBS = {
     "Logistic": printed(js.Logistic(), LABELS, js.losses.Log()),
     "jit(value_and_grad(upper))": jitted(jax.value_and_grad(upper, 2)),
     "jit(value_and_grad(efron_stein))": jitted(jax.value_and_grad(efron_stein, 2)),
+    "jit(value_and_grad(logistic_upper))": jitted(jax.value_and_grad(logistic_upper, 2)),
     "RidgeClassifier": printed(js.RidgeClassifier(), LABELS, ZERO_ONE),
     "KernelRidge": printed(js.KernelRidge(), Y, SQUARED),
     "Poisson": printed(js.Poisson(), COUNTS, js.losses.PoissonDeviance()),

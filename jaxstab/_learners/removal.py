@@ -32,7 +32,8 @@ _NEWTON_BATCH = 64
 _CPU_CHUNK_BYTES = 2**20
 _CPU_TILE_FLOPS = 4e9
 _CHUNKS_IN_TILE = 64
-_FEWEST_CHUNKS_SORTED = 12  # for fewer, a sort saves less than it takes to compile
+# For fewer chunks, or fewer rows times parameters, a sort saves less than it takes to compile.
+_FEWEST_CHUNKS_SORTED, _LEAST_SIZE_SORTED = 12, 2**13
 
 
 def is_kept(n: int, removed: Array) -> Array:
@@ -206,7 +207,7 @@ class Removal(Module):
         """The same for pairs, which start from the sum of their rows' own shifts."""
         order: Any = slice(None)
         back: Any = slice(None)
-        if len(removed) >= _FEWEST_CHUNKS_SORTED * self.width:
+        if len(removed) >= _FEWEST_CHUNKS_SORTED * self.width and alone.shift.size >= _LEAST_SIZE_SORTED:
             # A chunk iterates until its hardest refit is done, so like goes with like.
             sizes = jnp.where(alone.rate < 1, norm(alone.shift.T)[0], jnp.inf)[removed]
             difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
