@@ -37,7 +37,7 @@ from jaxstab._learners.glm_solver import is_large, minimize
 from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_sparse, settle_intercepts
 from jaxstab._learners.removal import chunk_width, fit_status
 from jaxstab._learners.ridge import centre
-from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE, XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance, whiten
 
@@ -153,7 +153,7 @@ class LinearModelRefits(SetRefits):
         removal, size = self.removal, self.removal.full.theta.size
         n, outputs = removal.objective.targets.shape
         flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.full.theta) + 8) + 2 * size**2)
-        return removal.work(flops, width, options=XLA_FAST_COMPILE)
+        return removal.work(flops, width, options=XLA_FAST_LEVEL_1)
 
 
 class LogitRefits(LinearModelRefits):
