@@ -29,7 +29,7 @@ from jaxstab._runtime.device import Device
 
 _QUASI_NEWTON_ROUNDS = 30
 _NEWTON_BATCH = 64
-_CPU_CHUNK_BYTES = 2**20
+_CPU_CHUNK_BYTES = 2**19
 _CPU_TILE_FLOPS = 4e9
 _CHUNKS_IN_TILE = 64
 # For fewer chunks, or fewer rows times parameters, a sort saves less than it takes to compile.
@@ -47,7 +47,7 @@ def is_kept(n: int, removed: Array) -> Array:
 def chunk_width(bytes_each: int) -> int:
     """How many refits to iterate at once. On a CPU their arrays over the rows should stay in cache."""
     if Device.current().is_cpu:
-        return max(16, min(_CPU_CHUNK_BYTES // bytes_each // 16 * 16, 64))
+        return 16 * max(1, min(round(_CPU_CHUNK_BYTES / bytes_each / 16), 4))
     return tile_size(16 * bytes_each, 2**14)
 
 
