@@ -436,7 +436,6 @@ def _run_in_lanes(job: Job, advance: Callable[[int], None]) -> PyTree:
     step = step if lanes == 1 else executable(step, job, carries[0], *nothing)
     # An empty chunk runs here, where Ctrl-C works and an error has a plain traceback.
     carries = [step(job, carry, *nothing) for carry in carries]
-    advance(0)
 
     def run_tiles(carry: PyTree, tiles: range) -> PyTree:
         return step(job, carry, *np.array([tiles[0], len(tiles), lanes], np.int32))

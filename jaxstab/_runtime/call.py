@@ -12,7 +12,7 @@ from jaxstab._core.flags import Finding
 from jaxstab._runtime.precision import computing_in
 
 _QUIET_SECONDS = 2.0
-# A job's speed is judged once it has run so long that starting its workers counts little.
+# A job's speed is judged over this long, from its first report: compiling and starting workers come before.
 _SECONDS_TO_JUDGE = 5.0
 _LONG_SECONDS = 60.0
 
@@ -49,7 +49,7 @@ class Progress:
 
     @contextlib.contextmanager
     def job(self, work: float | None, steps: int, shown: bool | None) -> Iterator[Callable[[int], None]]:
-        """Yields a function that reports so many more of the job's steps. 0 restarts its clock."""
+        """Yields a function that reports so many more of the job's steps."""
         outer = self.count_fit
         try:
             if shown is False:
@@ -71,18 +71,17 @@ class Progress:
     def _begin(self, work: float, steps: int, shown: bool | None) -> Callable[[int], None]:
         self._open_bar(shown)
         start = self._done
-        started = time.perf_counter()
+        first: tuple[float, float] | None = None
         by_steps = by_fits = 0.0
 
         def report(stepped: float, fitted: float) -> None:
-            nonlocal by_steps, by_fits, started
+            nonlocal by_steps, by_fits, first
             with self._lock:
-                if not (stepped or fitted):
-                    started = time.perf_counter()
                 by_steps += stepped
                 by_fits += fitted
                 self._done = start + min(work, max(by_steps, by_fits))
-                self._show(self._done - start, time.perf_counter() - started)
+                first = first or (self._done, time.perf_counter())
+                self._show(self._done - first[0], time.perf_counter() - first[1])
 
         self.count_fit = lambda flops: report(0, flops)
         return lambda count: report(count * work / steps, 0)

@@ -49,6 +49,16 @@ def test_only_a_call_of_over_a_minute_says_so(capsys, seconds, progress, lines):
     assert capsys.readouterr().err.count("56 fits will take about 1.1 minutes") == lines
 
 
+def test_a_slow_start_is_not_taken_for_slow_fits(capsys, monkeypatch):
+    def slow_at_first(self, X, y, fit=Slow.fit):
+        CLOCK.fit = 0.2 if CLOCK.fits else 20.0
+        return fit(self, X, y)
+
+    monkeypatch.setattr(Slow, "fit", slow_at_first)
+    js.assess(Slow(), *regression(44, 1), loss=SQUARED, folds=10)
+    assert CLOCK.fits == 56 and not capsys.readouterr().err
+
+
 def test_one_bar_moves_with_every_fit(monkeypatch):
     bars = []
 
