@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import namespace, safe_divide, safe_power, stop_gradient
-from jaxstab._core.pytree import Array, Span, evolve, field, not_none, take
+from jaxstab._core.pytree import Array, evolve, field, not_none, take
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.faults import BITS
 from jaxstab._engine.held_out import TileValues
@@ -115,7 +115,8 @@ def tile_sums(
 ) -> TileSums:
     """Weighted sums over a list, a block or a stack of blocks, given the `largest` change before it."""
     if Device.current().is_cpu:
-        return _sums(worth_folding, orders, *_together(on_j, on_i), weight, largest)
+        on_j, on_i = _together(on_j, on_i)
+        return _sums(worth_folding, orders, on_j, on_i, weight, largest)
     if on_j.ndim == 2:
         return _sums_along_rows(orders, on_j, on_i, largest)
     return _sums(False, orders, on_j, on_i, weight, largest)
@@ -145,9 +146,14 @@ class Sums(NamedTuple):
     sampled_square: Array  # unweighted Σ D_ij² + D_ji² over the sampled pairs
 
 
-def _add_at(totals: Array, rows: Span, values: Array) -> jax.Array:
-    updated = take(totals, rows) + values
-    return jax.lax.dynamic_update_slice_in_dim(totals, updated, rows.start, 0, allow_negative_indices=False)
+def add_to_spans(totals: Array, tile: Tile, for_i: Array, for_j: Array) -> jax.Array:
+    """Add to the totals of a block's rows and columns. Fused into a scatter, their sums would slow a GPU."""
+    for span, values in zip(not_none(tile.spans), (for_i, for_j), strict=True):
+        updated = take(totals, span) + values
+        totals = jax.lax.dynamic_update_slice_in_dim(
+            totals, updated, span.start, 0, allow_negative_indices=False
+        )
+    return jnp.asarray(totals)
 
 
 class Moments(Accumulator):
@@ -213,8 +219,7 @@ class Moments(Accumulator):
 
 def _add_influence(influence: jax.Array, tile: Tile, sums: TileSums, weight: Array) -> jax.Array:
     if tile.spans is not None:
-        influence = _add_at(influence, tile.spans[0], not_none(sums.rows))
-        return _add_at(influence, tile.spans[1], not_none(sums.columns))
+        return add_to_spans(influence, tile, not_none(sums.rows), not_none(sums.columns))
     if tile.valid.ndim == 3:
         influence = influence.at[tile.i].add(weight * jnp.sum(sums.on_j, axis=2))
         return influence.at[tile.j].add(weight * jnp.sum(sums.on_i, axis=1))

@@ -14,6 +14,7 @@ from jaxstab._engine.candidates import Candidate, Candidates
 from jaxstab._engine.faults import BITS
 from jaxstab._engine.held_out import TileValues
 from jaxstab._engine.job import Options, compiled_if_eager
+from jaxstab._engine.moments import add_to_spans
 from jaxstab._engine.pairs import Accumulator, count_failures, sum_over_pairs
 from jaxstab._engine.plans import Bands, Blocks, Tile, Tiling, planned, shuffled
 from jaxstab._engine.points import AtPoints, ready_for_pairs
@@ -211,12 +212,11 @@ def _by_channel(values: Array) -> Array:
 def _add_margins(totals: jax.Array, tile: Tile, for_i: Array, for_j: Array) -> jax.Array:
     if not totals.size:
         return totals
-    if tile.spans is not None:
-        for_i, for_j = (
-            for_i @ jnp.ones(len(tile.j), totals.dtype),
-            jnp.ones(len(tile.i), totals.dtype) @ for_j,
-        )
-    return totals.at[tile.i].add(for_i.T).at[tile.j].add(for_j.T)
+    if tile.spans is None:
+        return totals.at[tile.i].add(for_i.T).at[tile.j].add(for_j.T)
+    rows = for_i @ jnp.ones(len(tile.j), totals.dtype)
+    columns = jnp.ones(len(tile.i), totals.dtype) @ for_j
+    return add_to_spans(totals, tile, rows.T, columns.T)
 
 
 def _add_sampled(sums: CrossSums, tile: Tile, on_j: Array, on_i: Array) -> CrossSums:
@@ -276,7 +276,7 @@ def _add_split(sums: CrossSums, which: Array, tile: Tile, read: PairScores) -> C
     """A block of one number, which counts towards the statistic that each row's entry in `which` marks."""
     on_j, on_i = read.on_j[0, ..., 0], read.on_i[0, ..., 0]
     of_i, of_j = (take(which, span).astype(on_j.dtype) for span in not_none(tile.spans))
-    influence = sums.influence.at[tile.i].add(on_j @ of_j).at[tile.j].add((of_i.T @ on_i).T)
+    influence = add_to_spans(sums.influence, tile, on_j @ of_j, (of_i.T @ on_i).T)
     return sums._replace(influence=influence, cross=sums.cross + ((on_j * on_i) @ of_j).T @ of_i)
 
 
