@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import stats
 
 import jaxstab as js
 from benchmarks.coverage.folds import problems
 from benchmarks.coverage.runner import Found, Outcome, Report, Study
-from benchmarks.coverage.survival import concordance, real_fits
+from benchmarks.coverage.survival import concordance
 
 
 class Problem(NamedTuple):
@@ -35,6 +36,20 @@ def affairs() -> problems.Table:
     X, y, *_ = problems.affairs()
     rows = np.random.default_rng(0).permutation(len(y))[:2000]
     return problems.Table(X[rows], y[rows])
+
+
+def real_fits(learner: js.Learner, X: Any, y: Any, population: Any, folds: int | None) -> tuple[Any, Any]:
+    """The predictions on the `population` of the fit to all rows, and the held-out ones on X."""
+    n = len(X)
+    fold_of = np.arange(n) % (folds or n)
+    weights = 1.0 * (np.arange(-1, folds or n)[:, None] != fold_of[None])
+
+    def predictions(weights: Any) -> Any:
+        predict = functools.partial(learner.predict, learner.fit_weighted(X, y, weights))
+        return jax.vmap(predict)(jnp.concatenate([X, population]))
+
+    found = jax.lax.map(predictions, weights)
+    return found[0, n:], found[1 + fold_of, np.arange(n)]
 
 
 @functools.partial(jax.jit, static_argnames=("metric", "folds"))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from sksurv import column, datasets
 
@@ -54,24 +53,10 @@ def concordance(pairs: np.ndarray, risks: np.ndarray) -> tuple[float, np.ndarray
     return estimate, errors.sum(axis=0) + errors.sum(axis=1)
 
 
-def real_fits(learner: js.Learner, X: Any, y: Any, population: Any, folds: int | None) -> tuple[Any, Any]:
-    """The predictions on the `population` of the fit to all rows, and the held-out ones on X."""
-    n = len(X)
-    fold_of = np.arange(n) % (folds or n)
-    weights = 1.0 * (np.arange(-1, folds or n)[:, None] != fold_of[None])
-
-    def predictions(weights: Any) -> Any:
-        predict = functools.partial(learner.predict, learner.fit_weighted(X, y, weights))
-        return jax.vmap(predict)(jnp.concatenate([X, population]))
-
-    found = jax.lax.map(predictions, weights)
-    return found[0, n:], found[1 + fold_of, np.arange(n)]
-
-
 @functools.partial(jax.jit, static_argnames="folds")
 def _one_sample(X: Any, y: js.Survival, population: Any, folds: int | None) -> tuple:
-    interval = js.evaluate(js.Cox(), X, y, folds=folds)["concordance"]
-    return Outcome.of(interval, None), *real_fits(js.Cox(), X, y, population, folds)
+    report = js.evaluate(js.Cox(), X, y, folds=folds)
+    return Outcome.of(report["concordance"], None), population @ js.Cox().fit(X, y), report.predictions
 
 
 def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, Outcome]]:

@@ -308,6 +308,16 @@ PROBLEMS = (
         effort=0.4,
     ),
     *_family(
+        "subgroups, folds",
+        RIDGE,
+        ("concordance",),
+        ("d=20", gaussian(20, 1.5)),
+        n=200,
+        by=(20, 130, 50),
+        folds=10,
+        effort=0.4,
+    ),
+    *_family(
         "subgroups, sampled pairs",
         SCORER,
         WITHIN[:2],
