@@ -49,8 +49,6 @@ NO_PAIRS = Kind(
 _FEWEST_PARTNERS = 2.999
 # Scores are blurred if their standard deviation is under this many widths of a tie. So few may then tie.
 _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
-# Of the variance by folds. Where more is counted twice, the rest comes from too few pairs to be trusted.
-_MOST_REMOVED = 1 / 3
 
 
 def _rarer_side(scorer: Scorer) -> Array:
@@ -236,7 +234,9 @@ def _each_pair_once(units: Shares, counts: Counts, scale: Array, errors: Array) 
     # The counts hold each pair's weight, and the square needs it again. A partner's share is the typical one.
     weights = units.share * jnp.sum(units.share**2) / jnp.sum(units.share)
     twice = scale[0, 0] ** 2 * (weights @ squares) / 2
-    return errors * jnp.sqrt(1 - jnp.minimum(safe_divide(twice, jnp.sum(errors**2)), _MOST_REMOVED))
+    surplus = safe_divide(twice, jnp.sum(errors**2))
+    # It is a half if each unit has one partner. So few pairs give a rough variance, which needs the surplus.
+    return errors * jnp.sqrt(1 - jnp.clip(1 - 2 * surplus, 0, surplus))
 
 
 def _ranking_by_folds(table: ScoreTable) -> Terms:

@@ -128,7 +128,10 @@ def usual_metrics(decoder: Decoder, shape: Shape) -> list[str]:
             proper += ["calibration_intercept", "calibration_slope"]
         return ["roc_auc", "accuracy", "balanced_accuracy", *by_class, *proper]
     if shape is None:
-        raise TypeError("There are no usual metrics unless y is one array. Pass metrics=[your loss].")
+        raise TypeError(
+            "There are no usual metrics unless y is one array. Pass metrics=[your loss], or for censored "
+            "times pass y as js.Survival(time, event)."
+        )
     if shape in ((), (1,)):
         return ["root_mean_squared_error", "mean_absolute_error", "r2"]
     return ["mean_squared_error", "mean_absolute_error", "skill"]

@@ -46,7 +46,9 @@ def ranking_by_folds(table, y, folds, shares=1.0, groups=ROWS):
     scores = table[folds, ROWS]
     squares = partners * ((1 + order * np.sign(scores[:, None] - scores)) / 2 - estimate) ** 2
     twice = 2 * shares @ squares.sum(axis=1) * np.average(shares, weights=shares) / total**2
-    variance = np.sum(errors**2) - (0 if y.dtype == bool else min(twice, np.sum(errors**2) / 3))
+    variance = np.sum(errors**2)
+    if y.dtype != bool:
+        variance -= np.clip(variance - 2 * twice, 0, twice)
     D = np.array([10 * np.bincount(folds, wins(line) - own) / total for line in table])
     return estimate, np.sqrt(variance * units / (units - 1) + variance_between_folds(D))
 
@@ -74,7 +76,9 @@ def test_the_variance_of_a_concordance_in_small_folds_is_kendalls():
 
     def variance(scores):
         options = {"metric": "concordance", "folds": np.arange(100) % 10}
-        return js.compare(FirstColumn(), js.Baseline(), scores, np.arange(100.0), **options).standard_error ** 2
+        return (
+            js.compare(FirstColumn(), js.Baseline(), scores, np.arange(100.0), **options).standard_error ** 2
+        )
 
     found = jax.lax.map(variance, np.random.default_rng(0).normal(size=(200, 100)))
     # Counting each pair twice gives 1.36 times this.

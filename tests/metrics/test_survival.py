@@ -31,6 +31,16 @@ COX = js.Cox(alpha=0.0)
 KNOWN_FIRST = EVENT[:, None] & ((TIME[:, None] < TIME) | ((TIME[:, None] == TIME) & ~EVENT))
 
 
+class FirstColumn(js.Learner):
+    takes_survival = True
+
+    def fit(self, X, y):
+        return None
+
+    def predict(self, model, x):
+        return x[0]
+
+
 def phreg(X, y, at):
     return at @ PHReg(y[:, 0], X, status=y[:, 1], ties="efron").fit(tol=1e-12).params
 
@@ -53,6 +63,7 @@ def table():
     return refit_table(phreg, X, BOTH)
 
 
+@pytest.mark.slow
 def test_coxs_refits_are_statsmodels(table):
     assert len(set(TIME[EVENT])) < EVENT.sum() / 2 and set(TIME[EVENT]) & set(TIME[~EVENT])
     np.testing.assert_allclose(js.leave_two_out(COX, X, Y), table, atol=1e-7)
@@ -64,6 +75,7 @@ def test_concordance_is_harrells_by_leave_pair_out(table):
     found = report["concordance"]
     assert report.names == ("concordance",) and report.ok
     assert found.lower < found.estimate == pytest.approx(harrell(table.T, table))
+    np.testing.assert_allclose(report.predictions, np.diag(table), atol=1e-7)
     assert js.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 
 
@@ -74,7 +86,6 @@ def test_subgroups_pair_their_own_rows(table):
     for k in (0, 1):
         expected = harrell(table.T, table, np.outer(site == k, site == k))
         assert report.by[k]["concordance"].estimate == pytest.approx(expected)
-    np.testing.assert_allclose(report.predictions, np.diag(table), atol=1e-7)
 
 
 @pytest.mark.slow
@@ -88,10 +99,12 @@ def test_a_centre_left_out_is_ranked_by_the_model_of_the_others():
 def test_folds_pair_rows_within_them_with_groups_and_weights():
     groups, weights = np.arange(N) % 20, np.linspace(0.5, 2, N)
     y = js.Survival(pl.Series(TIME), EVENT.astype(int).tolist())
-    found = js.evaluate(COX, X, y, folds=FOLDS, groups=groups, weights=js.Weights(weights, fit=False))
+    found = js.evaluate(
+        FirstColumn(), X, y, folds=FOLDS, groups=groups, weights=js.Weights(weights, fit=False)
+    )
     shares = weights / np.bincount(groups)[groups]
     pairs = np.outer(shares, shares) * (FOLDS[:, None] == FOLDS) * (groups[:, None] != groups)
-    assert found["concordance"].estimate == pytest.approx(by_folds(X, pairs))
+    assert found["concordance"].estimate == pytest.approx(harrell(X[:, :1], X[:, 0], pairs))
 
 
 def efron(w, X, weights, alpha):
@@ -113,10 +126,12 @@ def test_a_weighted_fit_with_a_penalty_by_name_is_at_the_minimum():
     np.testing.assert_allclose(pickle.loads(pickle.dumps(fitted)).predict(frame), frame @ fitted.model)
 
 
+@pytest.mark.slow
 def test_a_likelihood_without_a_maximum_fails():
     assert names(js.fit(COX, np.c_[X[:, :2], -TIME], Y), fails=True) == {"not-converged"}
 
 
+@pytest.mark.slow
 def test_importance_takes_a_column_from_an_unpenalised_model():
     found = js.importance(COX, X, Y, metric="concordance", columns=[0], folds=FOLDS)
     expected = by_folds(X[:, 1:], FOLDS[:, None] == FOLDS)
@@ -145,16 +160,6 @@ def test_scikit_survivals_models_give_risks_in_the_order_of_their_own_score():
     found = js.importance(theirs, X, Y, metric="concordance", columns=[0], folds=FOLDS)
     expected = [by_folds(inputs, FOLDS[:, None] == FOLDS) for inputs in (X, X[:, 1:])]
     np.testing.assert_allclose((found.estimate, found.estimate + found[0].estimate), expected)
-
-
-class FirstColumn(js.Learner):
-    takes_survival = True
-
-    def fit(self, X, y):
-        return None
-
-    def predict(self, model, x):
-        return x[0]
 
 
 @pytest.mark.parametrize("folds", [10, StratifiedKFold(10)], ids=["count", "splitter"])

@@ -76,6 +76,7 @@ def test_the_shared_delta_is_that_of_the_differences_joint_normal_law(result):
     assert copies.column_delta == pytest.approx(0.05, abs=0.006)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("figure", [{"metric": "roc_auc"}, {"loss": js.losses.ZeroOne()}], ids=["auc", "0-1"])
 def test_a_classifiers_figures_by_folds_are_those_of_a_comparison(figure):
     learner, options = js.RidgeClassifier(), {"folds": FOLDS, **figure}
@@ -126,6 +127,7 @@ def test_a_scikit_learn_model_keeps_the_other_columns_in_place(estimator, table,
     assert found[column].estimate == pytest.approx(by_folds(CODED, removed))
 
 
+@pytest.mark.slow
 def test_a_bare_estimator_gets_no_constant_to_use_as_an_intercept():
     learner, shifted = js.from_sklearn(Ridge(fit_intercept=False), n_jobs=1), X + 5
     found = js.importance(learner, shifted, Y + 9, loss=SQUARED, columns=[0], folds=FOLDS)
