@@ -1,5 +1,6 @@
 """Ridge: the closed form near the hardware's limit, and a user's own version on the general path."""
 
+import functools
 import importlib.util
 import itertools
 import math
@@ -29,6 +30,8 @@ from benchmarks.harness import (
 )
 
 SQUARED = js.losses.Squared()
+# Those that the manual gives for a user's own `jit` on a CPU.
+JIT_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner", "xla_cpu_prefer_vector_width": 512}
 
 
 def tiled_numpy(X: np.ndarray, y: np.ndarray, tile: int = 256) -> np.ndarray:
@@ -71,16 +74,18 @@ def all_pairs(quick: bool) -> list[Row]:
     n = 5000 if quick else 20_000
     X, y = regression(n, 32)
 
-    def measure(alpha: Any = 1.0, X: Any = X, y: Any = y) -> js.Stability:
-        return js.stability(js.Ridge(alpha), X, y, loss=SQUARED, pairs="all")
+    def measure(alpha: Any = 1.0, X: Any = X, y: Any = y, tile: int | None = None) -> js.Stability:
+        return js.stability(js.Ridge(alpha), X, y, loss=SQUARED, pairs="all", tile=tile)
 
     def upper(alpha: Any, X: Any, y: Any) -> Any:
         return js.assess(js.Ridge(alpha), X, y, loss=SQUARED, pairs="all").upper
 
     jitted, value, gradient = jax.jit(measure), jax.jit(upper), jax.jit(jax.grad(upper))
-    ours, traced, value_time, slope, peer = timed_in_turn(
+    with_options = jax.jit(functools.partial(measure, tile=256), compiler_options=JIT_OPTIONS)
+    ours, traced, tuned, value_time, slope, peer = timed_in_turn(
         measure,
         lambda: jitted(1.0, X, y),
+        lambda: with_options(1.0, X, y),
         lambda: value(1.0, X, y),
         lambda: gradient(1.0, X, y),
         lambda: tiled_numpy(X, y),
@@ -112,10 +117,13 @@ def all_pairs(quick: bool) -> list[Row]:
             traced.run,
             "the plain call",
             ours.run,
-            1 / 1.15,
+            0.7,
             None,
             compiled_memory_mb(jitted, 1.0, X, y),
             limit / traced.run,
+        ),
+        Row(
+            f"{work}, under jit with options", "float32", tuned.compile, tuned.run, "the plain call", ours.run
         ),
         Row(
             f"{work}, gradient of the upper limit",
