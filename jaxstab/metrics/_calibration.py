@@ -89,7 +89,7 @@ class Recalibration(ScoreStatistic):
         rows = table.kept()[0]
         logits, at_end = _log_odds(table.scorer.decoder, table.first.scores[:, 0])
         after, later = _log_odds(table.scorer.decoder, table.after()[..., 0])
-        at_end = at_end.astype(after.dtype).at[rows].add(later.any(axis=1).astype(after.dtype))
+        at_end = jnp.asarray(at_end, after.dtype).at[rows].add(later.any(axis=1).astype(after.dtype))
         certain = units.total(at_end) > 0
         moved = after - logits[rows][:, None]
         if slope and table.band is not None:

@@ -340,7 +340,7 @@ def _of_subgroup(
     """`found`, with the words of the `whole` and its own rows of that one's."""
     rows = np.flatnonzero(subgroups.codes == number)
     by_rows = problem.grouping is None or subgroups.are_groups
-    size = len(rows if by_rows else np.unique(problem.grouping.codes[rows]))
+    size = len(rows if by_rows else np.unique(not_none(problem.grouping).codes[rows]))
     by_row = {name: getattr(whole, name) for name in ("_predictions", "_probabilities", "_outcomes")}
     return evolve(
         found,
@@ -415,7 +415,8 @@ def evaluate(
     subgroups = None if by is None else Subgroups.of(problem, by, copies, X=X, y=y)
     needs_rows = subgroups is not None and subgroups.are_groups
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
-    passes, membership = [], subgroups and subgroups.membership
+    membership = None if subgroups is None else subgroups.membership
+    passes = []
     # For all rows and then each subgroup, by each metric's place.
     moments: dict[int, dict[int, JointMoments]] = collections.defaultdict(dict)
     for served in _passes(problem, listed, decoder):
@@ -428,7 +429,7 @@ def evaluate(
             found += measure_subgroups(subgroups, own, measured, family.members.held_out.singles.prediction)
         for part, each in enumerate(found):
             moments[part] |= zip(served, each, strict=True)
-    viewed = () if not decoder.classes else problem.learner.classes
+    viewed: tuple[Any, ...] = () if not decoder.classes else problem.learner.classes
     viewed = viewed if decoder.positive is None else (viewed[decoder.positive],)
 
     def concluded(moments: dict[int, JointMoments]) -> Evaluation:

@@ -48,7 +48,7 @@ class Summed(NamedTuple):
     trials: Array | None
 
     def without_dependence(self, units: int) -> "Summed":
-        influence = np.zeros((units, len(self.sums.cross)), self.sums.cross.dtype)
+        influence: Any = np.zeros((units, len(self.sums.cross)), self.sums.cross.dtype)
         return self._replace(sums=self.sums._replace(influence=influence))
 
 
@@ -95,7 +95,7 @@ def moments_of(
 
 def summed(terms: Terms, band: Band | None, scorer: Scorer | None) -> Summed:
     trials = None if scorer is None else ranking_trials(scorer)
-    return Summed(terms._replace(changes=None, moves=None), sums_of(terms, band), trials)
+    return Summed(terms._replace(changes=terms.changes[:, :0], moves=None), sums_of(terms, band), trials)
 
 
 @cached_jit

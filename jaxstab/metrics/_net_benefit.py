@@ -1,6 +1,5 @@
 """Net benefit, of which a decision curve is drawn (Vickers and Elkin, 2006)."""
 
-import numbers
 from typing import Any
 
 import jax.numpy as jnp
@@ -53,7 +52,7 @@ class NetBenefit(Metric):
 
     def __post_init__(self) -> None:
         given = np.ravel(self.threshold).tolist()
-        if not (given and all(isinstance(each, numbers.Real) and 0 < each < 1 for each in given)):
+        if not (given and all(isinstance(each, float) and 0 < each < 1 for each in given)):
             raise ValueError(f"NetBenefit takes probabilities between 0 and 1; got {self.threshold!r}.")
 
     @property
@@ -81,5 +80,5 @@ class NetBenefit(Metric):
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         t = quantile(delta, joint.size)
         error = safe_sqrt(standard_error(s) ** 2 + linear.unseen)
-        down, up = (_reach(t, error, _SHARE * abs(end) / joint.rows) for end in self._range)
+        down, up = _reach(t, error, _SHARE * np.abs(self._range, dtype=t.dtype) / joint.rows)
         return linear.estimate - down, linear.estimate + up

@@ -74,7 +74,7 @@ def _of_class(table: ScoreTable, scores: Array, y: Array, after: Array) -> tuple
     mended = precision[rows] + safe_divide(surplus, all_calls)
     positives = shares * y[rows]
     reversed_share = -safe_divide(jnp.vdot(positives, safe_divide(more_calls, calls[rows])), positives.sum())
-    amends = jnp.zeros_like(share).at[rows].add(positives * (jnp.clip(mended, 0, 1) - precision[rows]))
+    amends: Array = jnp.zeros_like(share).at[rows].add(positives * (jnp.clip(mended, 0, 1) - precision[rows]))
     amends = safe_divide(amends, share)
     estimate = safe_divide(share @ (y * precision + amends), share @ y)
 
@@ -90,10 +90,11 @@ def _of_class(table: ScoreTable, scores: Array, y: Array, after: Array) -> tuple
     # Rows that tie move together, so the changes are those of a smoothed term, which has no step there.
     present = jnp.where(share > 0, scores, jnp.nan)
     knots = jnp.linspace(jnp.nanmin(present), jnp.nanmax(present), _KNOTS)
-    curves = [term(side, knots) for side in (0.0, 1.0)]
+    if_negative, if_positive = (term(side, knots) for side in (0.0, 1.0))
 
     def smoothed(scores: Array) -> Array:
-        return jnp.where(y[rows][:, None] == 1, *(jnp.interp(scores, knots, each) for each in curves[::-1]))
+        negative, positive = (jnp.interp(scores, knots, each) for each in (if_negative, if_positive))
+        return jnp.where(y[rows][:, None] == 1, positive, negative)
 
     changes = smoothed(after) - smoothed(scores[rows][:, None])
     errors = term(y, scores) - safe_divide(reach * (1 - precision), prevalence)

@@ -57,7 +57,8 @@ class Decoder(Module):
 
     def exceeds(self, scores: Array) -> Array:
         """Whether scores lie above the threshold."""
-        cut = jax.scipy.special.logit(self.threshold) if self.output == "logits" else self.threshold
+        cut = not_none(self.threshold)
+        cut = jax.scipy.special.logit(cut) if self.output == "logits" else cut
         return scores > cut + (0 if self.tie is None else self.tie)
 
     def margin(self, prediction: Array) -> Array:
@@ -255,8 +256,8 @@ class Scorer(Module):
             null = sums, jnp.sum(sums, axis=0)
             nulls = jax.vmap(_mean_of)(null[1][None] - own)
         failed = jnp.isnan(losses).astype(np.int32)
-        values = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
-        values = tuple(mark_failed(each, failed) for each in values)
+        found = jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y)
+        values = tuple(mark_failed(each, failed) for each in found)
         reported = unpacked(self.decoder.outline, predictions)
         if self.decoder.output in ("logits", "probabilities"):
             reported = jax.vmap(lambda each: probabilities(each, self.decoder.output))(predictions)

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags
-from jaxstab._core.pytree import Array, Module, evolve, not_none
-from jaxstab.metrics._readings import FirstPass, Need, Scorer
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, not_none
+from jaxstab.metrics._readings import FirstPass, Means, Need, Scorer
 from jaxstab.metrics._readout import Band, CrossSums
 
 
@@ -18,7 +18,7 @@ class Terms(NamedTuple):
     With folds, `changes[a, b]` is the change on fold b when a is left out too.
     """
 
-    values: Array
+    values: PyTree
     changes: Array  # on the row's unit, when its neighbour is removed
     moves: Array | None  # on each neighbour, when the row's unit is removed
     flags: Flags
@@ -60,14 +60,14 @@ class ScoreTable(Module):
 
     def after(self) -> Array:
         """The scores when a neighbour, or a fold, is removed too: (places, removals, kept rows, views)."""
-        table = self.by_row(self.table)
+        table = jnp.asarray(self.by_row(self.table))
         if self.band is not None:
             return table
         return table.at[jnp.arange(len(table)), self.folds, 0].set(self.first.scores.astype(table.dtype))
 
     def bare(self) -> "ScoreTable":
         """Without the statistics, so that a metric's program serves whatever is asked for beside it."""
-        first = self.first._replace(values=None, means=None, null=None, reported=None)
+        first = self.first._replace(values=(), means=Means((), ()), null=None, reported=None)
         return evolve(self, scorer=evolve(self.scorer, statistics=()), first=first)
 
     def by_fold(self, changes: Array) -> Array:

@@ -78,7 +78,8 @@ class Subgroups(Module):
         """What the pass over the pairs needs. A group's rows are scored by one model, and need no pairs."""
         if self.are_groups:
             return None
-        return Membership(self.codes, sum(each.share for each in self.units), len(self.labels))
+        shares = [each.share for each in self.units]
+        return Membership(self.codes, sum(shares[1:], shares[0]), len(shares))
 
 
 class _Means(ScoreStatistic):
@@ -106,7 +107,7 @@ def _summed_within(need: ScoreStatistic, table: ScoreTable, shares: PyTree, numb
         terms = need.terms(evolve(table, scorer=scorer, concordance=counts))
         if not isinstance(need, _Means):
             terms = take(terms, None)
-        if table.band is not None:
+        if table.band is not None and terms.moves is not None:
             terms = terms._replace(moves=jnp.where(present[table.band.order, None][None], terms.moves, 0))
         return summed(terms, table.band, None if isinstance(need, _Means) else scorer)
 
@@ -142,15 +143,17 @@ def measure_subgroups(
 ) -> list[list[JointMoments]]:
     """For each subgroup, the moments of each need. `held_out` are the learner's predictions."""
     whole, totals = measured.shared, measured.totals
-    table, changes = evolve(measured.table, concordance=totals.within), totals.changes[:, :, 0]
+    table = evolve(measured.table, concordance=totals.within)
+    changes: Array = totals.changes[:, :, 0]
     plan = whole.plan if table.band is None else table.band.pairs
     if subgroups.are_groups:
         table, changes = _as_test_sets(table)
         plan = Pairs(len(subgroups.codes))
-    found = {
-        k: _each_summed(needs[k], table.bare(), subgroups)
+    # By the place of each metric of scores, and under None those of all statistics.
+    found: dict[int | None, list[Summed]] = {
+        k: _each_summed(need, table.bare(), subgroups)
         for k in set(distinct(needs))
-        if isinstance(needs[k], ScoreStatistic)
+        if isinstance(need := needs[k], ScoreStatistic)
     }
     if table.scorer.statistics:
         found[None] = _each_summed(_Means(held_out, changes), table, subgroups)

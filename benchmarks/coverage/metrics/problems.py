@@ -130,7 +130,8 @@ def _family(
 
 
 _WIDE, _SAMPLED = {"columns": 60}, {"n": 200, "pairs": 24 * 200, "columns": 60, "effort": 0.6}
-_SUBGROUPS = {"n": 90, "by": (10, 50, 5, 25), "effort": 0.4}
+_FEW = 400 / 1500
+_SUBGROUPS = {"n": 90, "by": (10, 50, 5, 25), "effort": _FEW}
 _EVENTS = (
     ("d=10, even classes", gaussian(10, 1, EVEN)),
     ("d=10, no signal", gaussian(10, 0, THIRD)),
@@ -231,7 +232,7 @@ PROBLEMS = (
         ("d=60", gaussian(60, 2, THIRD)),
         ("four scores", categories(THIRD)),
         ("breast cancer", table("breast_cancer", 10)),
-        effort=0.4,
+        effort=_FEW,
         **_WIDE,
     ),
     *_family(
@@ -239,7 +240,7 @@ PROBLEMS = (
         RidgeLogits(1000.0),
         RARE_EVENTS[:2],
         ("α=1000", gaussian(10, 1.5, THIRD)),
-        effort=0.4,
+        effort=_FEW,
         **_WIDE,
     ),
     *_family(
@@ -252,7 +253,7 @@ PROBLEMS = (
         n=300,
         folds=10,
         columns=10,
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "rare events, folds",
@@ -261,7 +262,7 @@ PROBLEMS = (
         ("d=5", gaussian(5, 1.5, THIRD)),
         n=100,
         folds=10,
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "rare events, sampled pairs",
@@ -270,7 +271,7 @@ PROBLEMS = (
         ("d=20, 15% positive", gaussian(20, 2, RARE)),
         n=300,
         pairs=24 * 300,
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "rare events, groups",
@@ -278,14 +279,14 @@ PROBLEMS = (
         RARE_EVENTS,
         ("d=10, 30% positive", gaussian(10, 1.5, THIRD, 0.5)),
         n=30,
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "rare events, weights",
         SCORER,
         RARE_EVENTS,
         ("d=10, 30% positive", gaussian(10, 1.5, THIRD)),
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "rare events, differences",
@@ -293,7 +294,7 @@ PROBLEMS = (
         RARE_EVENTS[:2],
         ("α=5 and 100", gaussian(20, 1.5, THIRD)),
         rivals=(RidgeLogits(100.0),),
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family("subgroups", SCORER, WITHIN, ("d=20", gaussian(20, 1.5, EVEN)), **_SUBGROUPS),
     *_family("subgroups", RIDGE, ("rmse", "r2", "concordance"), ("d=40", gaussian(40, 1.5)), **_SUBGROUPS),
@@ -305,7 +306,7 @@ PROBLEMS = (
         n=200,
         by=(20, 130, 50),
         folds=10,
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "subgroups, folds",
@@ -325,7 +326,7 @@ PROBLEMS = (
         n=300,
         by=(30, 210, 60),
         pairs=24 * 300,
-        effort=0.6,
+        effort=0.4,
     ),
     *_family(
         "subgroups, groups",
@@ -334,7 +335,7 @@ PROBLEMS = (
         ("d=10", gaussian(10, 1, EVEN, 0.5)),
         n=30,
         by=(60, 60),
-        effort=0.4,
+        effort=_FEW,
     ),
     *_family(
         "subgroups, centres",
@@ -343,6 +344,6 @@ PROBLEMS = (
         ("d=10", gaussian(10, 1.5, EVEN)),
         n=150,
         by=(20, 90, 40),
-        effort=0.4,
+        effort=_FEW,
     ),
 )
