@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -118,9 +118,12 @@ class Refitted(Report):
 class NamedIntervals(Refitted):
     """A result that is read as a mapping from its `names` to its `intervals`."""
 
-    if TYPE_CHECKING:  # each subclass places these among its own fields
-        intervals: ClassVar[tuple[Interval, ...]]
-        names: ClassVar[tuple[Any, ...]]
+    intervals: tuple[Interval, ...]
+
+    if TYPE_CHECKING:  # each subclass places it among its own fields
+
+        @property
+        def names(self) -> tuple[Any, ...]: ...
 
     _brief = ("names",)
 

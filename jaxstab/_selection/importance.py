@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._contracts.inputs import MixedTable
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Finding
-from jaxstab._core.pytree import Array, evolve, field, is_tracing, take
+from jaxstab._core.pytree import Array, evolve, field, is_tracing, not_none, take
 from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_pytree
 from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
 from jaxstab._engine.entry import entry_point
@@ -38,7 +38,6 @@ class Importance(NamedIntervals):
     `ok` is false if any has failed; the others are then still good.
     """
 
-    intervals: tuple[Interval, ...]
     estimate: Array
     delta: Array
     column_delta: Array
@@ -96,14 +95,15 @@ class Importance(NamedIntervals):
 
 def _sets_of(columns: Any, X: Any, inputs: Any) -> tuple[dict[Any, list[int]], int]:
     """The positions in each named set, and the width of X. `inputs` is X as it was read."""
+    names = column_names(X)
     if isinstance(inputs, dict):
         names, width = list(inputs), len(inputs)
     elif isinstance(inputs, MixedTable):
-        names, width = column_names(X), inputs.layout.width
+        width = inputs.layout.width
     elif is_pytree(X):
         raise ValueError("importance needs X as one table, or as a dict of arrays.")
     else:
-        names, width = column_names(X), (*inputs.shape, 1)[1]
+        width = (*inputs.shape, 1)[1]
     if isinstance(columns, Mapping):
         sets = {name: column_positions(each, names, width) for name, each in columns.items()}
     else:
@@ -210,13 +210,13 @@ def importance(
     (learner,) = suited([learner], [metric] * (metric is not None), positive)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problem = open_problem(learner, X, y, loss, **data)
-    metric = cast(Risk(problem.loss) if metric is None else metric, problem.dtype)
+    metric = cast(Risk(not_none(problem.loss)) if metric is None else metric, problem.dtype)
     sets, width = _sets_of(columns, X, problem.X)
     kept = np.array([~np.isin(np.arange(width), removed) for removed in ([], *sets.values())])
     (problem,), pairs = leaving_out([problem], folds, pairs, key, candidates=[len(kept)])
     if isinstance(problem.X, HostData):
         problems = [problem, *(_on_host_without(problem, each) for each in kept[1:])]
-        together = [None] * len(kept)
+        together: list[Array | None] = [None] * len(kept)
     else:
         problems, together = [problem], [kept]
     joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)

@@ -24,7 +24,6 @@ from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
 from jaxstab._engine.stack import family_of
 from jaxstab._results import text
-from jaxstab._results.interval import Interval
 from jaxstab._results.moments import NamedIntervals, Pairs
 from jaxstab._results.text import Table
 from jaxstab._runtime.compilation import numpy_or_jit
@@ -107,7 +106,6 @@ class Evaluation(NamedIntervals):
     `by` has an `Evaluation` for each subgroup, with an `ok` of its own.
     """
 
-    intervals: tuple[Interval, ...]
     baselines: Array
     delta: Array
     pairs: Pairs
