@@ -56,7 +56,7 @@ def concordance(pairs: np.ndarray, risks: np.ndarray) -> tuple[float, np.ndarray
 @functools.partial(jax.jit, static_argnames="folds")
 def _one_sample(X: Any, y: js.Survival, population: Any, folds: int | None) -> tuple:
     report = js.evaluate(js.Cox(), X, y, folds=folds)
-    return Outcome.of(report["concordance"], None), population @ js.Cox().fit(X, y), report.predictions
+    return Outcome.of(report["concordance"], None), population @ js.Cox().fit(X, y).coef, report.predictions
 
 
 def samples(problem: Problem, rng: np.random.Generator, repeats: int) -> Iterator[dict[str, Outcome]]:

@@ -1,6 +1,6 @@
 """Cox's proportional hazards model."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,14 +36,21 @@ def _negative_log_likelihood(scores: Array, y: Survival, weights: Array) -> Arra
     return jnp.sum(mean_weight * jnp.log(at_risk) - weights * scores, where=is_event)
 
 
+class CoxModel(NamedTuple):
+    """The log hazard ratios `coef`, and the mean row, whose risk is 0."""
+
+    coef: Array
+    x_mean: Array
+
+
 class Cox(MEstimator):
     """Cox regression: minimises the negative log partial likelihood plus `alpha/2·‖w‖²`. Ties are Efron's.
 
-    y is a `Survival`. The model is the vector w of log hazard ratios, and the prediction is the risk `xᵀw`.
+    y is a `Survival`. The model's `coef` is w, and the prediction is the risk `(x − x_mean)ᵀw`.
     `alpha` may hold a penalty for each column, as for `Ridge`.
 
     >>> y = js.Survival(time=[9, 8, 7, 5, 3, 1], event=[0, 1, 0, 1, 1, 1])
-    >>> js.fit(js.Cox(alpha=0.0), [0, 1, 0, 0, 1, 1], y).model.round(3)
+    >>> js.fit(js.Cox(alpha=0.0), [0, 1, 0, 0, 1, 1], y).model.coef.round(3)
     array([1.523])
     """
 
@@ -80,5 +87,9 @@ class Cox(MEstimator):
         centred = X - jax.lax.stop_gradient(jnp.mean(X, axis=0, keepdims=True))
         return _negative_log_likelihood(centred @ params, y, weights) + penalty
 
-    def predict(self, params: Array, x: Array) -> Array:
-        return x @ params
+    def _model(self, params: Array, X: Array, weights: Array) -> CoxModel:
+        # The likelihood fixes no level. That of xᵀw would move with the outcomes of the rows left out.
+        return CoxModel(params, weights @ X / jnp.sum(weights))
+
+    def predict(self, model: CoxModel, x: Array) -> Array:
+        return (x - model.x_mean) @ model.coef

@@ -95,6 +95,10 @@ class MEstimator(Constrained, Learner):
             raise ValueError(f"{name}.row_loss must return one number; got shape {losses.shape[1:]}.")
         return losses
 
+    def _model(self, params: PyTree, X: PyTree, weights: Array) -> PyTree:
+        """What `predict` gets, from the parameters and the rows that they were fitted to."""
+        return params
+
     def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> "_Removal":
         n, dtype = row_count(X), float_dtype(X, y, self)
         weights = unit_weights(n, dtype) if weights is None else read_weights(self, weights, dtype)
@@ -110,7 +114,8 @@ class MEstimator(Constrained, Learner):
     def fit(self, X: PyTree, y: PyTree, weights: Array | None = None, offset: Array | None = None) -> PyTree:
         """The parameters at the minimum that Newton's method finds from `init`."""
         removal = self._minimize(X, y, weights, offset)
-        return removal.objective.params(jnp.where(removal.full.converged, removal.full.theta, jnp.nan))
+        theta = jnp.where(removal.full.converged, removal.full.theta, jnp.nan)
+        return removal.objective.model(theta, removal.weights)
 
     fit_weighted = fit
 
@@ -138,6 +143,9 @@ class _Objective(Objective):
 
     def params(self, theta: Array) -> PyTree:
         return self._init(self.X, self.y, theta.dtype)[1](theta)
+
+    def model(self, theta: Array, weights: Array) -> PyTree:
+        return self.learner._model(self.params(theta), self.X, weights)
 
     def start(self, weights: Array, size: int) -> Array:
         """`init` of `size` rows. It must not see those of weight 0, so the others are repeated if need be."""
@@ -197,7 +205,8 @@ class _Refits(Refits):
     removal: _Removal
 
     def _predicted(self, found: Shifts, removed: RowSets, at: Points | None = None) -> Predicted:
-        models = jax.vmap(self.removal.objective.params)(self.removal.full.theta[None] + found.shift)
+        thetas = self.removal.full.theta[None] + found.shift
+        models = jax.vmap(self.removal.objective.model)(thetas, self.removal.weights_without(removed.rows).T)
         return self.predictions_of(models, removed, at)._replace(status=fit_status(found.solved))
 
     def _shifts(self, removed: RowSets) -> Shifts:
@@ -233,7 +242,7 @@ class _Refits(Refits):
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
         theta, *_, converged = self.removal.full
-        fitted = predict_rows(self.learner, self.removal.objective.params(theta), X)
+        fitted = predict_rows(self.learner, self.removal.objective.model(theta, self.removal.weights), X)
         return Points(X, fitted, fit_status(converged))
 
     def fitted(self) -> Array:

@@ -42,7 +42,7 @@ class FirstColumn(js.Learner):
 
 
 def phreg(X, y, at):
-    return at @ PHReg(y[:, 0], X, status=y[:, 1], ties="efron").fit(tol=1e-12).params
+    return (at - X.mean(axis=0)) @ PHReg(y[:, 0], X, status=y[:, 1], ties="efron").fit(tol=1e-12).params
 
 
 def harrell(own, other, pairs=1.0):
@@ -77,6 +77,11 @@ def test_concordance_is_harrells_by_leave_pair_out(table):
     assert found.lower < found.estimate == pytest.approx(harrell(table.T, table))
     np.testing.assert_allclose(report.predictions, np.diag(table), atol=1e-7)
     assert js.from_dict(json.loads(json.dumps(report.to_dict()))) == report
+
+
+def test_held_out_risks_do_not_depend_on_a_columns_origin(table):
+    in_years = pd.DataFrame(X + np.array([2000, 0, 0]))
+    np.testing.assert_allclose(js.evaluate(COX, in_years, Y).predictions, np.diag(table), atol=1e-7)
 
 
 @pytest.mark.slow
@@ -121,9 +126,10 @@ def test_a_weighted_fit_with_a_penalty_by_name_is_at_the_minimum():
     weights = np.linspace(0, 2, N)
     frame = pd.DataFrame(X + 1000, columns=["age", "dose", "sex"])
     fitted = js.fit(js.Cox({"age": 0, ...: 3}), frame, Y, weights=weights)
-    gradient = jax.jit(jax.grad(lambda w: efron(w, X, weights, np.array([0.0, 3, 3]))))(fitted.model)
+    coef, centred = fitted.model.coef, frame - np.average(frame, axis=0, weights=weights)
+    gradient = jax.jit(jax.grad(lambda w: efron(w, X, weights, np.array([0.0, 3, 3]))))(coef)
     np.testing.assert_allclose(gradient, 0, atol=1e-8)
-    np.testing.assert_allclose(pickle.loads(pickle.dumps(fitted)).predict(frame), frame @ fitted.model)
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(fitted)).predict(frame), centred @ coef)
 
 
 @pytest.mark.slow
@@ -157,6 +163,7 @@ def test_scikit_survivals_models_give_risks_in_the_order_of_their_own_score():
     assert harrell(risks[:, None], risks) == pytest.approx(search.fit(X, y).score(X, y))
 
     theirs = js.from_sklearn(models.CoxPHSurvivalAnalysis(ties="efron"), n_jobs=1)
+    np.testing.assert_allclose(js.fit(theirs, X + 20, Y).predict(X + 20), phreg(X, BOTH, X), atol=1e-5)
     found = js.importance(theirs, X, Y, metric="concordance", columns=[0], folds=FOLDS)
     expected = [by_folds(inputs, FOLDS[:, None] == FOLDS) for inputs in (X, X[:, 1:])]
     np.testing.assert_allclose((found.estimate, found.estimate + found[0].estimate), expected)

@@ -30,6 +30,8 @@ class SklearnModel:
     converged: bool
     # It predicts a survival time, whose negative is the risk.
     is_reversed: bool = False
+    # The mean risk of its rows. A ranking fixes no level, which would move with the outcomes left out.
+    level: float = 0.0
 
 
 class SklearnLearner(HostLearner):
@@ -167,7 +169,8 @@ class SklearnLearner(HostLearner):
         for warning in caught if self.accept_unconverged else others:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
         is_reversed = isinstance(y, Survival) and estimators.predicts_time(estimator)
-        return SklearnModel(estimator, len(others) == len(caught), is_reversed)
+        level = np.mean(estimator.predict(X)) if isinstance(y, Survival) and not is_reversed else 0.0
+        return SklearnModel(estimator, len(others) == len(caught), is_reversed, level)
 
     def converged(self, model: SklearnModel) -> bool:
         return model.converged or self.accept_unconverged
@@ -189,7 +192,7 @@ class SklearnLearner(HostLearner):
         if self.output == "value":
             values = estimator.predict(table)
             values = np.asarray(values.toarray() if hasattr(values, "toarray") else values, float)
-            values = -values if model.is_reversed else values
+            values = -values if model.is_reversed else values - model.level
             return values[:, 0] if values.shape[1:] == (1,) else values
         has_scores = hasattr(estimator, _METHODS[self.output])
         if has_scores and not self._follows_predict:
