@@ -226,6 +226,14 @@ def test_tuned_leaves_out_the_groups_of_its_own_rows():
     np.testing.assert_allclose(cert.model.model.learner.alpha, expected.model.learner.alpha, rtol=1e-6)
 
 
+class OfADict(js.Learner):
+    def fit(self, X, y):
+        return y.mean()
+
+    def predict(self, model, x):
+        return model * x["a"][0]
+
+
 def test_a_learner_with_weights_is_traced_once(capsys):
     class Counted(Slopes):
         def fit_weighted(self, X, y, weights):
@@ -234,7 +242,8 @@ def test_a_learner_with_weights_is_traced_once(capsys):
 
     certify(Counted())
     certify(Counted(0.5), key=1, delta=0.1)
-    assert capsys.readouterr().out == "(800, 2)\n"
+    # The first trace only reads the structure of a prediction.
+    assert capsys.readouterr().out == "(1000, 2)\n(800, 2)\n"
 
 
 @pytest.mark.parametrize(
@@ -401,7 +410,7 @@ def test_a_loss_outside_its_stated_range_fails():
         ({"method": "bridge", "premises": js.bounds.Premises(x_norm=2)}, "x_range="),
         ({"method": "bridge", "loss": ZERO_ONE}, "0-1 loss jumps"),
         ({"method": "bridge", "loss": js.Loss(lambda p, y: p - y, range=1)}, "lipschitz="),
-        ({"method": "bridge", "X": {"a": X}}, "one table"),
+        ({"method": "bridge", "learner": OfADict(), "X": {"a": X}}, "one table"),
         ({"method": "bridge", "X": np.where(np.arange(N)[:, None] == 7, [0, 2], X)}, r"Column 1 .* row 7\."),
         ({"method": "bridge", "premises": js.bounds.Premises(x_range=([0, 0, 0], 1))}, "2 columns"),
         ({"method": "bridge", "premises": js.bounds.Premises(x_range={0: (-1, 1)})}, "column 1"),
