@@ -143,7 +143,8 @@ def _one_per_row(data: Any, name: str) -> Column:
     if isinstance(values, np.ndarray):
         missing = ~np.isfinite(values) if values.dtype.kind == "f" else column.gaps
         if missing.any():
-            raise RowsError(f"{name} has no usable label in {{rows}}.", np.flatnonzero(missing))
+            message = f"{name} has no usable label in {{rows}}. Fill the gaps, or drop those rows."
+            raise RowsError(message, np.flatnonzero(missing))
     return column
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import MixedTable
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.flags import Finding
+from jaxstab._core.flags import Finding, Kind
 from jaxstab._core.pytree import Array, evolve, field, is_tracing, not_none, take
 from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_pytree
 from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
@@ -29,6 +29,12 @@ from jaxstab._selection.simultaneous import metric_errors, shared_delta
 from jaxstab.metrics._means import Metric, Risk
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._request import loss_or_metric, measure_several, suited
+
+NEEDS_COLUMN = Kind(
+    "constant-column",
+    "The fits fail once a column is removed, which is done by making it constant",
+    "Penalise its coefficient, however slightly; or really drop it, by js.compare(..., columns=).",
+)
 
 
 class Importance(NamedIntervals):
@@ -145,7 +151,9 @@ def _on_host_without(problem: Problem, kept: np.ndarray) -> Problem:
 
 
 def _difference(learner: Array, metric: Metric, joint: JointMoments, delta: Array) -> Interval:
-    return compare_metric(metric, joint.member(learner * np.array([1, 0], np.int32)), delta).interval
+    interval = compare_metric(metric, joint.member(learner * np.array([1, 0], np.int32)), delta).interval
+    without, with_all = (joint.member(k).failures.any() for k in (learner, 0))
+    return evolve(interval, _flags=interval._flags.add(NEEDS_COLUMN, without & ~with_all))
 
 
 @np.errstate(all="ignore")

@@ -48,7 +48,7 @@ from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._request import loss_or_metric, measure_several, suited
 
 # Hyperparameters whose names tell which way the fit gets simpler.
-_LARGER = ("alpha", "lengthscale", "n_neighbors", "min_samples_leaf", "ccp_alpha")
+_LARGER = ("alpha", "noise", "lengthscale", "n_neighbors", "min_samples_leaf", "ccp_alpha")
 _SMALLER = ("C", "components", "n_components", "count", "degree", "max_depth", "rounds", "n_estimators")
 
 
@@ -97,7 +97,7 @@ def varied_setting(candidates: Sequence[Learner]) -> tuple[str, np.ndarray] | No
 def complexities(candidates: Sequence[Learner]) -> tuple[np.ndarray, str]:
     """Each one's rank, 0 for the simplest, and that order in words. It is the list's, unless a name tells."""
     if varied := varied_setting(candidates):
-        name, values = varied
+        name, values = varied[0].replace(".alpha.others", ".alpha"), varied[1]
         if sign := _direction(name, _settings(candidates[0])):
             ranks = np.argsort(np.argsort(-sign * values, kind="stable")).astype(np.int32)
             return ranks, f"{'largest' if sign > 0 else 'smallest'} {name.rpartition('.')[2]}"

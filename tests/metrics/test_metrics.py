@@ -393,6 +393,8 @@ def test_the_one_standard_error_rule():
         simple = js.select(js.Ridge(), X, y, loss=loss, grid={"alpha": grid}, rule="one-se")
         assert simple.learner.alpha == alphas[best.estimates <= reach].max() > best.learner.alpha
     assert "largest alpha" in repr(simple)
+    by_name = js.select(js.Ridge({0: 0}), X, y, loss=loss, grid={"alpha.others": alphas}, rule="one-se")
+    assert by_name.simplest == "largest alpha" and by_name.learner.alpha.others == alphas[-1]
 
 
 def test_baseline_suits_its_labels():

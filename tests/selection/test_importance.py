@@ -149,7 +149,7 @@ def test_a_column_without_which_the_fit_fails_leaves_the_others_standing():
     found = js.importance(Ratio(), {"b": X[:, 1], "a": X[:, 0]}, Y, loss=SQUARED, folds=FOLDS)
     assert not found.ok and names(found["b"], fails=True) and found["b"].upper == np.inf
     assert found["a"].ok and found["a"].estimate == pytest.approx(np.mean(Y**2) - found.estimate)
-    assert "FAILED: Without b:" in repr(found)
+    assert "FAILED: Without b:" in repr(found) and "constant-column" in names(found["b"], fails=True)
 
 
 def test_it_is_traced_and_stored(result):
