@@ -368,4 +368,5 @@ def deletions(experiment: Experiment, repeats: Array) -> tuple[dict[str, Array],
         measured = measure_problem(problem, 2, experiment.pairs, None, Options(), reported=False)
         return _outcome({"estimate": measured.estimate, "v_del": measured.v_del}, _in_repeat(measured._flags))
 
-    return jax.lax.map(one, experiment.draw(repeats)[0])
+    samples = experiment.draw(repeats)[0]
+    return jax.lax.map(one, samples) if len(repeats) == 1 else jax.vmap(one)(samples)

@@ -232,7 +232,11 @@ def simulate(
         if count < min(_FEWEST_DELETED, repeats):
             count = 0
     if count:
-        parts.append(map_indices(deletions, evolve(experiment, pairs=plan.pairs), count, 1, options))
+        with_pairs = evolve(experiment, pairs=plan.pairs)
+        size = 1
+        if not Device.current().is_cpu:  # one sample at a time would leave a card idle
+            size = batch_size(cost_of(deletions, with_pairs, np.zeros(1, np.int32)))
+        parts.append(map_indices(deletions, with_pairs, count, size, options))
     values, flags = _gather(parts, anywhere(flags.failures(), "the population"), averaged=averaged)
     return Simulation(
         n=n,

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from test_cuda_lowering import pretending_gpu
 
+import jaxstab as js
+from benchmarks.curves import draw
 from benchmarks.jobs import JOBS
 
 MOST_WAITS = 500
@@ -72,6 +74,20 @@ def test_the_count_of_a_known_program():
         waits.clear()
         jax.block_until_ready(jax.vmap(halved)(np.array([2.0, 16.0])))
         assert len(waits) == 5
+
+
+@pytest.mark.slow
+def test_a_simulation_measures_its_samples_as_one_batch():
+    def simulated():
+        return js.simulate(js.Ridge(), draw, n=30, loss=js.losses.Squared(), repeats=200, key=0)
+
+    with jax.numpy_rank_promotion("allow"):
+        expected = simulated()
+        with counting_waits() as waits:
+            actual = simulated()
+    assert actual.deleted == 200 and len(waits) < 50
+    for ours, reference in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(ours, reference, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
