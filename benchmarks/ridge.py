@@ -59,10 +59,15 @@ def tiled_numpy(X: np.ndarray, y: np.ndarray, tile: int = 256) -> np.ndarray:
             peak = float(change.max())
             largest = max(largest, peak)
             powers[0] += change.sum()
-            change /= peak or 1
+            # Subnormal powers would slow NumPy on some processors. What this floor adds is below rounding.
+            unit = (peak or 1) / 64
+            change /= unit
             for k in range(1, 5):
-                powers[k] += float(np.vdot(change, change)) * peak**2**k
-                change *= change
+                powers[k] += float(np.vdot(change, change)) * unit**2**k
+                if k < 4:
+                    change *= change
+                if k == 3:
+                    np.maximum(change, 1e-15, out=change)
     losses = t**2 / m
     v_del = np.sum(((losses - losses.mean() - influence) / (n - 1)) ** 2)
     return np.array(
