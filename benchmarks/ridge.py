@@ -59,7 +59,7 @@ def tiled_numpy(X: np.ndarray, y: np.ndarray, tile: int = 256) -> np.ndarray:
             peak = float(change.max())
             largest = max(largest, peak)
             powers[0] += change.sum()
-            # Subnormal powers would slow NumPy on some processors. What this floor adds is below rounding.
+            # Subnormal powers would slow NumPy on some processors: hence this unit, and the floor below.
             unit = (peak or 1) / 64
             change /= unit
             for k in range(1, 5):

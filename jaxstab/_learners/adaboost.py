@@ -221,7 +221,9 @@ class _BoostedRefits(Refits):
     table: _Table
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        return self.predictions_of(_boost(self.learner, self.table, is_kept(self.n, removed.rows)), removed, at)
+        return self.predictions_of(
+            _boost(self.learner, self.table, is_kept(self.n, removed.rows)), removed, at
+        )
 
     def without_one(self, i: Array) -> Singles:
         removed = RowSets.of(i[:, None], self.n)
