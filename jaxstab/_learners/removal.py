@@ -40,7 +40,7 @@ def is_kept(n: int, removed: Array) -> Array:
     """Of shape (rows, refits)."""
     if not 0 < removed.shape[1] <= 2:
         return RowSets.of(removed, n).kept.T
-    rows = jnp.arange(n, dtype=removed.dtype)[:, None]
+    rows = jnp.arange(n, dtype=jnp.result_type(removed))[:, None]
     return functools.reduce(jnp.logical_and, [rows != column[None] for column in removed.T])
 
 
