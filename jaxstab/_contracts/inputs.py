@@ -1,5 +1,6 @@
 """What fits and refits are given: tables, metadata, and the rows to leave out."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -166,6 +167,10 @@ class RowSets(Module):
     @property
     def kept(self) -> Array:
         """Whether each fit keeps each row, of shape (fits, n)."""
+        if 0 < self.width <= 2:
+            # Comparisons compile far faster than a scatter. Most users want the fits along the last axis.
+            rows = jnp.arange(self.n, dtype=jnp.result_type(self.rows))[:, None]
+            return functools.reduce(jnp.logical_and, [rows != column[None] for column in self.rows.T]).T
         fits = jnp.arange(len(self.rows))[:, None]
         return jnp.ones((len(self.rows), self.n), bool).at[fits, self.rows].set(False, mode="drop")
 

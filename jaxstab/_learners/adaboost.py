@@ -13,7 +13,6 @@ from jaxstab._core.hyperparameters import COUNT, POSITIVE
 from jaxstab._core.numerics import read_weights, settle_ties, tie_width
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.base import BuiltInLearner, tile_size
-from jaxstab._learners.removal import is_kept
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE
 from jaxstab._runtime.device import Device
 
@@ -221,13 +220,11 @@ class _BoostedRefits(Refits):
     table: _Table
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        return self.predictions_of(
-            _boost(self.learner, self.table, is_kept(self.n, removed.rows)), removed, at
-        )
+        return self.predictions_of(_boost(self.learner, self.table, removed.kept.T), removed, at)
 
     def without_one(self, i: Array) -> Singles:
         removed = RowSets.of(i[:, None], self.n)
-        models = _boost(self.learner, self.table, is_kept(self.n, removed.rows))
+        models = _boost(self.learner, self.table, removed.kept.T)
         found = self.predictions_of(models, removed, None)
         return Singles(found.held_out[:, 0], found.status, models)
 

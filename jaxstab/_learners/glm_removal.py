@@ -7,11 +7,12 @@ take with them is known, so no iteration has to measure it. Other sets of rows g
 import jax
 import jax.numpy as jnp
 
+from jaxstab._contracts.inputs import RowSets
 from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, evolve, not_none
 from jaxstab._learners.base import Balance
 from jaxstab._learners.glm_solver import FINE, Solution, descend, newton
-from jaxstab._learners.removal import Guess, Removal, Shifts, is_kept
+from jaxstab._learners.removal import Guess, Removal, Shifts
 from jaxstab._learners.smooth_solver import Operator
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 
@@ -65,7 +66,7 @@ class LinearRemoval(Removal):
 
     def _class_growth(self, removed: Array) -> Array:
         """With a `balance`: the relative change in each class's weight, of shape (classes, refits)."""
-        return not_none(self.balance).growth(is_kept(len(self.weights), removed))
+        return not_none(self.balance).growth(RowSets.of(removed, len(self.weights)).kept.T)
 
     def weights_without(self, removed: Array) -> Array:
         weights = super().weights_without(removed)

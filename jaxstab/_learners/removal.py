@@ -36,14 +36,6 @@ _CHUNKS_IN_TILE = 64
 _FEWEST_CHUNKS_SORTED, _LEAST_SIZE_SORTED = 12, 2**13
 
 
-def is_kept(n: int, removed: Array) -> Array:
-    """Of shape (rows, refits)."""
-    if not 0 < removed.shape[1] <= 2:
-        return RowSets.of(removed, n).kept.T
-    rows = jnp.arange(n, dtype=jnp.result_type(removed))[:, None]
-    return functools.reduce(jnp.logical_and, [rows != column[None] for column in removed.T])
-
-
 def chunk_width(bytes_each: int) -> int:
     """How many refits to iterate at once. On a CPU their arrays over the rows should stay in cache."""
     if Device.current().is_cpu:
@@ -94,7 +86,7 @@ class Removal(Module):
 
     def weights_without(self, removed: Array) -> Array:
         """Of shape (rows, refits)."""
-        return jnp.where(is_kept(len(self.weights), removed), self.weights[:, None], 0)
+        return jnp.where(RowSets.of(removed, len(self.weights)).kept.T, self.weights[:, None], 0)
 
     def gradients(self, shifts: Array, removed: Array) -> Array:
         """Of each refit's objective, at the full fit plus that refit's column of `shifts`."""
