@@ -85,7 +85,7 @@ JOBS = {
     "tune": lambda: str(js.tune(js.Ridge(), X, Y, loss=SQUARED)),
 }
 _FOLLOWS = {"Ridge again, 233 rows": "Ridge"}
-_MOST_UNITS = {"Ridge": 2, "Ridge again, 233 rows": 1.5, "Logistic": 5, "jit(value_and_grad(upper))": 3}
+_MOST_UNITS = {"Ridge": 2, "Ridge again, 233 rows": 1.5, "Logistic": 4, "jit(value_and_grad(upper))": 3}
 
 
 def in_new_process(name: str, **environment: str) -> list[float]:
