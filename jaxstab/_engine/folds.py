@@ -11,7 +11,7 @@ from jaxstab._data.groups import Folds, deal, read_folds, stated
 from jaxstab._data.problem import Problem
 from jaxstab._data.survival import Survival
 from jaxstab._engine.plans import check_pairs
-from jaxstab._engine.singles import Outline, announce
+from jaxstab._engine.singles import Workload, announce
 from jaxstab._results.moments import Pairs
 
 # With fewer, the default interval covers too seldom: their models are too far from the fit to all rows.
@@ -50,15 +50,15 @@ def _require_enough(count: int, fewest: int) -> None:
 
 def share_of_budget(problem: Problem) -> float:
     """What leaving out each unit costs, with no pairs. A call may cost 1."""
-    return _share(problem, Outline.of(problem, None), 1 + USUAL_FOLDS)
+    return _share(problem, Workload.of(problem, None), 1 + USUAL_FOLDS)
 
 
-def _share(problem: Problem, outline: Outline, fits_by_folds: int) -> float:
-    if outline.has_shortcut or outline.fits < _LEAST_SAVING * fits_by_folds:
+def _share(problem: Problem, workload: Workload, fits_by_folds: int) -> float:
+    if workload.has_shortcut or workload.fits < _LEAST_SAVING * fits_by_folds:
         return 0.0
     if isinstance(problem.learner, HostLearner):
-        return (1 + outline.fits) * problem.learner.fits_inside / _AFFORDABLE_FITS
-    return outline.fits * outline.flops / _AFFORDABLE_FLOPS
+        return (1 + workload.fits) * problem.learner.fits_inside / _AFFORDABLE_FITS
+    return workload.fits * workload.flops / _AFFORDABLE_FLOPS
 
 
 def folds_of(problem: Problem, folds: Any, key: Any, fewest: int) -> Folds:
@@ -113,10 +113,10 @@ def leaving_out(
     if is_auto(folds):
         folds = None
         if is_auto(pairs) and not needs_rows:
-            outlines = [Outline.of(problem, pairs) for problem in problems]
-            costs = [_share(*each, USUAL_FITS) for each in zip(problems, outlines, strict=True)]
+            workloads = [Workload.of(problem, pairs) for problem in problems]
+            costs = [_share(*each, USUAL_FITS) for each in zip(problems, workloads, strict=True)]
             if np.dot(costs, candidates) <= 1:
-                announce(outlines, candidates)
+                announce(workloads, candidates)
                 return list(problems), pairs
             folds = USUAL_FOLDS
     found = None
@@ -126,5 +126,5 @@ def leaving_out(
     elif isinstance(pairs, Pairs) and pairs.folds is not None:
         found = stated(np.asarray(pairs.fold_of), first.grouping)
     problems = [evolve(problem, folds=found) for problem in problems]
-    announce([Outline.of(problem, pairs) for problem in problems], candidates)
+    announce([Workload.of(problem, pairs) for problem in problems], candidates)
     return problems, pairs

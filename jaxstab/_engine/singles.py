@@ -179,7 +179,7 @@ def prepare_refits(problem: Problem, options: Options, shared: PyTree = None, ru
     return evolve(prepared, flags=flags | prepared.flags)
 
 
-class Outline(NamedTuple):
+class Workload(NamedTuple):
     """What the passes over the sets and their pairs will take: so many `fits` of so many `flops`."""
 
     fits: int
@@ -188,7 +188,7 @@ class Outline(NamedTuple):
     has_folds: bool
 
     @staticmethod
-    def of(problem: Problem, pairs: object) -> "Outline":
+    def of(problem: Problem, pairs: object) -> "Workload":
         """From shapes alone. `pairs` is None if none are to follow. Too many pairs are refused."""
         plan = _WorthOptimising.of(problem, pairs, 4)
         flops = HOST_FLOPS
@@ -202,16 +202,16 @@ class Outline(NamedTuple):
         count = 0 if pairs is None or sparse else pair_count(plan.pairs, plan.n, flops)
         if not (has_shortcut and count == math.comb(plan.n, 2)):
             require_listable(count)
-        return Outline(plan.n + count, flops, has_shortcut, problem.folds is not None)
+        return Workload(plan.n + count, flops, has_shortcut, problem.folds is not None)
 
 
-def announce(outlines: Sequence[Outline], candidates: Sequence[int] = (1,)) -> None:
-    """Declare a call's work, for so many `candidates` of each outline."""
-    fits = [count * outline.fits for count, outline in zip(candidates, outlines, strict=True)]
+def announce(workloads: Sequence[Workload], candidates: Sequence[int] = (1,)) -> None:
+    """Declare a call's work, for so many `candidates` of each workload."""
+    fits = [count * workload.fits for count, workload in zip(candidates, workloads, strict=True)]
     cheaper = "With folds=10, assess and evaluate take 56."
-    if outlines[0].has_folds:
+    if workloads[0].has_folds:
         cheaper = "To try something out, use fewer rows or a smaller model."
-    work = sum(count * outline.flops for count, outline in zip(fits, outlines, strict=True))
+    work = sum(count * workload.flops for count, workload in zip(fits, workloads, strict=True))
     current_call().progress.expect(work, sum(fits) + sum(candidates), cheaper)
 
 

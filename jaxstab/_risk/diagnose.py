@@ -16,7 +16,7 @@ from jaxstab._engine.job import Options, compiled_if_eager
 from jaxstab._engine.moments import Moments
 from jaxstab._engine.pairs import Accumulator, sum_over_pairs
 from jaxstab._engine.plans import Tile
-from jaxstab._engine.singles import Outline, announce
+from jaxstab._engine.singles import Workload, announce
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
 from jaxstab._results.record import Basis, Record
@@ -119,7 +119,7 @@ def diagnose(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    announce([Outline.of(problem, pairs)])
+    announce([Workload.of(problem, pairs)])
     candidates = candidate_of(problem, options, pairs)
     description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
     sums, largest = sum_over_pairs(

@@ -32,7 +32,7 @@ from jaxstab._engine.job import Options
 from jaxstab._engine.moments import Moments, Sums
 from jaxstab._engine.pairs import sum_over_pairs, table_of_pairs
 from jaxstab._engine.plans import check_pairs, pair_count, sample_pairs
-from jaxstab._engine.singles import Outline, announce, leave_each_out
+from jaxstab._engine.singles import Workload, announce, leave_each_out
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._results.record import Basis
 from jaxstab._runtime.call import current_call
@@ -281,7 +281,7 @@ def stability(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    announce([Outline.of(problem, pairs)])
+    announce([Workload.of(problem, pairs)])
     return measure_problem(problem, orders, pairs, key, options)
 
 
@@ -390,7 +390,7 @@ def leave_two_out(
         )
 
     require_room(n)
-    announce([Outline.of(problem, "all")])
+    announce([Workload.of(problem, "all")])
     held_out = leave_each_out(problem, options, "all", table=True)
     diagonal, flags, statistic = _diagonal(problem, held_out)
     require_room(diagonal.size)

@@ -20,7 +20,7 @@ from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import scored
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.job import Options, require_same_on_all_hosts
-from jaxstab._engine.singles import Outline, announce, leave_each_out
+from jaxstab._engine.singles import Workload, announce, leave_each_out
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability
 from jaxstab._risk.approximate import default_interval
@@ -399,7 +399,7 @@ def tune(
     goal = Goal(objective, names, unconstrained, steps, tolerance, delta, optimizer, options)
     goal = cast(goal, problem.dtype)
     require_same_on_all_hosts(mesh, problem)
-    announce([Outline.of(problem, pairs)])
+    announce([Workload.of(problem, pairs)])
     plan = fixed_plan(problem, goal, pairs, key)
     tuned, reported, search = minimize(problem, goal, plan)
     s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)
