@@ -1,8 +1,8 @@
 """From the ladder's last model to the full fit, by how far apart two linear models can predict in a box."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +10,35 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from jaxstab import losses
-from jaxstab._certify.limits import MOST_AT_RISK, Limits, Rungs, ladder, largest_stake
-from jaxstab._certify.prefixes import Scored, Scorer, Segments, score
+from jaxstab._certify.limits import Distances, Plan
+from jaxstab._certify.prefixes import Evidence, Order, Scores, gather
+from jaxstab._contracts.learner import NOT_FINITE
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, PyTree, is_concrete
 from jaxstab._data.arrays import as_inputs, as_narwhals
 from jaxstab._data.checks import per_group
+from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem
 from jaxstab._results import text
-from jaxstab._results.record import stated_range
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData, cast
+from jaxstab._runtime.precision import HostData, cast, to_host
 from jaxstab.bounds._constants import Premises
 
-_STATE_ANOTHER = "State a range that holds for the whole population, or clip X to it first."
-OUTSIDE_BOX = Kind("premise", "X is outside x_range in {rows}", _STATE_ANOTHER)
+OUTSIDE_BOX = Kind(
+    "premise",
+    "X is outside x_range in {rows}",
+    "State a range that holds for the whole population, or clip X to it first.",
+)
+NOT_LINEAR = Kind(
+    "premise",
+    "A model's output is not linear in X, as the bridge needs",
+    'Put fixed features into X and use a linear learner, or use method="ladder".',
+)
+TOO_STEEP = Kind(
+    "premise", "The loss changes faster between two models than lipschitz allows", "State a larger one."
+)
 
 
 class Box(Module):
@@ -44,18 +56,16 @@ class Box(Module):
         """What brings each centred column into [−1, 1]; 0 for one whose range is a point."""
         return safe_divide(2, self.high - self.low)
 
-    def features(self, X: Array) -> Array:
-        return (X - self.centre[None]) * self.scale[None]
-
     def outputs(self, X: Array, weights: Array) -> Array:
         """Of the model with this level and these weights on the features, without a copy of X."""
         slopes = weights[1:] * self.scale
         return X @ slopes + (weights[0] - self.centre @ slopes)
 
-    def probes(self) -> Array:
-        """The centre, and then the centre with each column in turn at its top."""
-        at_top = np.eye(len(self.low) + 1, len(self.low), -1, bool)
-        return namespace(self).where(at_top, self.high[None], self.centre[None])
+    def rounding(self, weights: Array) -> Array:
+        """How far rounding may move those outputs."""
+        eps = jnp.finfo(weights.dtype).eps
+        offsets = jnp.abs(self.centre) * self.scale
+        return eps**0.5 * jnp.sum(jnp.abs(weights), axis=-1) + 16 * eps * jnp.abs(weights[..., 1:]) @ offsets
 
 
 def require_premises(method: str, premises: Any) -> None:
@@ -68,9 +78,9 @@ def require_premises(method: str, premises: Any) -> None:
         )
 
 
-def in_words(loss: losses.Loss, premises: Premises | None) -> dict[str, Any]:
-    """What a certificate rests on beyond independent rows, as `Basis.premises`."""
-    stated = stated_range(loss)
+def in_words(premises: Premises | None) -> dict[str, Any]:
+    """What the bridge rests on, as `Basis.premises`."""
+    stated: dict[str, Any] = {}
     if premises is not None:
         stated["X lies within x_range in the whole population, and every model is linear there"] = None
         if premises.lipschitz is not None:
@@ -90,22 +100,12 @@ def numeric_table(problem: Problem) -> Array:
     return table
 
 
-def as_given(rows: Array, X: PyTree) -> PyTree:
-    """A matrix in the form of X, which for a learner on the host may be a frame."""
-    if not isinstance(X, HostData):
-        return rows
-    if not isinstance(frame := as_narwhals(X.table), nw.DataFrame):
-        return HostData(rows)
-    columns = dict(zip(frame.columns, np.asarray(rows).T, strict=True))
-    return HostData(nw.from_dict(columns, backend=frame.implementation).to_native())
-
-
-def box_of(premises: Premises, table: Array, names: list[Any] | None) -> Box:
-    stated, count = premises.x_range, table.shape[1]
+def box_of(stated: Any, table: Array, names: Sequence[Any]) -> Box:
+    count = len(names)
     if isinstance(stated, Mapping):
-        if lacking := [name for name in names or range(count) if name not in stated]:
+        if lacking := [name for name in names if name not in stated]:
             raise ValueError(f"x_range has no range for the column {lacking[0]!r} of X.")
-        stated = tuple(zip(*(stated[name] for name in names or range(count)), strict=True))
+        stated = tuple(zip(*(stated[name] for name in names), strict=True))
     xp = namespace(stated)
     low, high = map(xp.asarray, stated)
     if not {low.shape, high.shape} <= {(), (count,)}:
@@ -116,7 +116,7 @@ def box_of(premises: Premises, table: Array, names: list[Any] | None) -> Box:
     return cast(Box(xp.broadcast_to(low, (count,)), xp.broadcast_to(high, (count,))), table.dtype)
 
 
-def box_flags(problem: Problem, box: Box, table: Array, names: list[Any] | None) -> Flags:
+def box_flags(problem: Problem, box: Box, table: Array, names: Sequence[Any]) -> Flags:
     """Raises for a row outside the box, or flags it when traced."""
     inside = (table >= box.low[None]) & (table <= box.high[None])
     if not is_concrete(inside):
@@ -125,8 +125,8 @@ def box_flags(problem: Problem, box: Box, table: Array, names: list[Any] | None)
     if not inside.all():
         column = int(np.argmin(inside.all(axis=0)))
         message = (
-            f"Column {names[column] if names else column!r} of X is outside its x_range "
-            f"[{box.low[column]:g}, {box.high[column]:g}] in {{rows}}. {_STATE_ANOTHER}"
+            f"Column {names[column]!r} of X is outside its x_range "
+            f"[{box.low[column]:g}, {box.high[column]:g}] in {{rows}}. {OUTSIDE_BOX.remedy}"
         )
         labels = problem.labels if problem.grouping is None else None
         raise RowsError(message, np.flatnonzero(~inside[:, column]), labels)
@@ -164,119 +164,87 @@ def lipschitz_constant(loss: Any, premises: Premises) -> Array:
     return slope / (high - low)
 
 
-# The share of δ that the bound on the features' second moments takes.
-MOMENTS_SHARE = 0.1
-
-NOT_LINEAR = Kind(
-    "premise",
-    "A model's output is not linear in X, as the bridge needs",
-    'Put fixed features into X and use a linear learner, or use method="ladder".',
-)
-TOO_STEEP = Kind(
-    "premise", "The loss changes faster between two models than lipschitz allows", "State a larger one."
-)
-
-
-class LinearScored(NamedTuple):
-    """`Scored`, the model's level and its weight on each feature, and whether those miss a row's output."""
-
-    losses: Array
-    status: Array
-    weights: Array
-    curved: Array
-
-
-class Distances(NamedTuple):
-    """Between the losses of each two models: the largest gap on any row, and the gap's root mean square."""
-
-    largest: Array
-    typical: Array
-
-
-def _rounding(box: Box, weights: Array) -> Array:
-    """How far rounding may move the output of a model with these weights."""
-    eps = jnp.finfo(weights.dtype).eps
-    offsets = jnp.abs(box.centre) * box.scale
-    return eps**0.5 * jnp.sum(jnp.abs(weights), axis=-1) + 16 * eps * jnp.abs(weights[..., 1:]) @ offsets
-
-
-@cached_jit
-def _with_weights(scores: Scored, box: Box, table: Array, outputs: Array, probed: Array) -> LinearScored:
-    weights = jnp.concatenate([probed[:1], probed[1:] - probed[0]])
-    misfit = jnp.abs(outputs - box.outputs(table, weights))
-    return LinearScored(*scores, weights, ~jnp.all(misfit <= _rounding(box, weights)))
-
-
-class LinearScorer(Scorer):
-    """Reads a model's weights from its outputs on the `probes`, and checks them on all rows of `table`."""
+class Probe(Module):
+    """Reads a model's weights from its outputs at `points`, and checks them on all rows of `table`."""
 
     box: Box
-    probes: PyTree
-    # X as a matrix, where it is not one already.
-    table: Array | None
+    table: Array
+    points: PyTree
 
-    def __call__(self, predict: Callable[[PyTree], Array]) -> LinearScored:  # type: ignore[override]
-        outputs, probed = self.outputs(predict, self.X), self.outputs(predict, self.probes)
+    @staticmethod
+    def of(box: Box, table: Array, X: PyTree) -> "Probe":
+        """The points are the centre, and the centre with each column in turn at its top, in the form of X."""
+        at_top = np.eye(len(box.low) + 1, len(box.low), -1, bool)
+        points = namespace(box).where(at_top, box.high[None], box.centre[None])
+        if not isinstance(X, HostData):
+            return Probe(box, table, points)
+        if isinstance(frame := as_narwhals(X.table), nw.DataFrame):
+            columns = dict(zip(frame.columns, points.T, strict=True))
+            points = nw.from_dict(columns, backend=frame.implementation).to_native()
+        return Probe(box, table, HostData(points))
+
+    def read(self, outputs: Array, probed: Array) -> tuple[Array, Array]:
+        """The level and the weights on the features, and whether they give the `outputs`."""
         if math.prod(outputs.shape[1:]) != 1:
             raise ValueError(
                 f"The bridge needs one output for a row, but this model gives shape {outputs.shape[1:]}. "
                 'It covers one target or two classes; otherwise use method="ladder".'
             )
-        scores = score(self.loss, outputs, self.y, self.units)
-        table = self.X if self.table is None else self.table
-        return _with_weights(scores, self.box, table, outputs.ravel(), probed.ravel())
+        return _weights(self.box, self.table, outputs.ravel(), probed.ravel().astype(outputs.dtype))
 
 
-def _second_moments(features: Array, units: Segments | None, failure: Array) -> Array:
-    """A matrix above the population's `E φφᵀ`, but with probability `failure`. φ is 1 and the features."""
-    count = len(features) if units is None else len(units.sizes)
-    shares = jnp.ones(len(features), features.dtype)
-    if units is not None:
-        shares /= units.sizes[units.codes].astype(features.dtype)
-    weighted = features if units is None else features * shares[:, None]
-    totals = jnp.dot(shares, features)
-    sums = jnp.block(
-        [[jnp.sum(shares)[None, None], totals[None]], [totals[:, None], jnp.dot(weighted.T, features)]]
-    )
-    d = len(sums)
-    return (sums + d * jnp.log(d / failure) * jnp.eye(d, dtype=sums.dtype)) / (count * (1 - math.exp(-1)))
+@cached_jit
+def _weights(box: Box, table: Array, outputs: Array, probed: Array) -> tuple[Array, Array]:
+    weights = jnp.concatenate([probed[:1], probed[1:] - probed[0]])
+    return weights, jnp.all(jnp.abs(outputs - box.outputs(table, weights)) <= box.rounding(weights))
 
 
 @cached_jit
 def distances_of(
-    weights: Array, box: Box, table: Array, units: Segments | None, slope: Array, failure: Array
+    weights: Array, box: Box, table: Array, grouping: Grouping | None, slope: Array, failure: Array
 ) -> Distances:
     """Bounds for the whole population. They fail, all together, with probability `failure`."""
+    features = jnp.pad((table - box.centre[None]) * box.scale[None], ((0, 0), (1, 0)), constant_values=1)
+    count, d = features.shape
+    weighted = features
+    if grouping is not None:
+        count = grouping.count
+        weighted /= grouping.counts[grouping.codes, None].astype(table.dtype)
+    # By the matrix Chernoff bound, this is above the population's second moments.
+    margin = d * jnp.log(d / failure) * jnp.eye(d, dtype=table.dtype)
+    moments = (weighted.T @ features + margin) / (count * (1 - math.exp(-1)))
     gaps = weights[:, None] - weights[None]
     largest = jnp.minimum(1, slope * jnp.sum(jnp.abs(gaps), axis=-1))
-    squares = jnp.sum(gaps @ _second_moments(box.features(table), units, failure) * gaps, axis=-1)
-    return Distances(largest, jnp.minimum(largest, slope * safe_sqrt(squares)))
+    return Distances(
+        largest, jnp.minimum(largest, slope * safe_sqrt(jnp.sum(gaps @ moments * gaps, axis=-1)))
+    )
 
 
 @cached_jit
-def steepness_flags(
-    found: LinearScored, box: Box, table: Array, units: Segments | None, slope: Array
-) -> Flags:
+def _is_too_steep(scores: Scores, box: Box, table: Array, grouping: Grouping | None, slope: Array) -> Array:
     """Checks a stated Lipschitz constant on every row, between each model and the next."""
-    moved: Array = jnp.abs(jax.vmap(box.outputs, (None, 0), 1)(table, jnp.diff(found.weights, axis=0)))
-    moved = (moved if units is None else units.means(moved)) + 2 * jnp.max(_rounding(box, found.weights))
-    allowed = slope * moved + 16 * jnp.finfo(moved.dtype).eps
-    return Flags().add(TOO_STEEP, ~jnp.all(allowed >= jnp.abs(jnp.diff(found.losses, axis=0)).T))
+    weights = scores.linear[0]
+    moved: Array = jnp.abs(jax.vmap(box.outputs, (None, 0))(table, jnp.diff(weights, axis=0)))
+    if grouping is not None:
+        moved = jax.vmap(grouping.mean)(moved)
+    allowed = slope * (moved + 2 * jnp.max(box.rounding(weights))) + 16 * jnp.finfo(moved.dtype).eps
+    return ~jnp.all(allowed >= jnp.abs(jnp.diff(scores.losses, axis=0)))
 
 
-def bridge(table: Array, rungs: Rungs, tail: Array, distances: Distances) -> tuple[Limits, Array]:
-    """Limits on the full fit's risk, and the pad that they include.
-
-    `distances` covers the models of `table` and then the full fit.
-    """
-    cap, count = largest_stake(rungs), len(rungs.ends)
-    limits, rates, total = ladder(table, rungs, tail, cap)
-    earlier = np.tri(count, count - 1, -1, bool)
-    largest, typical = (jnp.where(earlier, each[:count, : count - 1], 0) @ rates for each in distances)
-    # A move is clipped only beyond `room`, and loses most against its square at twice that.
-    room = MOST_AT_RISK - cap
-    worst = jnp.clip(largest, room, 2 * room)
-    rows = np.array([block.stop - block.start for block in rungs.blocks], table.dtype)
-    clipped = rows @ (typical**2 * safe_divide(worst - room, worst**2))
-    pad = clipped / total + distances.typical[count, count - 1]
-    return Limits(limits.estimate, limits.lower - pad, limits.upper + pad), pad
+def gather_for_bridge(
+    problem: Problem, order: Order, plan: Plan, progress: bool | None, premises: Premises, failure: Array
+) -> tuple[Evidence, Distances]:
+    """`gather`, with the premises checked, and the distances between the models."""
+    slope = cast(lipschitz_constant(problem.loss, premises), problem.dtype)
+    table = numeric_table(problem)
+    names = problem.schema.names or range(table.shape[1])
+    box = box_of(premises.x_range, table, names)
+    flags = box_flags(problem, box, table, names)
+    table, grouping = jax.device_put((order.pick(table), order.grouping(0)))
+    found = gather(problem, order, plan, progress, Probe.of(box, table, problem.X))
+    weights, is_linear = found.scores.linear
+    flags = flags.add(NOT_LINEAR, (~is_linear & (found.scores.status & NOT_FINITE == 0)).any())
+    if premises.lipschitz is not None:
+        flags = flags.add(TOO_STEEP, _is_too_steep(found.scores, box, table, grouping, slope))
+    distances = distances_of(weights, box, table, grouping, slope, failure)
+    return found._replace(flags=found.flags | to_host(flags)), distances

@@ -1,23 +1,15 @@
 """`certify`: a proved interval on the true risk, for any learner."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jaxstab._certify.bridge import MOMENTS_SHARE, in_words, require_premises
-from jaxstab._certify.methods import (
-    METHODS,
-    Conclusion,
-    Evidence,
-    Request,
-    conclude,
-    gather,
-    plan_for,
-    width_of,
-)
-from jaxstab._certify.prefixes import require_bounded, shuffle
+from jaxstab._certify.bridge import gather_for_bridge, in_words, require_premises
+from jaxstab._certify.limits import METHODS, MOMENTS_SHARE, Conclusion, Limits, conclude, plan_for, width_of
+from jaxstab._certify.prefixes import Order, gather, late_class_flags
 from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags, Kind
@@ -34,14 +26,13 @@ from jaxstab._core.pytree import (
     row_count,
     take,
 )
-from jaxstab._data.problem import Problem, open_each
+from jaxstab._data.problem import open_each
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._engine.entry import proved_entry_point
-from jaxstab._engine.job import Options
 from jaxstab._new_rows.fit import Fitted
 from jaxstab._results import text
 from jaxstab._results.interval import Headline, Interval, check_side, make_interval
-from jaxstab._results.record import Basis
+from jaxstab._results.record import Basis, stated_range
 from jaxstab._results.text import Table
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._selection.select import _candidates
@@ -260,39 +251,62 @@ class _Sample:
                 "premises do not bound it."
             )
         self.loss = not_none(self.problems[0].loss)
-        require_bounded(self.loss)
-        self.dtype, self.method, self.side = self.problems[0].dtype, method, side
+        limits = self.loss.limits
+        if not all(map(math.isfinite, limits)):
+            name = text.describe(self.loss)
+            example = "js.Loss(fn, range=(0, M), clip=M)" if limits[0] == -math.inf else f"{name}(clip=M)"
+            raise ValueError(
+                f"A certificate needs a bounded loss, but {name} loss has the range {limits}: rows too rare "
+                f"to be in the sample could carry any risk. Cap it with clip=, as in {example}, and choose M "
+                "without looking at these rows."
+            )
         self.classes_stated = [
             reading["classes"] is not None or each.classes is not None for each in learners
         ]
-        self.premises, self.options = premises, Options(progress=progress)
+        self.method, self.side, self.premises, self.progress = method, side, premises, progress
         self.key = key_or_fresh(key)
-        self.order = shuffle(self.problems[0], self.key)
+        self.order = Order.of(self.problems[0], self.key)
 
     def certificate(self, members: Sequence[int], delta: Any) -> Certificate:
         """Of one learner's risk, or of the first's minus the second's."""
         problems = [self.problems[k] for k in members]
-        first, (low, high) = problems[0], self.loss.limits
+        first, order = problems[0], self.order
+        low, high = self.loss.limits
+        is_single = len(members) == 1
         # A group's mean loss, or a difference, takes other values too.
-        single = len(members) == 1
-        zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and single and first.grouping is None
-        plan = plan_for(self.method, first.units, self.side, zero_one)
-        delta = cast(delta, self.dtype)
-        request = Request(plan, self.order, self.premises, MOMENTS_SHARE * delta / len(members), self.options)
-        found = [gather(self.problems[k], self.classes_stated[k], request) for k in members]
-        distances = tuple(each.distances for each in found if each.distances is not None)
-        conclusion = to_host(conclude(tuple(each.losses for each in found), distances, delta, plan))
-        flags = to_host(found[0].flags if single else found[0].flags | found[1].flags)
-        loss_range = (low, high) if single else (low - high, high - low)
-        interval = _interval(plan.method, conclusion, loss_range, delta, self.side, flags)
+        zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and first.grouping is None
+        plan = plan_for(self.method, first.units, self.side, zero_one and is_single)
+        delta = cast(delta, first.dtype)
+        flags, found, distances = Flags(), [], []
+        for k, problem in zip(members, problems, strict=True):
+            if not self.classes_stated[k]:
+                flags |= late_class_flags(problem, order.rows[: order.row_count(plan.sizes[0])])
+            if self.premises is None:
+                evidence = gather(problem, order, plan, self.progress)
+            else:
+                failure = MOMENTS_SHARE * delta / len(members)
+                evidence, apart = gather_for_bridge(
+                    problem, order, plan, self.progress, self.premises, failure
+                )
+                distances.append(apart)
+            found.append(evidence)
+            flags = to_host(evidence.flags | flags)
+        conclusion = to_host(conclude([each.scores.losses for each in found], distances, delta, plan))
+        if not is_single:
+            low, high = low - high, high - low
+        interval = _interval(plan.method, conclusion, low, high, delta, self.side, flags)
         basis = Basis.of([each.learner for each in problems], self.loss, first.draw)
-        interval = evolve(interval, _basis=basis.resting_on(in_words(self.loss, self.premises)))
-        models = [_model(*each, conclusion.weights) for each in zip(problems, found, strict=True)]
+        basis = basis.resting_on(stated_range(self.loss) | in_words(self.premises))
+        models: list[Any] = [each.models[0] for each in found]
+        if conclusion.weights is not None:
+            models = [
+                Mixture(each.models, conclusion.weights, _flags=each.models[0]._flags) for each in found
+            ]
         certificate = Certificate(
-            interval,
-            models[0] if single else tuple(models),
-            self.order.rows[: self.order.row_count(plan.sizes[-1])],
-            unless_failed(flags.ok, conclusion.holdout_width * (loss_range[1] - loss_range[0]), np.nan),
+            evolve(interval, _basis=basis),
+            models[0] if is_single else tuple(models),
+            order.rows[: order.row_count(plan.sizes[-1])],
+            unless_failed(flags.ok, conclusion.holdout_width * (high - low), np.nan),
             plan.method,
             first.units,
             plan.sizes[-plan.covered :],
@@ -306,43 +320,25 @@ class _Sample:
 
 
 def _interval(
-    name: str, conclusion: Conclusion, loss_range: tuple[float, float], delta: Array, side: str, flags: Flags
+    name: str, conclusion: Conclusion, low: float, high: float, delta: Array, side: str, flags: Flags
 ) -> Interval:
-    low, high = loss_range
-    length = high - low
     # In this form 0 and 1 give the range's ends exactly.
-    estimate, lower, upper = (low * (1 - each) + high * each for each in conclusion.limits)
-    radius = {"both": (upper - lower) / 2, "upper": upper - estimate, "lower": estimate - lower}[side]
-    terms = {"sampling": radius}
+    limits = Limits(*(low * (1 - each) + high * each for each in conclusion.limits))
+    terms = {"sampling": width_of(limits, side) / (2 if side == "both" else 1)}
     if conclusion.pad is not None:
-        terms = {"sampling": radius - length * conclusion.pad, "bridge": length * conclusion.pad}
+        terms["bridge"] = (high - low) * conclusion.pad
+        terms["sampling"] -= terms["bridge"]
     return make_interval(
         name,
-        estimate=unless_failed(flags.ok, estimate, np.nan),
+        estimate=unless_failed(flags.ok, limits.estimate, np.nan),
         terms=terms,
         delta=delta,
         guarantee="proved",
-        loss_range=loss_range,
+        loss_range=(low, high),
         flags=flags,
         side=side,
-        limits=(lower, upper),
+        limits=limits[1:],
     )
-
-
-def _model(problem: Problem, found: Evidence, weights: Array | None) -> Any:
-    flags = found.model_flags
-    models = tuple(
-        Fitted(
-            evolve(problem.learner, _layout=layout),
-            model,
-            problem.dtype.name,
-            *problem.schema,
-            _offset_shape=problem.offset_shape,
-            _flags=flags,
-        )
-        for layout, model in found.models
-    )
-    return models[0] if weights is None else Mixture(models, weights, _flags=flags)
 
 
 @proved_entry_point
@@ -474,5 +470,5 @@ def certify_best(
     flags = Flags().add(CANDIDATE_FAILED, ok.any() & ~ok.all())
     for k, certificate in enumerate(each):
         flags |= certificate._flags.where(index == k)
-    interval = evolve(take(stacked, index), delta=cast(delta, sample.dtype), _flags=flags)
+    interval = evolve(take(stacked, index), delta=cast(delta, sample.problems[0].dtype), _flags=flags)
     return CertifiedChoice(*to_host((interval, index)), each, tuple(candidates), _flags=flags)

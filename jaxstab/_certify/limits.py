@@ -1,17 +1,29 @@
-"""Limits on the mean of losses in [0, 1]: by betting along a ladder of models, or exact for a hold-out."""
+"""The four methods of a certificate: from a table of losses in [0, 1] to limits on a risk.
+
+docs/certificates.md has the proofs.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.pytree import Array, PyTree
+from jaxstab._core.numerics import safe_divide
+from jaxstab._core.pytree import Array, PyTree, take
+from jaxstab._runtime.compilation import cached_jit
 
+METHODS = ("ladder", "holdout", "progressive", "bridge")
+# The share of δ that the ladder leaves to a hold-out, which limits the harm of an unstable learner.
+_HOLDOUT_SHARE = 0.2
+# With fewer rows than this the hold-out is the narrower: for the 0-1 loss, and for others.
+_FEWEST_FOR_ZERO_ONE, _FEWEST = 1000, 500
+# The share of δ that the bridge spends on the features' second moments.
+MOMENTS_SHARE = 0.1
 # The largest share of the capital that one row can lose.
 MOST_AT_RISK = 0.95
 # Moving the stakes adds variance, so the ladder bets as if the losses had this many times their own.
@@ -31,11 +43,6 @@ class Rungs(NamedTuple):
     ends: tuple[int, ...]
 
     @property
-    def left(self) -> np.ndarray:
-        """How many rows each model has not seen."""
-        return self.n - np.asarray(self.ends, float)
-
-    @property
     def blocks(self) -> list[slice]:
         """Where each block lies among the rows after the first end."""
         edges = [end - self.ends[0] for end in (*self.ends, self.n)]
@@ -46,14 +53,33 @@ def holdout_end(n: int) -> int:
     return 8 * n // 10
 
 
-def tenths(n: int) -> Rungs:
-    return Rungs(n, tuple(sorted({k * n // 10 for k in range(1, 9)} - {0})))
+class Plan(NamedTuple):
+    """What is fixed before any fit. `zero_one` says that every loss is 0 or 1."""
+
+    method: str
+    rungs: Rungs
+    side: str
+    zero_one: bool
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many rows or groups each fit takes."""
+        return (*self.rungs.ends, self.rungs.n) if self.method == "bridge" else self.rungs.ends
+
+    @property
+    def covered(self) -> int:
+        """The interval is about this many of the last fits."""
+        return len(self.rungs.ends) if self.method == "progressive" else 1
 
 
-def tenths_then_halves(n: int) -> Rungs:
-    """Beyond the tenths, each model takes half of the rows left."""
-    more = {n - ((n - holdout_end(n)) >> j) for j in range(1, 9)} - {n}
-    return Rungs(n, (*tenths(n).ends, *sorted(more)))
+def plan_for(method: str, n: int, side: str, zero_one: bool) -> Plan:
+    ends = {k * n // 10 for k in range(1, 9)} - {0}
+    if method == "bridge":  # each further model takes half of the rows left
+        ends |= {n - ((n - holdout_end(n)) >> j) for j in range(1, 9)} - {n}
+    elif method == "holdout" or (method == "ladder" and n < (_FEWEST_FOR_ZERO_ONE if zero_one else _FEWEST)):
+        method = "holdout"
+        ends = {holdout_end(n)}
+    return Plan(method, Rungs(n, tuple(sorted(ends))), side, zero_one)
 
 
 def forecasts(losses: Array) -> tuple[Array, Array]:
@@ -68,39 +94,38 @@ def forecasts(losses: Array) -> tuple[Array, Array]:
     return mean, running_mean(0.25, (losses - mean) ** 2)
 
 
-class _Bets(NamedTuple):
-    """For each row: its loss, the forecast of it, and the stake. `totals` sums the stakes of each block."""
+class Distances(NamedTuple):
+    """Between the losses of each two models: the largest gap on any row, and the gap's root mean square."""
 
-    losses: Array
-    means: Array
-    stakes: Array
-    totals: Array
-
-    def limits(self, moves: Array, tail: Array) -> Limits:
-        """Each limit fails with probability at most `tail`."""
-        gains = self.stakes * (self.losses - self.means) + moves
-        expected, price, total = jnp.sum(self.stakes * self.means), -jnp.log(tail), jnp.sum(self.totals)
-        return Limits(
-            (expected + jnp.sum(gains)) / total,
-            (expected + jnp.sum(jnp.log1p(gains)) - price) / total,
-            (expected - jnp.sum(jnp.log1p(-gains)) + price) / total,
-        )
+    largest: Array
+    typical: Array
 
 
-def _place_bets(table: Array, rungs: Rungs, tail: Array, variance_factor: float, cap: float) -> _Bets:
-    losses = jnp.concatenate([table[k, block] for k, block in enumerate(rungs.blocks)])
-    means, variances = forecasts(losses)
-    stakes = jnp.minimum(cap, jnp.sqrt(-2 * jnp.log(tail) / (variance_factor * len(losses) * variances)))
-    return _Bets(losses, means, stakes, jnp.stack([jnp.sum(stakes[block]) for block in rungs.blocks]))
-
-
-def progressive(table: Array, rungs: Rungs, tail: Array) -> tuple[Limits, Array]:
-    """Limits on a weighted mean of the models' risks, and its weights.
+def bet(
+    table: Array, rungs: Rungs, tail: Array, cap: float, *, is_ladder: bool
+) -> tuple[Limits, Array, Array]:
+    """Limits that each fail with probability at most `tail`; each block's stakes; and the ladder's rates.
 
     `table[k]` holds model k's losses on the rows after the first end. Those on its own rows are never read.
+    The limits are on the mean of the models' risks, weighted by their blocks' stakes. The ladder moves those
+    stakes to the last model, each at its rate, and clips the moves to what stakes of `cap` leave at risk.
     """
-    bets = _place_bets(table, rungs, tail, 1.0, MOST_AT_RISK)
-    return bets.limits(jnp.zeros_like(bets.losses), tail), bets.totals / jnp.sum(bets.totals)
+    losses = jnp.concatenate([table[k, block] for k, block in enumerate(rungs.blocks)])
+    means, variances = forecasts(losses)
+    price, inflation = -jnp.log(tail), _LADDER_VARIANCE if is_ladder else 1
+    stakes = jnp.minimum(cap, jnp.sqrt(2 * price / (inflation * len(losses) * variances)))
+    totals = jnp.stack([jnp.sum(stakes[block]) for block in rungs.blocks])
+    gains = stakes * (losses - means)
+    # All that was staked before a block moves evenly over the rows left. Each model adds its share to that.
+    moving = jnp.cumsum(totals)[:-1] / (rungs.n - np.array(rungs.ends[1:], table.dtype))
+    rates = jnp.diff(moving, prepend=jnp.zeros(1, table.dtype))
+    if is_ladder:
+        moves = [
+            rates[:k] @ (table[k, block][None] - table[:k, block]) for k, block in enumerate(rungs.blocks)
+        ]
+        gains += jnp.clip(jnp.concatenate(moves), cap - MOST_AT_RISK, MOST_AT_RISK - cap)
+    won = (jnp.sum(gains), jnp.sum(jnp.log1p(gains)) - price, price - jnp.sum(jnp.log1p(-gains)))
+    return Limits(*((jnp.sum(stakes * means) + each) / jnp.sum(totals) for each in won)), totals, rates
 
 
 def largest_stake(rungs: Rungs) -> float:
@@ -108,18 +133,19 @@ def largest_stake(rungs: Rungs) -> float:
     return MOST_AT_RISK * (rungs.n - holdout_end(rungs.n)) / (rungs.n - rungs.ends[0])
 
 
-def ladder(table: Array, rungs: Rungs, tail: Array, cap: float) -> tuple[Limits, Array, Array]:
-    """Limits on the last model's risk; the stake that a later row moves off each earlier model; all stakes.
-
-    Moves are clipped to what stakes of `cap` leave at risk. The caller answers for any that are.
-    """
-    bets = _place_bets(table, rungs, tail, _LADDER_VARIANCE, cap)
-    # All that was staked before a block moves evenly over the rows left. Each model adds its share to that.
-    moving = jnp.cumsum(bets.totals)[:-1] / rungs.left[1:].astype(table.dtype)
-    rates = jnp.diff(moving, prepend=jnp.zeros(1, table.dtype))
-    moves = [rates[:k] @ (table[k, block][None] - table[:k, block]) for k, block in enumerate(rungs.blocks)]
+def _bridge(table: Array, rungs: Rungs, tail: Array, distances: Distances) -> tuple[Limits, Array]:
+    """Limits on the full fit's risk, and the pad that they include. `distances` ends with the full fit."""
+    cap, count = largest_stake(rungs), len(rungs.ends)
+    limits, totals, rates = bet(table, rungs, tail, cap, is_ladder=True)
+    earlier = np.tri(count, count - 1, -1, bool)
+    largest, typical = (jnp.where(earlier, each[:count, : count - 1], 0) @ rates for each in distances)
+    # A move is clipped only beyond `room`, and loses most against its square at twice that.
     room = MOST_AT_RISK - cap
-    return bets.limits(jnp.clip(jnp.concatenate(moves), -room, room), tail), rates, jnp.sum(bets.totals)
+    worst = jnp.clip(largest, room, 2 * room)
+    rows = np.array([block.stop - block.start for block in rungs.blocks], table.dtype)
+    clipped = rows @ (typical**2 * safe_divide(worst - room, worst**2))
+    pad = clipped / jnp.sum(totals) + distances.typical[count, count - 1]
+    return Limits(limits.estimate, limits.lower - pad, limits.upper + pad), pad
 
 
 # The capital, out of 1, at which a bettor has won, and the size of its stakes. Any values are valid.
@@ -192,7 +218,7 @@ def peak_capital(losses: Array, tail: Array) -> Callable[[Array], Array]:
     def peak(mean: Array) -> Array:
         leverage = MOST_AT_RISK / mean
 
-        def bet(state: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+        def play(state: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
             (capital, most), (loss, urgency) = state, row
             root = jnp.sqrt(jnp.maximum(capital * (1 - capital), least))
             stake = jnp.minimum(urgency * root * jnp.sqrt(root), capital * leverage)
@@ -200,7 +226,7 @@ def peak_capital(losses: Array, tail: Array) -> Callable[[Array], Array]:
             return (capital, jnp.maximum(most, capital)), None
 
         start = _GOAL * tail + jnp.zeros_like(mean)
-        return jax.lax.scan(bet, (start, start), (losses, urgency))[0][1] / _GOAL
+        return jax.lax.scan(play, (start, start), (losses, urgency))[0][1] / _GOAL
 
     return peak
 
@@ -217,3 +243,60 @@ def holdout(losses: Array, tails: Array, zero_one: bool) -> Limits:
         jnp.stack([losses, 1 - losses])
     )
     return Limits(jnp.broadcast_to(jnp.mean(losses), tails.shape), lower, 1 - mirrored)
+
+
+class Conclusion(NamedTuple):
+    """On the scale of losses in [0, 1]. `weights` are progressive validation's, and `pad` the bridge's."""
+
+    limits: Limits
+    holdout_width: Array
+    weights: Array | None
+    pad: Array | None
+
+
+def width_of(limits: Any, side: str) -> Array:
+    """The distance between the limits, or from the estimate to the one that was asked for."""
+    upper = limits.estimate if side == "lower" else limits.upper
+    lower = limits.estimate if side == "upper" else limits.lower
+    return upper - lower
+
+
+def _settled(limits: Limits, side: str) -> Limits:
+    """With the estimate between the limits, and the end of the range for a limit that was not asked for."""
+    lower = jnp.zeros_like(limits.lower) if side == "upper" else limits.lower
+    upper = jnp.ones_like(limits.upper) if side == "lower" else limits.upper
+    # Crossed limits have missed already, so they may as well be swapped.
+    lower, upper = jnp.minimum(lower, upper), jnp.maximum(lower, upper)
+    return Limits(jnp.clip(jnp.clip(limits.estimate, lower, upper), 0, 1), lower, upper)
+
+
+def _intersected(first: Limits, second: Limits) -> Limits:
+    """The second, if they do not meet."""
+    lower, upper = jnp.maximum(first.lower, second.lower), jnp.minimum(first.upper, second.upper)
+    return jax.tree.map(
+        functools.partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second
+    )
+
+
+@functools.partial(cached_jit, static_argnames=("plan",))
+def conclude(tables: list[Array], distances: list[Distances], delta: Array, plan: Plan) -> Conclusion:
+    """From one learner's losses for each fit, or from two learners' for their difference."""
+    method, rungs, side, zero_one = plan
+    table = tables[0] if len(tables) == 1 else (1 + tables[0] - tables[1]) / 2
+    table = table[: len(rungs.ends), rungs.ends[0] - rungs.n :]
+    tail = delta / 2 if side == "both" else delta
+    tails = jnp.stack([tail, _HOLDOUT_SHARE * tail] if method == "ladder" else [tail])
+    end = holdout_end(rungs.n)
+    exact = holdout(table[rungs.ends.index(end), end - rungs.n :], tails, zero_one)
+    limits = plain = _settled(take(exact, 0), side)
+    weights = pad = None
+    if method == "progressive":
+        limits, totals, _ = bet(table, rungs, tail, MOST_AT_RISK, is_ladder=False)
+        weights = totals / jnp.sum(totals)
+    elif method == "ladder":
+        limits = bet(table, rungs, (1 - _HOLDOUT_SHARE) * tail, largest_stake(rungs), is_ladder=True)[0]
+        limits = _intersected(_settled(limits, side), _settled(take(exact, 1), side))
+    elif method == "bridge":
+        apart = jax.tree.map(lambda *each: sum(each) / len(each), *distances)
+        limits, pad = _bridge(table, rungs, (1 - MOMENTS_SHARE) * tail, apart)
+    return Conclusion(_settled(limits, side), width_of(plain, side), weights, pad)

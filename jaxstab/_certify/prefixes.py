@@ -1,16 +1,18 @@
 """Fits to the first rows of a shuffled sample, none of which can see a later row, and their losses."""
 
+import collections
 import functools
-import math
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import Metadata, RowNumbers
+from jaxstab._certify.limits import Plan
+from jaxstab._contracts.inputs import Metadata, RowNumbers, with_offset
 from jaxstab._contracts.learner import (
     NOT_CONVERGED,
     NOT_FINITE,
@@ -24,288 +26,270 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.wrapper import HostLearner, rows_of
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, expand_to, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, field, is_concrete, not_none, row_count, take
+from jaxstab._core.pytree import (
+    Array,
+    Module,
+    PyTree,
+    evolve,
+    is_concrete,
+    is_tracing,
+    not_none,
+    row_count,
+    take,
+)
+from jaxstab._data.categories import layout_before, recoded, unlisted_columns
+from jaxstab._data.checks import LONE_CLASS, per_group
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem
-from jaxstab._engine.faults import loss_status
-from jaxstab._engine.job import Job, Options
+from jaxstab._engine.faults import certified_flags, loss_status
 from jaxstab._engine.plans import shuffled
 from jaxstab._engine.points import predict_in_batches
-from jaxstab._results import text
-from jaxstab._runtime.compilation import CompilerOptions, cached_jit
+from jaxstab._new_rows.fit import Fitted
+from jaxstab._runtime.call import current_call
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import HostData, to_host
 from jaxstab.losses import Loss
 
-
-class PrefixFits(NamedTuple):
-    """Each fit's reading and status, stacked, and the last few models."""
-
-    readings: PyTree
-    status: PyTree
-    models: tuple[PyTree, ...]
-
-
-class _Picked(HostData):
-    """Some rows of a host's table. Only the learner can cut them out: it may be a precomputed kernel."""
-
-    def __init__(self, table: Any, rows: np.ndarray) -> None:
-        self.table, self.rows, self.shape = table, rows, rows.shape
-
-
-def pick(data: PyTree, rows: Array | slice) -> PyTree:
-    """These rows of every array. Unlike indexing, it takes traced rows from NumPy arrays."""
-    if isinstance(data, HostData):
-        positions = data.rows if isinstance(data, _Picked) else np.arange(data.shape[0])
-        return _Picked(data.table, positions[rows])
-    if isinstance(rows, slice):
-        return take(data, rows)
-    return jax.tree.map(lambda leaf: namespace(leaf, rows).take(leaf, rows, axis=0), data)
-
-
-@cached_jit
-def _fit_and_read(
-    learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, end: Array | None, reader: Any
-) -> PyTree:
-    """The model, its reading and its status: on all these rows, or by weights on those before `end`."""
-    if end is None:
-        model = fit_rows(learner, X, y, metadata)
-    else:
-        # Later rows become copies of the first, so that none can leak past a weight of 0 or stay in a model.
-        seen = jnp.arange(row_count(X), dtype=end.dtype) < end
-        X, y = jax.tree.map(lambda leaf: jnp.where(expand_to(seen, leaf), leaf, leaf[:1]), (X, y))
-        model = learner.fit_weighted(X, y, seen.astype(float_dtype(X, learner)))
-    reading = reader(functools.partial(predict_in_batches, learner, model))
-    return model, reading, jnp.asarray(learner.fit_status(model), jnp.int32)
-
-
-class PrefixJob(Job):
-    """A fit on the rows before each of the rising `ends`. The result keeps the last `kept` models.
-
-    X and y come from `pick`, and `metadata` has an entry for each fit. `reader` takes a model's function of
-    many rows, and returns arrays of the same shapes for every model.
-    """
-
-    learner: Any
-    X: PyTree
-    y: PyTree
-    metadata: tuple[Metadata, ...]
-    reader: Any
-    ends: tuple[int, ...] = field(static=True)
-    kept: int
-
-    @property
-    def tiles(self) -> int:
-        return len(self.ends)
-
-    @property
-    def compiler_options(self) -> CompilerOptions:
-        return self.learner.compiler_options
-
-    @property
-    def _kept_tiles(self) -> range:
-        return range(self.tiles - self.kept, self.tiles)
-
-    @property
-    def _by_weights(self) -> bool:
-        """Whether one program serves every end. If not, each has a branch, since `fit` gets no other rows."""
-        return self.learner.has_fit_weighted and self.tiles > 1 and not any(self.metadata)
-
-    def _fit(self, tile: Any) -> PyTree:
-        last = -1 if self._by_weights else tile
-        end = jnp.asarray(self.ends, jnp.int32)[tile] if self._by_weights else None
-        X, y = take((self.X, self.y), slice(self.ends[last]))
-        return _fit_and_read(self.learner, X, y, self.metadata[last], end, self.reader)
-
-    def empty(self) -> PrefixFits:
-        shapes = [jax.eval_shape(lambda tile=tile: self._fit(tile)) for tile in self._kept_tiles]
-        stacks = jax.tree.map(lambda leaf: jnp.zeros((self.tiles, *leaf.shape), leaf.dtype), shapes[0][1:])
-        return PrefixFits(*stacks, jax.tree.map(jnp.zeros_like, tuple(each[0] for each in shapes)))  # type: ignore[call-arg]
-
-    def step(self, carry: PrefixFits, tile: Array) -> PrefixFits:
-        def fit(tile: Any) -> PrefixFits:
-            model, reading, status = self._fit(tile)
-
-            def keep(own: int, old: PyTree) -> PyTree:
-                if self._by_weights:
-                    return jax.tree.map(functools.partial(jnp.where, tile == own), model, old)
-                return model if tile == own else old
-
-            return PrefixFits(reading, status, tuple(map(keep, self._kept_tiles, carry.models)))
-
-        branches = [functools.partial(fit, own) for own in range(self.tiles)]
-        found = fit(tile) if self._by_weights else jax.lax.switch(tile, branches)
-        readings, status = jax.tree.map(lambda stack, new: stack.at[tile].set(new), carry[:2], found[:2])
-        return PrefixFits(readings, status, found.models)
-
-    def _predict_on_host(self, model: PyTree, end: int, X: HostData) -> Array:
-        if isinstance(X, _Picked):
-            table = self.learner.split_table(X.table, self.X.rows[:end], X.rows)[1]
-        else:
-            table = self.learner.take_rows(X.table, np.arange(X.shape[0]))
-        try:
-            return predict_rows(self.learner, model, HostData(table))
-        except Exception as error:
-            # Passing over this would let one later row decide the losses on all the others.
-            error.add_note(
-                f"This model was fitted on {end:,} rows, and must predict on any other row. "
-                'An encoder of categories needs handle_unknown="ignore", or its categories listed.'
-            )
-            raise
-
-    def _fit_on_host(self, tile: int) -> PyTree:
-        end = self.ends[tile]
-        table = self.learner.split_table(self.X.table, self.X.rows[:end], self.X.rows[:1])[0]
-        try:
-            model = fit_rows(self.learner, HostData(table), pick(self.y, np.arange(end)), self.metadata[tile])
-        except Exception as error:
-            if tile in self._kept_tiles:
-                raise
-            message = f"The fit to the first {end:,} rows raised {type(error).__name__}: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-            return None, None, NOT_CONVERGED | NOT_FINITE
-        reading = to_host(self.reader(functools.partial(self._predict_on_host, model, end)))
-        return model if tile in self._kept_tiles else None, reading, self.learner.fit_status(model)
-
-    def eagerly(self, options: Options) -> PrefixFits:
-        """In rising order and on copies, so that a learner with state, or one that writes, leaks nothing."""
-        fits = []
-        with self.reporting(options, self.tiles) as advance:
-            for tile in range(self.tiles):
-                fits.append(self._fit_on_host(tile))
-                advance(1)
-        models, found, status = zip(*fits, strict=True)
-        # A fit that raised reads as zeros.
-        zeros = jax.tree.map(np.zeros_like, found[-1])
-        readings = jax.tree.map(lambda *each: np.stack(each), *(each or zeros for each in found))
-        return PrefixFits(readings, np.array(status, np.int32), models[-self.kept :])
-
-
-_STATE_CLASSES = "List every label in classes=."
+EARLY_FIT_FAILED = Kind(
+    "early-fit",
+    "A fit to fewer rows than the certified one failed. The interval holds, but may be wider for it",
+    'Such a fit may lack a class or need a larger penalty; method="holdout" makes none.',
+    fails=False,
+)
 LATE_CLASS = Kind(
     "late-class",
     "The first model's rows lack a class, and no model may learn of one from later rows",
-    _STATE_CLASSES,
+    "List every label in classes=.",
 )
 
 
-class Segments(Module):
-    """For rows that lie group after group: each one's group, counting from 0, and the groups' sizes."""
-
-    codes: Array
-    sizes: Array
-
-    def means(self, values: Array) -> Array:
-        sums = jax.ops.segment_sum(values, self.codes, len(self.sizes), indices_are_sorted=True)
-        return sums / expand_to(self.sizes.astype(sums.dtype), sums)
-
-
 class Order(NamedTuple):
-    """The rows in shuffled order, and the size of each group in that order, if there are groups."""
+    """The shuffled `rows`, and the rising numbers of their `groups`, which stay whole."""
 
     rows: Array
-    sizes: Array | None
+    groups: np.ndarray | None
+
+    @staticmethod
+    def of(problem: Problem, key: Any) -> "Order":
+        units = to_host(shuffled(key, problem.units))
+        if problem.grouping is None:
+            return Order(units, None)
+        if not is_concrete(units):
+            raise ValueError(
+                "With groups the key fixes array shapes, so inside jit or vmap it must be an integer."
+            )
+        groups = np.argsort(units).astype(np.int32)[problem.grouping.codes]
+        return Order(np.argsort(groups, kind="stable").astype(np.int32), np.sort(groups))
 
     def row_count(self, units: int) -> int:
         """How many rows the first `units` rows or groups hold."""
-        return units if self.sizes is None else int(self.sizes[:units].sum())
+        return units if self.groups is None else int(np.searchsorted(self.groups, units))
 
-    def units_from(self, first: int) -> Segments | None:
-        if self.sizes is None:
-            return None
-        sizes = self.sizes[first:]
-        return Segments(np.repeat(np.arange(len(sizes), dtype=np.int32), sizes), sizes)
+    def grouping(self, start: int, end: int | None = None) -> Grouping | None:
+        return None if self.groups is None else Grouping.of(self.groups[start:end] - self.groups[start])
 
-
-def shuffle(problem: Problem, key: Any) -> Order:
-    """Groups stay whole, and keep the order of their rows."""
-    order, grouping = to_host(shuffled(key, problem.units)), problem.grouping
-    if grouping is None:
-        return Order(order, None)
-    if not is_concrete(order):
-        raise ValueError(
-            "With groups the key fixes array shapes, so inside jit or vmap it must be an integer."
-        )
-    rows = np.argsort(np.argsort(order)[grouping.codes], kind="stable")
-    return Order(rows.astype(np.int32), grouping.counts[order])
-
-
-def metadata_of(problem: Problem, order: Order, units: int) -> Metadata:
-    """What the learner asked to know of the first `units` rows or groups, and nothing of the others."""
-    count = order.row_count(units)
-    if isinstance(problem.learner, HostLearner):
-        return rows_of(problem.learner, problem.metadata, np.asarray(order.rows[:count]))
-    metadata: Metadata = {}
-    if "rows" in problem.metadata:
-        metadata["rows"] = RowNumbers.of_all(count)
-    if "groups" in problem.metadata:
-        codes = np.repeat(np.arange(units, dtype=np.int32), not_none(order.sizes)[:units])
-        metadata["groups"] = Grouping.of(codes).row_groups
-    if "offset" in problem.metadata:
-        metadata["offset"] = pick(problem.metadata["offset"], order.rows[:count])
-    return metadata
+    def pick(self, data: PyTree, start: int = 0) -> PyTree:
+        """The shuffled rows from `start` on. Unlike indexing, it takes traced rows from NumPy arrays."""
+        return jax.tree.map(lambda leaf: namespace(leaf, self.rows).take(leaf, self.rows[start:], 0), data)
 
 
 def late_class_flags(problem: Problem, first_rows: Array) -> Flags:
     """Classes read from all of y are fair only if the first model's rows would have given the same."""
-    classes, xp = problem.learner.classes, namespace(first_rows)
+    classes = problem.learner.classes
     if classes is None or isinstance(classes[0], bool):
         return Flags()
-    lacking = ~(xp.asarray(problem.y)[first_rows][:, None] == np.arange(len(classes))[None]).any(axis=0)
+    labels = namespace(first_rows).asarray(problem.y)[first_rows]
+    lacking = ~(labels[:, None] == np.arange(len(classes))[None]).any(axis=0)
     if is_concrete(lacking) and lacking.any():
         raise ValueError(
             f"The first model is fitted on {len(first_rows):,} rows, which lack the class "
             f"{classes[np.argmax(lacking)]!r}, and it may not learn of a class from later rows. "
-            + _STATE_CLASSES
+            + LATE_CLASS.remedy
         )
     return Flags().add(LATE_CLASS, lacking.any())
 
 
-class Scored(NamedTuple):
-    """A loss for each row or group, and status bits for all of them together."""
+class Scores(NamedTuple):
+    """A model's losses in [0, 1], one for each row or group; its status; and what the bridge reads of it."""
 
     losses: Array
     status: Array
+    linear: Any = None
 
 
-def require_bounded(loss: Loss) -> None:
-    if all(map(math.isfinite, loss.limits)):
-        return
-    name = text.describe(loss)
-    example = "js.Loss(fn, range=(0, M), clip=M)" if loss.limits[0] == -math.inf else f"{name}(clip=M)"
-    raise ValueError(
-        f"A certificate needs a bounded loss, but {name} loss has the range {loss.limits}: rows too rare to "
-        f"be in the sample could carry any risk. Cap it with clip=, as in {example}, and choose M without "
-        "looking at these rows."
-    )
+class _Scorer(Module):
+    """Scores models on the rows that have the targets `y`. `probe` is the bridge's, or None."""
+
+    loss: Loss
+    y: PyTree
+    grouping: Grouping | None
+    probe: Any
+    dtype: str
+
+    def __call__(self, learner: Learner, model: PyTree, X: PyTree, predict: Callable[..., Array]) -> Scores:
+        outputs = predict(learner, model, X).astype(self.dtype)
+        require_class_scores(learner, outputs.shape[1:])
+        linear = self.probe and self.probe.read(outputs, predict(learner, model, self.probe.points))
+        losses, status = _losses(self.loss, outputs, self.y, self.grouping)
+        return Scores(losses, status | learner.fit_status(model), linear)
 
 
 @cached_jit
-def score(loss: Loss, outputs: Array, y: PyTree, units: Segments | None) -> Scored:
+def _losses(loss: Loss, outputs: Array, y: PyTree, grouping: Grouping | None) -> tuple[Array, Array]:
     """A row without a finite loss counts as the worst, so that a poor early model only costs width."""
-    losses, (low, high) = jax.vmap(loss)(outputs, y).astype(outputs.dtype), loss.limits
+    low, high = loss.limits
+    losses = jax.vmap(loss)(outputs, y).astype(outputs.dtype)
     finite = all_finite(outputs, 1) & jnp.isfinite(losses)
     outside = finite & (loss_status(losses, loss) != 0)
     status = jnp.where(finite.all(), 0, NOT_FINITE) | jnp.where(outside.any(), OUT_OF_RANGE, 0)
     scaled = jnp.where(finite, (losses - low) / (high - low), 1)
     # Unlike `clip`, this keeps the whole gradient of a loss at the end of its range.
     scaled = jnp.where(scaled < 0, 0, jnp.where(scaled > 1, 1, scaled))
-    return Scored(scaled if units is None else units.means(scaled), status.astype(jnp.int32))
+    return scaled if grouping is None else grouping.mean(scaled), status.astype(jnp.int32)
 
 
-class Scorer(Module):
-    """Reads a model's `Scored` on these rows."""
+# Each fit's learner, with its model and `Scores`.
+_Fits = Iterator[tuple[Learner, PyTree]]
 
-    learner: Learner
-    loss: Loss
-    X: PyTree
-    y: PyTree
-    units: Segments | None
-    dtype: str
 
-    def outputs(self, predict: Callable[[PyTree], Array], X: PyTree) -> Array:
-        outputs = predict(X).astype(self.dtype)
-        require_class_scores(self.learner, outputs.shape[1:])
-        return outputs
+def _host_fits(
+    problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer, kept: int
+) -> _Fits:
+    """In rising order and on copies, so that a learner with state, or one that writes, leaks nothing.
 
-    def __call__(self, predict: Callable[[PyTree], Array]) -> Scored:
-        return score(self.loss, self.outputs(predict, self.X), self.y, self.units)
+    A fit that raises has no scores, unless it is one of the last `kept`, which must succeed.
+    """
+    learner: Any = problem.learner
+    learner = learner.for_loss(problem.loss)
+    for end in ends:
+        rows = np.asarray(order.rows[:end])
+        train, test = learner.split_table(problem.X.table, rows, order.rows[start:])
+        metadata = rows_of(learner, problem.metadata, rows)
+        try:
+            model = fit_rows(learner, HostData(train), take(problem.y, rows), metadata)
+        except Exception as error:
+            if end in ends[-kept:]:
+                raise
+            message = f"The fit to the first {end:,} rows raised {type(error).__name__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+            yield problem.learner, (None, None)
+            continue
+        predict = functools.partial(_host_outputs, end)
+        yield problem.learner, (model, scorer(learner, model, HostData(test), predict))
+
+
+def _host_outputs(end: int, learner: Any, model: PyTree, X: HostData) -> Array:
+    try:
+        return predict_rows(learner, model, HostData(learner.take_rows(X.table, np.arange(X.shape[0]))))
+    except Exception as error:
+        # Passing over this would let one later row decide the losses on all the others.
+        error.add_note(
+            f"This model was fitted on {end:,} rows, and must predict on any other row. "
+            'An encoder of categories needs handle_unknown="ignore", or its categories listed.'
+        )
+        raise
+
+
+@cached_jit
+def _fit(
+    learner: Learner, train: PyTree, test: PyTree, scorer: _Scorer, metadata: Metadata, end: Any
+) -> PyTree:
+    """The model and its scores: of all rows of `train`, or by weights, of those before `end`."""
+    X, y = train
+    if end is None:
+        model = fit_rows(learner, X, y, metadata)
+    else:
+        # Later rows become copies of the first, so that none can leak past a weight of 0 or stay in a model.
+        seen = jnp.arange(row_count(X), dtype=end.dtype) < end
+        X, y = jax.tree.map(lambda leaf: jnp.where(expand_to(seen, leaf), leaf, leaf[:1]), train)
+        model = learner.fit_weighted(X, y, seen.astype(float_dtype(X, learner)))
+    return model, scorer(learner, model, test, predict_in_batches)
+
+
+def _fit_compiled(learner: Learner, *operands: PyTree) -> PyTree:
+    return _fit.program((learner, *operands), options=learner.compiler_options)(learner, *operands)
+
+
+def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer) -> _Fits:
+    """Each fit knows only the categories, groups and offsets of its own rows."""
+    X, y, offset = order.pick((problem.X, problem.y, problem.metadata.get("offset")))
+    unlisted = unlisted_columns(problem)
+
+    def metadata_before(end: int) -> Metadata:
+        known = {"rows": RowNumbers.of_all(end), "offset": take(offset, slice(end))}
+        if "groups" in problem.metadata:
+            known["groups"] = not_none(order.grouping(0, end)).row_groups
+        return {name: known[name] for name in problem.metadata}
+
+    def layout_at(end: int) -> Any:
+        return problem.learner._layout if unlisted is None else layout_before(X, end, unlisted)
+
+    for layout, group in itertools.groupby(ends, layout_at):
+        own = list(group)
+        learner = evolve(problem.learner, _layout=layout)
+        table = recoded(X, layout)
+        test = take(with_offset(table, {} if offset is None else {"offset": offset}), slice(start, None))
+        test, scorer = jax.device_put((test, scorer))
+        if len(own) == 1 or problem.metadata or not learner.has_fit_weighted:
+            for end in own:
+                train = take((table, y), slice(end))
+                yield learner, _fit_compiled(learner, train, test, scorer, metadata_before(end), None)
+            continue
+        # By weights, one program serves every end.
+        train = jax.device_put(take((table, y), slice(own[-1])))
+        fit = functools.partial(_fit_compiled, learner, train, test, scorer, {})
+        if is_tracing():
+            stacked = jax.lax.map(jax.checkpoint(fit, prevent_cse=False), np.array(own, np.int32))
+            yield from ((learner, take(stacked, k)) for k in range(len(own)))
+        else:
+            yield from ((learner, fit(np.int32(end))) for end in own)
+
+
+class Evidence(NamedTuple):
+    """The stacked `scores` of all fits, which end at the last row or group, and the covered `models`."""
+
+    scores: Scores
+    models: tuple[Fitted, ...]
+    flags: Flags
+
+
+@cached_jit
+def _input_flags(learner: Learner, X: PyTree, y: PyTree) -> Flags:
+    return learner.input_flags(X, y)
+
+
+def gather(problem: Problem, order: Order, plan: Plan, progress: bool | None, probe: Any = None) -> Evidence:
+    """The plan's fits, scored on the rows after the first fit's; or with the bridge's `probe`, on all."""
+    ends = [order.row_count(size) for size in plan.sizes]
+    start = 0 if probe else ends[0]
+    targets = order.pick(problem.y, start)
+    scorer = _Scorer(not_none(problem.loss), targets, order.grouping(start), probe, problem.dtype.name)
+    if isinstance(problem.learner, HostLearner):
+        fits = _host_fits(problem, order, ends, start, scorer, plan.covered)
+    else:
+        fits = _jax_fits(problem, order, ends, start, scorer)
+    kept: collections.deque = collections.deque(maxlen=plan.covered)
+    found = []
+    with current_call().progress.job(None, len(ends), False if is_tracing() else progress) as advance:
+        for learner, (model, own) in fits:
+            kept.append((learner, model))
+            found.append(to_host(own))
+            advance(1)
+    raised = jax.tree.map(namespace(found).zeros_like, found[-1])
+    raised = not_none(raised)._replace(status=np.int32(NOT_CONVERGED | NOT_FINITE))
+    scores = jax.tree.map(lambda *each: namespace(each).stack(each), *(own or raised for own in found))
+
+    # Only the covered fits must be good: the proofs hold whatever the others predict.
+    union = namespace(scores).bitwise_or.reduce
+    covered, early = union(scores.status[-plan.covered :]), union(scores.status[: -plan.covered])
+    # A stated range must hold for every model, though, and the bridge needs every model's weights.
+    fatal = covered | (early & (OUT_OF_RANGE | (NOT_FINITE if probe else 0)))
+    inputs = _input_flags(problem.learner, problem.X, problem.y)
+    if problem.grouping is not None:
+        inputs = per_group(to_host(inputs), problem.grouping)
+    faults = problem.flags.failures() | inputs | problem.learner.status_flags(covered)
+    flags = problem.flags.without((LONE_CLASS,)) | faults | certified_flags(fatal)
+    faults |= certified_flags(covered & ~np.int32(OUT_OF_RANGE))
+    shared: Any = (problem.dtype.name, *problem.schema)
+    models = tuple(Fitted(*fit, *shared, _offset_shape=problem.offset_shape, _flags=faults) for fit in kept)
+    return Evidence(scores, models, flags.add(EARLY_FIT_FAILED, (early != 0) & (fatal == 0)))

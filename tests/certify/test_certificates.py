@@ -12,25 +12,24 @@ import jaxstab as js
 from benchmarks.coverage.certificates.study import plug_in_betting
 from jaxstab._certify import limits as ladder
 from jaxstab._certify.bridge import Box, distances_of, lipschitz_constant
-from jaxstab._certify.limits import holdout, peak_capital
-from jaxstab._certify.methods import conclude, plan_for
-from jaxstab._certify.prefixes import Segments
+from jaxstab._certify.limits import conclude, holdout, peak_capital, plan_for
+from jaxstab._data.groups import Grouping
 
 pytestmark = pytest.mark.usefixtures("x64")
 ROWS = np.arange(1, 1001)
 PERIODIC = np.array([15 - k > ROWS % 50 for k in range(1, 9)], float)
-TENTHS = ladder.tenths(1000)
+TENTHS = plan_for("ladder", 1000, "both", True).rungs
 exact = jax.jit(holdout, static_argnums=2)
 
 
 @jax.jit
 def ladder_alone(table):
-    return ladder.ladder(table[:, 100:], TENTHS, 0.025, ladder.largest_stake(TENTHS))[0]
+    return ladder.bet(table[:, 100:], TENTHS, 0.025, ladder.largest_stake(TENTHS), is_ladder=True)[0]
 
 
 def test_a_ladder_small_enough_to_work_by_hand():
     table = np.array([[1, 0, 1, 0], [np.nan, np.nan, 0, 0]])
-    limits = jax.jit(lambda t: ladder.ladder(t, ladder.Rungs(6, (2, 4)), 0.025, 0.475)[0])(table)
+    limits = jax.jit(lambda t: ladder.bet(t, ladder.Rungs(6, (2, 4)), 0.025, 0.475, is_ladder=True)[0])(table)
     gains, expected = (
         np.array([0.2375, -0.35625, -0.7125, -0.178125]),
         0.475 * (1 / 2 + 3 / 4 + 1 / 2 + 3 / 8),
@@ -131,7 +130,7 @@ def test_distances_bound_the_populations_even_along_a_column_that_the_sample_lac
     box, weights = Box(np.array([10.0, 0]), np.array([30.0, 1])), rng.normal(size=(6, 3)) / 20
     weights[1] = weights[0] + [0.2, 0, 0.2]
     sample = np.repeat(population[population[:, 1] == 0][:300], size, axis=0)
-    units = Segments(np.arange(300 * size) // size, np.full(300, size)) if size > 1 else None
+    units = Grouping.of(np.arange(300 * size) // size) if size > 1 else None
     found = distances_of(weights, box, sample, units, 1.0, 0.005)
     outputs = weights[:, :1] + weights[:, 1:] @ (2 * (population - box.low) / (box.high - box.low) - 1).T
     gaps = abs(outputs[:, None] - outputs)
