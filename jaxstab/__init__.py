@@ -61,7 +61,7 @@ from jaxstab._tuning.tuned import Tuned
 from jaxstab.bounds import Constants, optimize
 from jaxstab.metrics._evaluate import Evaluation, evaluate
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MLP",
