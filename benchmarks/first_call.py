@@ -85,7 +85,18 @@ JOBS = {
     "tune": lambda: str(js.tune(js.Ridge(), X, Y, loss=SQUARED)),
 }
 _FOLLOWS = {"Ridge again, 233 rows": "Ridge"}
-_MOST_UNITS = {"Ridge": 2, "Ridge again, 233 rows": 1.5, "Logistic": 4, "jit(value_and_grad(upper))": 3}
+_MAIN = ["Ridge", "Ridge again, 233 rows", "Logistic", "jit(value_and_grad(upper))"]
+_MOST_UNITS = {
+    "Ridge": 2,
+    "Ridge again, 233 rows": 1.5,
+    "Logistic": 4,
+    "jit(value_and_grad(upper))": 3,
+    "jit(value_and_grad(efron_stein))": 5,
+    "jit(value_and_grad(logistic_upper))": 8,
+    "SVM": 7,
+    "MLP": 7,
+    "Tuned": 7,
+}
 
 
 def in_new_process(name: str, **environment: str) -> list[float]:
@@ -115,11 +126,11 @@ def _in_brief(quick: bool) -> bool:
 
 
 def main_first_calls(quick: bool) -> list[Row]:
-    return _rows(list(_MOST_UNITS), 1 if _in_brief(quick) else 3)
+    return _rows(_MAIN, 1 if _in_brief(quick) else 3)
 
 
 def other_first_calls(quick: bool) -> list[Row]:
-    names = [name for name in JOBS if name not in ("unit", *_MOST_UNITS)]
+    names = [name for name in JOBS if name not in ("unit", *_MAIN)]
     return _rows(names[-3:] if _in_brief(quick) else names, 1)
 
 
