@@ -1,7 +1,7 @@
 """The learner contract, as named checks that anyone can run on their own class."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,6 @@ import numpy as np
 from jaxstab._contracts.inputs import Metadata, Points, Predicted, RowSets, serves, with_offset
 from jaxstab._contracts.learner import (
     BlockRefits,
-    Doubles,
     Learner,
     Refits,
     Singles,
@@ -25,6 +24,7 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.wrapper import HostLearner, rows_of
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import float_parameters, with_leaves
+from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Module, PyTree, is_float, is_tracing, row_count, take
 from jaxstab._data.problem import Problem, prepare
 from jaxstab._results.record import Record
@@ -32,7 +32,7 @@ from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import HostData, cast, computing_in
 
 _PAIRS = 12
-_DIFFERENCE_STEP = 1e-5
+_STEP = 1e-5  # of finite differences
 _GRADIENT_TOLERANCE = 1e-3
 
 
@@ -63,30 +63,26 @@ class _Failed(Exception):
 
 
 @cached_jit
-def _probe(learner: Learner, X: PyTree, y: PyTree, i: Array, j: Array, extras: Metadata) -> dict[str, Array]:
-    """What the learner's refits give for the pairs (i, j), as the engine would ask for it."""
-    refits, rows = refits_of(learner, X, y, extras), jnp.arange(row_count(X), dtype=jnp.int32)
+def _probe(learner: Learner, X: PyTree, y: PyTree, pairs: Array, extras: Metadata) -> dict[str, Array]:
+    """What each method of the learner's refits gives for these pairs of rows, by its name."""
+    refits = refits_of(learner, X, y, extras)
+    rows = jnp.arange(refits.n, dtype=jnp.int32)
+    j, i = pairs.T
     singles = Singles(*refits.without_one(rows))
-    doubles = Doubles(*refits.without_two(singles, i, j))
-
-    def predictions(on_j: Array, on_i: Array) -> Array:
-        stacked = jnp.stack([on_j, on_i], axis=1)
-        return stacked + singles.prediction[jnp.stack([j, i], axis=1)] if refits.changes else stacked
-
+    on_j, on_i, status = refits.without_two(singles, i, j)
+    origin = singles.prediction[pairs] if refits.changes else 0
     found = {
-        "without_one": singles.prediction[i],
-        "without_two": predictions(doubles.on_j, doubles.on_i),
-        "status": jnp.any(singles.status != 0) | jnp.any(doubles.status != 0),
+        "status": jnp.any(singles.status != 0) | jnp.any(status != 0),
+        "without_one": singles.prediction[pairs],
+        "without_two": origin + jnp.stack([on_j, on_i], axis=1),
     }
     if overrides(refits, Refits.predict_without):
         found["predict_without"] = refits.predict_without(singles, i, rows)
     if overrides(refits, Refits.fitted):
         found["fitted"] = refits.fitted()
     if isinstance(refits, BlockRefits):
-        diagonal = (jnp.arange(len(i)),) * 2
-        found["without_block"] = predictions(
-            *(half[diagonal] for half in refits.without_block(singles, i, j)[:2])
-        )
+        block = jnp.stack(refits.without_block(singles, i, j)[:2], axis=2)
+        found["without_block"] = origin + block[np.diag_indices(len(pairs))]
     if isinstance(refits, SparseRefits):
         a, b, valid = (part[:, None] for part in refits.changing_pairs(singles))
         found["listed"] = jnp.sum(valid & (((a == i) & (b == j)) | ((a == j) & (b == i))), axis=0)
@@ -94,27 +90,24 @@ def _probe(learner: Learner, X: PyTree, y: PyTree, i: Array, j: Array, extras: M
 
 
 @cached_jit
-def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Any]:
+def _probe_points(learner: Learner, X: PyTree, y: PyTree, removed: Array, new: PyTree) -> dict[str, Array]:
     """What the refits give without the rows `removed`, on those and at the `new` points."""
-    refits, sets = learner.refits(X, y), RowSets.of(removed, row_count(X))
+    refits = learner.refits(X, y)
+    sets = RowSets.of(removed, refits.n)
     points = Points(*refits.read_points(new, sets.sizes))
-    found = Predicted(*refits.without(sets, points))
-    return {
-        "status": (points.status != 0) | jnp.any(found.status != 0),
-        "fitted": points.fitted,
-        "held_out": found.held_out,
-        "after": found.after,
-        "change": None if found.change is None else points.fitted[None] + found.change,
-    }
+    held_out, status, after, change = Predicted(*refits.without(sets, points))
+    if after is change is None:
+        raise _Failed("at new points, `without` gives neither after nor change")
+    found = {"status": jnp.any(status) | (points.status != 0), "fitted": points.fitted, "held_out": held_out}
+    if after is not None:
+        found["after"] = after
+    if change is not None:
+        found["change"] = points.fitted[None] + change
+    return found
 
 
-def _between(X: PyTree) -> PyTree:
-    """Points that are no rows, since a shortcut may be right only on those."""
-    return jax.tree.map(lambda a: 0.7 * a + 0.3 * np.roll(a, 1, axis=0) if is_float(a) else a, X)
-
-
-def _weights(size: int) -> np.ndarray:
-    return np.random.default_rng(0).normal(size=size)
+def _noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=shape)
 
 
 def _scaled(tree: PyTree, factor: float) -> PyTree:
@@ -132,96 +125,105 @@ def _rebuilt(value: Any) -> Any:
 
 
 class _Checks:
-    """Each method named in `_REMEDIES` is a check: it returns a note, or raises `_Failed` or `_Skipped`."""
+    """Each method named in `_REMEDIES` is a check. It may return a note, or raise `_Failed` or `_Skipped`."""
 
     def __init__(self, given: Learner, problem: Problem, tolerance: float) -> None:
-        self.given, self.tolerance = given, tolerance
-        self.learner, self.X, self.y = problem.learner, problem.X, problem.y
-        self.n, self.metadata = row_count(self.X), problem.metadata
-        self.extras = {name: value for name, value in self.metadata.items() if name in ("weights", "offset")}
+        self.given, self.problem, self.tolerance = given, problem, tolerance
+        self.learner = problem.learner
+        self.task: PyTree = (problem.learner, problem.X, problem.y)
+        self.extras = {name: each for name, each in problem.metadata.items() if name in ("weights", "offset")}
+        n = row_count(problem.X)
+        self.rows = np.arange(n)
         rng = np.random.default_rng(0)
-        drawn = [(0, self.n - 1), (1, 0)] + [rng.choice(self.n, 2, replace=False) for _ in range(_PAIRS - 2)]
-        self.i, self.j = np.array(drawn, np.int32).T
-
-    def _real_fit(self, rows: np.ndarray, at: PyTree = None) -> np.ndarray:
-        """The predictions on all rows, or `at` other points, of the fit to `rows`."""
-        learner, X = self.learner, self.X
-        if isinstance(learner, HostLearner):
-            kept, X = map(HostData, learner.split_table(X.table, rows, np.arange(self.n)))
-            metadata = rows_of(learner, self.metadata, rows)
-        else:
-            kept, metadata = take((X, self.metadata), rows)
-        at = with_offset(X, self.extras) if at is None else at
-        predictions, status = fit_and_predict(learner, kept, take(self.y, rows), at, metadata)
-        if status != 0 or not np.isfinite(predictions).all():
-            what = "reports a bad fit" if status != 0 else "predicts NaN or infinity"
-            raise _Failed(f"the fit to {len(rows)} of the {self.n} rows {what}")
-        return np.asarray(predictions)
-
-    def _without(self, *rows: int, at: PyTree = None) -> np.ndarray:
-        return self._real_fit(np.delete(np.arange(self.n), list(rows)), at)
-
-    @functools.cached_property
-    def _full(self) -> np.ndarray:
-        return self._without()
-
-    def _found(self, learner: Learner, X: PyTree, y: PyTree) -> dict[str, Array]:
-        return jax.device_get(_probe(learner, X, y, self.i, self.j, self.extras))
-
-    def _require_close(self, found: Array, expected: Array, what: str, against: str = "real refits") -> float:
-        if np.shape(found) != np.shape(expected):
-            raise _Failed(f"{what} has shape {np.shape(found)}, but {against} {np.shape(expected)}")
-        # Relative to how much the predictions vary, so that an offset in y hides nothing.
-        rounding = 1e3 * np.finfo(float).eps * np.abs(self._full).max() / self.tolerance
-        scale = max(np.ptp(self._full), np.ptp(expected), rounding, np.finfo(float).tiny)
-        gap = float(np.abs(np.asarray(found) - expected).max() / scale)
-        if not gap <= self.tolerance:
-            raise _Failed(f"{what} differs from {against} by {gap:.1e} of the predictions' range")
-        return gap
+        drawn = [rng.choice(n, 2, replace=False)[::-1] for _ in range(_PAIRS - 2)]
+        self.pairs = np.array([(n - 1, 0), (0, 1), *drawn], np.int32)
 
     def outcome(self, check: str) -> tuple[str, str]:
         if isinstance(self.learner, HostLearner) and check not in _ON_HOST:
             return "skipped", "the learner runs outside JAX"
         try:
-            return "passed", getattr(self, check)()
+            return "passed", getattr(self, check)() or ""
         except _Skipped as reason:
             return "skipped", str(reason)
         except _Failed as reason:
             return "failed", str(reason)
         except Exception as error:
-            return "failed", f"raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            return "failed", f"raised {type(error).__name__}: {str(error).strip()}".splitlines()[0]
 
-    def fit(self) -> str:
+    def _real_fit(self, rows: np.ndarray, at: PyTree = None) -> np.ndarray:
+        """The predictions on all rows, or `at` other points, of the fit to `rows`."""
+        learner, X, y = self.task
+        if isinstance(learner, HostLearner):
+            kept, X = map(HostData, learner.split_table(X.table, rows, self.rows))
+            metadata = rows_of(learner, self.problem.metadata, rows)
+        else:
+            kept, metadata = take((X, self.problem.metadata), rows)
+        at = with_offset(X, self.extras) if at is None else at
+        predictions, status = fit_and_predict(learner, kept, take(y, rows), at, metadata)
+        if status != 0 or not np.isfinite(predictions).all():
+            what = "reports a bad fit" if status != 0 else "predicts NaN or infinity"
+            raise _Failed(f"the fit to {len(rows)} of the {len(self.rows)} rows {what}")
+        return np.asarray(predictions)
+
+    def _without(self, removed: np.ndarray, at: PyTree = None) -> np.ndarray:
+        return np.array([self._real_fit(np.delete(self.rows, rows), at) for rows in removed])
+
+    def _held_out(self, removed: np.ndarray) -> np.ndarray:
+        return self._without(removed)[np.arange(len(removed))[:, None], removed]
+
+    @functools.cached_property
+    def _full(self) -> np.ndarray:
+        return self._real_fit(self.rows)
+
+    def _two_out(self, task: PyTree) -> Array:
+        return _probe(*task, self.pairs, {})["without_two"]
+
+    def _require_close(self, found: Array, expected: Array, what: str, against: str = "real refits") -> float:
+        found, expected = np.asarray(found), np.asarray(expected)
+        if found.shape != expected.shape:
+            raise _Failed(f"{what} has shape {found.shape}, but {against} {expected.shape}")
+        # Relative to how much the predictions vary, so that an offset in y hides nothing.
+        rounding = 1e3 * np.finfo(float).eps * np.abs(self._full).max() / self.tolerance
+        scale = max(np.ptp(self._full), np.ptp(expected), rounding, np.finfo(float).tiny)
+        gap = float(np.abs(found - expected).max() / scale)
+        if not gap <= self.tolerance:
+            raise _Failed(f"{what} differs from {against} by {gap:.1e} of the predictions' range")
+        return gap
+
+    def _largest_gap(self, found: dict[str, Array], **expected: Array) -> float:
+        """Between what a probe found and the same from real refits."""
+        if found["status"]:
+            raise _Failed("the fast path reports a bad refit where real refits are good")
+        return max(
+            self._require_close(found[name], expected[name], name) for name in expected if name in found
+        )
+
+    def fit(self) -> None:
         require_class_scores(self.learner, self._full.shape[1:])
         if self.learner.output == "probabilities":
             sums_to_one = self._full[0].size == 1 or np.allclose(self._full.sum(axis=1), 1)
             if not (sums_to_one and np.all(np.abs(self._full - 0.5) <= 0.5 + 1e-9)):
                 raise _Failed("the outputs are no probabilities; declare logits or a margin")
-        return ""
 
-    def determinism(self) -> str:
-        learner, X, y, again = self.learner, self.X, self.y, self._without()
-        if not isinstance(learner, HostLearner):
+    def determinism(self) -> None:
+        def lowered() -> Any:
+            return jax.jit(lambda m, X, y: predict_rows(m, m.fit(X, y), X)).lower(*self.task)
+
+        if not isinstance(self.learner, HostLearner):
             # What Python draws or counts during a trace is frozen into it, so trace twice.
-            def lowered() -> Any:
-                return jax.jit(lambda m, X, y: predict_rows(m, m.fit(X, y), X)).lower(learner, X, y)
+            traces = lowered(), lowered()
+            if traces[0].as_text() != traces[1].as_text():
+                first, second = (trace.compile()(*self.task) for trace in traces)
+                self._require_close(first, second, "one trace", "another")
+        self._require_close(self._real_fit(self.rows), self._full, "a second fit", "the first")
 
-            first, second = lowered(), lowered()
-            if first.as_text() != second.as_text():
-                values = [each.compile()(learner, X, y) for each in (first, second)]
-                self._require_close(values[0], np.asarray(values[1]), "one trace", "another")
-        self._require_close(again, self._full, "a second fit", "the first")
-        return ""
-
-    def symmetry(self) -> str:
+    def symmetry(self) -> None:
         if not self.learner.symmetric:
             raise _Skipped("the learner does not declare symmetric = True")
-        orders = np.arange(self.n)[::-1], np.random.default_rng(0).permutation(self.n)
-        for order in orders:
+        for order in (self.rows[::-1], np.random.default_rng(0).permutation(self.rows)):
             self._require_close(self._real_fit(order), self._full, "a fit to reordered rows", "the fit")
-        return ""
 
-    def fit_weighted(self) -> str:
+    def fit_weighted(self) -> None:
         if not self.learner.has_fit_weighted:
             raise _Skipped("the learner defines no fit_weighted")
         others = dict(self.extras)
@@ -231,140 +233,112 @@ class _Checks:
 
         @cached_jit
         def weighted(learner: Learner, X: PyTree, y: PyTree, weights: Array) -> Array:
-            return predict_rows(
-                learner, learner.fit_weighted(X, y, weights, **others), with_offset(X, others)
-            )
+            model = learner.fit_weighted(X, y, weights, **others)
+            return predict_rows(learner, model, with_offset(X, others))
 
-        for pair in zip(self.i[:3], self.j[:3], strict=True):
-            found = weighted(self.learner, self.X, self.y, given * (1.0 - np.isin(np.arange(self.n), pair)))
-            self._require_close(found, self._without(*pair), "fit_weighted", "fit on the rows kept")
-        return ""
+        for pair, expected in zip(self.pairs, self._without(self.pairs[:3]), strict=False):
+            found = weighted(*self.task, given * (1.0 - np.isin(self.rows, pair)))
+            self._require_close(found, expected, "fit_weighted", "fit on the rows kept")
 
     def fast_path(self) -> str:
-        if type(jax.eval_shape(refits_of, self.learner, self.X, self.y, self.extras)) is Refits:
+        if type(jax.eval_shape(refits_of, *self.task, self.extras)) is Refits:
             raise _Skipped("the learner has no fast path, so every refit is real")
-        found, pairs = self._found(self.learner, self.X, self.y), list(zip(self.i, self.j, strict=True))
-        singles = {row: self._without(row) for row in {*self.i, *self.j}}
-        doubles = np.array([self._without(i, j)[[j, i]] for i, j in pairs])
-        if found.pop("status"):
-            raise _Failed("the fast path reports a bad refit where real refits are good")
-        if (listed := found.pop("listed", None)) is not None:
-            if listed.max() > 1:
+        found = jax.device_get(_probe(*self.task, self.pairs, self.extras))
+        doubles = self._held_out(self.pairs)
+        singles = self._held_out(self.pairs.reshape(-1, 1)).reshape(doubles.shape)
+        gap = self._largest_gap(
+            found,
+            without_one=singles,
+            without_two=doubles,
+            without_block=doubles,
+            predict_without=self._without(self.pairs[:, 1]),
+            fitted=self._full,
+        )
+        if "listed" in found:
+            if found["listed"].max() > 1:
                 raise _Failed("changing_pairs lists a pair twice")
-            before = np.array([[singles[j][j], singles[i][i]] for i, j in pairs])
-            before[listed == 1] = doubles[listed == 1]
-            self._require_close(before, doubles, "a pair that changing_pairs omits", "its real refit")
-        expected = {
-            "without_one": np.array([singles[i][i] for i in self.i]),
-            "without_two": doubles,
-            "without_block": doubles,
-            "predict_without": np.array([singles[i] for i in self.i]),
-            "fitted": self._full,
-        }
-        gaps = [self._require_close(found[name], expected[name], name) for name in found]
-        return f"within {max(gaps):.0e} of real refits"
+            implied = np.where(expand_to(found["listed"], doubles), doubles, singles)
+            self._require_close(implied, doubles, "a pair that changing_pairs omits", "its real refit")
+        return f"within {gap:.0e} of real refits"
 
     def predictor(self) -> str:
-        if not overrides(jax.eval_shape(refits_of, self.learner, self.X, self.y, {}), Refits.without):
+        if not overrides(jax.eval_shape(refits_of, *self.task, {}), Refits.without):
             raise _Skipped("the refits define no `without`, so those for new points are real")
-        new = _between(jax.device_get(self.X))
-        fitted = self._without(at=new)
+        # Points between the rows, since a shortcut may be right only on those.
+        X = jax.device_get(self.problem.X)
+        new = jax.tree.map(lambda a: 0.7 * a + 0.3 * np.roll(a, 1, axis=0) if is_float(a) else a, X)
+        fitted = self._real_fit(self.rows, new)
         gaps = []
-        for removed in (self.i[:, None], np.stack([self.i, self.j], axis=1)):
-            found = jax.device_get(_probe_points(self.learner, self.X, self.y, removed, new))
-            if found.pop("status"):
-                raise _Failed("`without` reports a bad refit where real refits are good")
-            if found["after"] is found["change"] is None:
-                raise _Failed("at new points, `without` gives neither after nor change")
-            after = np.array([self._without(*rows, at=new) for rows in removed])
-            held_out = np.array([self._without(*rows)[rows] for rows in removed])
-            expected = {"fitted": fitted, "held_out": held_out, "after": after, "change": after}
-            for name, values in found.items():
-                if values is not None:
-                    gaps.append(self._require_close(values, expected[name], f"at new points, {name}"))
+        for removed in (self.pairs[:, 1:], self.pairs):
+            found = _probe_points(*self.task, removed, new)
+            held_out, after = self._held_out(removed), self._without(removed, new)
+            gaps.append(self._largest_gap(found, fitted=fitted, held_out=held_out, after=after, change=after))
         return f"within {max(gaps):.0e} of real refits"
 
-    def jit(self) -> str:
-        found = self._found(self.learner, self.X, self.y)
-        if not np.isfinite(found["without_two"]).all():
+    def jit(self) -> None:
+        if not np.isfinite(self._two_out(self.task)).all():
             raise _Failed("compiled refits give NaN or infinity")
-        return ""
 
-    def vmap(self) -> str:
-        order = np.roll(np.arange(self.n), 1)
-        members = [
-            (self.learner, self.X, self.y),
-            (_scaled(self.learner, 0.9), take(self.X, order), take(self.y, order)),
-        ]
-        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *members)
-        probe = cached_jit(jax.vmap(lambda m, X, y: _probe(m, X, y, self.i, self.j, {})["without_two"]))
-        for found, member in zip(np.asarray(probe(*stacked)), members, strict=True):
-            self._require_close(found, self._found(*member)["without_two"], "vmap", "a loop")
-        return ""
+    def vmap(self) -> None:
+        other = (_scaled(self.learner, 0.9), *take(self.task[1:], np.roll(self.rows, 1)))
+        stacked = jax.tree.map(lambda *leaves: np.stack(leaves), self.task, other)
+        looped = np.array([self._two_out(self.task), self._two_out(other)])
+        self._require_close(cached_jit(jax.vmap(self._two_out))(stacked), looped, "vmap", "a loop")
 
     def grad(self) -> str:
-        given = {"learner": self.learner, "X": self.X, "y": self.y}
+        given = dict(zip(("learner", "X", "y"), self.task, strict=True))
         floats = float_parameters(given)
 
         def held_out(changed: dict[str, Array]) -> Array:
             at = with_leaves(given, changed)
-            found = _probe(at["learner"], at["X"], at["y"], self.i, self.j, {})
-            return jnp.concatenate([found["without_one"].ravel(), found["without_two"].ravel()])
+            found = _probe(at["learner"], at["X"], at["y"], self.pairs, {})
+            return jnp.append(found["without_one"], found["without_two"])
 
-        def summary(changed: dict[str, Array]) -> Array:
-            """One number that depends on every held-out prediction, with weights that do not cancel."""
-            values = held_out(changed)
-            return values @ _weights(values.size).astype(values.dtype)
+        def summary(values: Array) -> Array:
+            """One number that depends on all values, with weights that do not cancel."""
+            return values @ _noise(values.size).astype(values.dtype)
 
+        slopes = cached_jit(jax.grad(lambda changed: summary(held_out(changed))))(floats)
         checked = []
-        for name, slope in jax.device_get(cached_jit(jax.grad(summary))(floats)).items():
-            leaf = np.asarray(floats[name])
+        for name, slope in jax.device_get(slopes).items():
             if not np.isfinite(slope).all():
                 raise _Failed(f"the gradient in {name} is not finite")
+            leaf = np.asarray(floats[name])
             size = np.abs(leaf) if name.startswith("learner") else np.ma.masked_invalid(leaf).std(axis=0)
             size = np.ma.filled(size, 0)  # of a column that is all gaps
             if not np.any(size) or not np.isfinite(size).all():
                 continue
-            step = _DIFFERENCE_STEP * size * _weights(leaf.size).reshape(leaf.shape)
-            moved = {t: np.asarray(held_out({name: leaf + t * step})) for t in (1, -1, 3, -3)}
-            near, far = ((moved[t] - moved[-t]) / (2 * t) for t in (1, 3))
-            weights = _weights(near.size)
-            allowed = _GRADIENT_TOLERANCE * np.linalg.norm(near) + 1e-11 * np.abs(self._full).max()
+            direction = size * _noise(*leaf.shape)
+            moved = {t: np.asarray(held_out({name: leaf + t * _STEP * direction})) for t in (1, -1, 3, -3)}
+            near, far = ((moved[t] - moved[-t]) / (2 * t * _STEP) for t in (1, 3))
+            allowed = _GRADIENT_TOLERANCE * np.linalg.norm(near) + 1e-6 * np.abs(self._full).max()
             # Where two step sizes disagree there is a jump or noise, and no slope to compare with.
-            if not abs(weights @ (near - far)) <= allowed:
+            if not abs(summary(near - far)) <= allowed:
                 continue
-            ours, theirs = np.sum(slope * step) / _DIFFERENCE_STEP, weights @ near / _DIFFERENCE_STEP
-            if abs(ours - theirs) * _DIFFERENCE_STEP > 3 * allowed:
+            ours, theirs = np.sum(slope * direction), summary(near)
+            if abs(ours - theirs) > 3 * allowed:
                 raise _Failed(f"the slope in {name} is {ours:.6g}, but finite differences give {theirs:.6g}")
             checked.append(name)
         if not checked:
             raise _Skipped("the gradients are finite, but nothing is smooth enough for finite differences")
         return f"in {', '.join(checked)}"
 
-    def one_trace(self) -> str:
-        traces: list[None] = []
-        counting = jax.jit(lambda learner: traces.append(None))
-        for learner in (self.given, _rebuilt(self.given)):
-            counting.trace(cast(learner, np.float64))
-        if len(traces) > 1:
+    def one_trace(self) -> None:
+        first, second = (jax.tree.map(np.shape, each) for each in (self.given, _rebuilt(self.given)))
+        if first != second:
             raise _Failed(
                 "new values of the float fields would compile again: something static depends on them"
             )
-        return ""
 
-    def dtype(self) -> str:
-        def outputs(learner: Learner, X: PyTree, y: PyTree) -> Iterator[tuple[str, Array]]:
-            yield "predict", learner.predict(learner.fit(X, y), take(X, 0))
-            yield from _probe(learner, X, y, self.i, self.j, {}).items()
+    def dtype(self) -> None:
+        def outputs(learner: Learner, X: PyTree, y: PyTree) -> dict[str, Array]:
+            prediction = learner.predict(learner.fit(X, y), take(X, 0))
+            return {"predict": prediction, **_probe(learner, X, y, self.pairs, {})}
 
         for dtype in (np.float32, np.float64):
-            shapes = jax.eval_shape(
-                lambda *a: dict(outputs(*a)), *cast((self.learner, self.X, self.y), dtype)
-            )
-            for name, shape in shapes.items():
+            for name, shape in jax.eval_shape(outputs, *cast(self.task, dtype)).items():
                 if is_float(shape) and shape.dtype != dtype and not shape.weak_type:
                     raise _Failed(f"{name} gives {shape.dtype} for {np.dtype(dtype)} data")
-        return ""
 
 
 # In the order they run, with what to do about a failure.
@@ -421,9 +395,9 @@ def check_learner(
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance must lie between 0 and 1; got {tolerance!r}.")
     problem = prepare(learner, X, y, weights=weights, offset=offset, classes=classes, dtype=np.float64)
-    names, suite = tuple(name for name in _REMEDIES if name in asked), _Checks(learner, problem, tolerance)
+    names = tuple(name for name in _REMEDIES if name in asked)
     with computing_in(np.float64):
-        outcomes, notes = zip(*map(suite.outcome, names), strict=True)
+        outcomes, notes = zip(*map(_Checks(learner, problem, tolerance).outcome, names), strict=True)
     flags = Flags()
     for name, outcome, note in zip(names, outcomes, notes, strict=True):
         if outcome == "failed":
