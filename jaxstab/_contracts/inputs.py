@@ -99,20 +99,24 @@ def with_offset(X: PyTree, metadata: Metadata) -> PyTree:
     return WithOffset(X, metadata["offset"]) if "offset" in metadata else X
 
 
-def serves(method: Callable[..., Any], metadata: Metadata) -> bool:
-    """Whether a shortcut has keywords for the weights and the offset, without which it is of another fit."""
-    needed: Metadata = {name: None for name in ("weights", "offset") if name in metadata}
-    return accepted(method, needed).keys() == needed.keys()
+def split_offset(X: PyTree) -> tuple[PyTree, Metadata]:
+    """The inverse of `with_offset`."""
+    return (X.rows, {"offset": X.offset}) if isinstance(X, WithOffset) else (X, {})
 
 
 def accepted(method: Callable[..., Any], metadata: Metadata) -> Metadata:
-    """What `method` has keywords for. A subclass may inherit a request that its own method predates."""
+    """The part of `metadata` that `method` has keywords for."""
     if not metadata:
         return {}
     parameters = inspect.signature(method).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return metadata
     return {name: value for name, value in metadata.items() if name in parameters}
+
+
+def serves(method: Callable[..., Any], metadata: Metadata) -> bool:
+    """Whether a shortcut takes the weights and the offset, without which it would describe another fit."""
+    return not {"weights", "offset"} & (metadata.keys() - accepted(method, metadata))
 
 
 def less_groups(metadata: Metadata, kept: Array, left_out: int) -> Metadata:

@@ -17,11 +17,11 @@ from jaxstab._contracts.inputs import (
     Points,
     Predicted,
     RowSets,
-    WithOffset,
     accepted,
     groups_kept,
     less_groups,
     serves,
+    split_offset,
     with_offset,
 )
 from jaxstab._contracts.predictions import Outline, host_outputs, is_tree, packed
@@ -41,6 +41,7 @@ from jaxstab._core.pytree import (
     row_count,
     shaped,
     take,
+    undefined,
 )
 from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, CompilerOptions, cached_jit
 from jaxstab._runtime.device import batch_size, cost_of
@@ -99,11 +100,11 @@ class Learner(Module):
 
     def fit(self, X: PyTree, y: PyTree) -> PyTree:
         """The model fitted to these rows, as any pytree of arrays."""
-        raise NotImplementedError(f"{type(self).__name__} must define fit(self, X, y).")
+        raise undefined(self, "fit(self, X, y)")
 
     def predict(self, model: PyTree, x: PyTree) -> PyTree:
         """The model's output on one input: an array, or for a learner of values any pytree of arrays."""
-        raise NotImplementedError(f"{type(self).__name__} must define predict(self, model, x).")
+        raise undefined(self, "predict(self, model, x)")
 
     def converged(self, model: PyTree) -> Array | bool:
         """Optional: False for a bad fit, which is then flagged."""
@@ -115,7 +116,7 @@ class Learner(Module):
         If `fit` takes `weights=`, this gets any weights too, and must agree with it. Where `fit` gets
         `offset=` or `groups=`, this is used only if it has that keyword.
         """
-        raise NotImplementedError(f"{type(self).__name__} defines no fit_weighted.")
+        raise undefined(self, "fit_weighted")
 
     def refits(self, X: PyTree, y: PyTree) -> "Refits":
         """Optional: a fast path, which prepares once and then answers many removals."""
@@ -147,7 +148,7 @@ class Learner(Module):
 
         `index` is traced. Keep a model for each of the rising `steps` and pick last, and one run serves all.
         """
-        raise NotImplementedError(f"{type(self).__name__} defines no stopped_at.")
+        raise undefined(self, "stopped_at")
 
     @property
     def printed_name(self) -> str:
@@ -258,7 +259,7 @@ def refits_of(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, shared
 
 def predict_trees(learner: Learner, model: PyTree, X: PyTree) -> PyTree:
     """Predictions on many rows, as floats in the data's precision. X may come from `with_offset`."""
-    X, keywords = (X.rows, {"offset": X.offset}) if isinstance(X, WithOffset) else (X, {})
+    X, keywords = split_offset(X)
     if isinstance(X, HostData):
         tables = {name: value.table for name, value in keywords.items()}
         return host_outputs(learner, learner.predict(model, X.table, **tables), X.shape[0])
@@ -534,7 +535,7 @@ class BlockRefits(Refits):
 
         Entries with equal indices are ignored, but must be finite. Every failure must show in the status.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define without_block.")
+        raise undefined(self, "without_block")
 
 
 class SparseRefits(Refits):
@@ -542,4 +543,4 @@ class SparseRefits(Refits):
 
     def changing_pairs(self, singles: Singles) -> tuple[Array, Array, Array]:
         """`(i, j, valid)`: the valid entries list, once each, all pairs that change a prediction."""
-        raise NotImplementedError(f"{type(self).__name__} must define changing_pairs.")
+        raise undefined(self, "changing_pairs")

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from jaxstab._contracts.inputs import Intake
 from jaxstab._contracts.learner import overrides
-from jaxstab._core.pytree import Array, Module, PyTree, reset_if_stale
+from jaxstab._core.pytree import Array, Module, PyTree, reset_if_stale, undefined
 
 
 class TransformRefits(Module):
@@ -12,7 +12,7 @@ class TransformRefits(Module):
 
     def state_without(self, removed: Array) -> PyTree:
         """What `fit` returns without these rows. The vector may be padded with the number of rows."""
-        raise NotImplementedError(f"{type(self).__name__} must define state_without.")
+        raise undefined(self, "state_without")
 
     def flops(self) -> float:
         """About how many operations one `state_without` takes."""
@@ -47,13 +47,13 @@ class Transform(Module):
 
     def apply(self, state: PyTree, x: PyTree) -> PyTree:
         """One input, transformed."""
-        raise NotImplementedError(f"{type(self).__name__} must define apply(self, state, x).")
+        raise undefined(self, "apply(self, state, x)")
 
     def fit_weighted(self, X: PyTree, y: PyTree, weights: Array) -> PyTree:
         """Optional: `fit`, counting each row as often as its weight says. A call with `weights=` needs it."""
         if not overrides(self, Transform.fit):
             return None
-        raise NotImplementedError(f"{type(self).__name__} defines no fit_weighted.")
+        raise undefined(self, "fit_weighted")
 
     def refits(self, X: PyTree, y: PyTree, weights: Array | None) -> TransformRefits | None:
         """Optional: a fast path, or None. With `selects_columns`, X is as yet unfilled and unscaled."""

@@ -1,6 +1,7 @@
 """Learners that stand for another: one in a field, or one outside JAX."""
 
 import functools
+import operator
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxstab._contracts.inputs import Intake, Metadata, Points, Predicted, RowSets, WithOffset
+from jaxstab._contracts.inputs import Metadata, Points, Predicted, RowSets, split_offset, with_offset
 from jaxstab._contracts.learner import (
     NOT_CONVERGED,
     Learner,
@@ -20,15 +21,18 @@ from jaxstab._contracts.learner import (
     fit_rows,
     float_dtype,
     overrides,
+    predict_rows,
 )
 from jaxstab._contracts.loss import Loss
-from jaxstab._contracts.predictions import host_outputs
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, evolve, row_count, take
 from jaxstab._runtime.call import current_call
-from jaxstab._runtime.compilation import CompilerOptions
 from jaxstab._runtime.precision import HostData
+
+
+def _forwarded(name: str) -> Any:
+    return property(operator.attrgetter(f"learner.{name}"), doc="The inner learner's.")
 
 
 class Wrapper(Learner):
@@ -41,6 +45,14 @@ class Wrapper(Learner):
 
     if TYPE_CHECKING:  # each subclass places it among its own fields
         learner: Learner
+
+    output = _forwarded("output")
+    takes_survival = _forwarded("takes_survival")
+    fit_metadata = _forwarded("fit_metadata")
+    bad_fit = _forwarded("bad_fit")
+    intake = _forwarded("intake")
+    compiler_options = _forwarded("compiler_options")
+    training_steps = _forwarded("training_steps")
 
     def __post_init__(self) -> None:
         if self.classes is None:
@@ -63,38 +75,12 @@ class Wrapper(Learner):
         return X
 
     @property
-    def output(self) -> str:  # type: ignore[override]
-        return self.learner.output
-
-    @property
-    def takes_survival(self) -> bool:  # type: ignore[override]
-        return self.learner.takes_survival
-
-    @property
-    def intake(self) -> Intake:
-        return self.learner.intake
-
-    @property
     def may_predict_pytrees(self) -> bool:
         return super().may_predict_pytrees or self.learner.may_predict_pytrees
 
     @property
-    def compiler_options(self) -> CompilerOptions:
-        return self.learner.compiler_options
-
-    @property
-    def bad_fit(self) -> Kind | None:  # type: ignore[override]
-        """The inner learner's words for a bad fit."""
-        return self.learner.bad_fit
-
-    @property
     def has_fit_weighted(self) -> bool:
         return super().has_fit_weighted and self.learner.has_fit_weighted
-
-    @property
-    def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
-        """What the inner learner asks for."""
-        return self.learner.fit_metadata
 
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> PyTree:
         return fit_rows(self.inner, X, y, metadata)
@@ -115,10 +101,6 @@ class Wrapper(Learner):
 
     def status_flags(self, status: Array) -> Flags:
         return self.inner.status_flags(status)
-
-    @property
-    def training_steps(self) -> int | None:
-        return self.learner.training_steps
 
     def stopped_at(self, steps: tuple[int, ...], index: Array) -> Learner:
         return evolve(self, learner=self.learner.stopped_at(steps, index))
@@ -207,10 +189,10 @@ class HostLearner(Learner):
         rows = np.arange(refits.n)
         started = time.perf_counter()
         # On copies, as for every refit: a fit that works in place would change the rows for all the others.
-        model, predict = refits.fit(rows, rows)
-        refits = evolve(refits, fit_seconds=time.perf_counter() - started)
-        outputs = host_outputs(self, predict(), refits.n).astype(float_dtype(y))
-        return evolve(refits, outputs=outputs, status=self.fit_status(model))
+        model, inputs = refits.fit(rows, rows)
+        seconds = time.perf_counter() - started
+        outputs = predict_rows(self, model, inputs).astype(float_dtype(y))
+        return evolve(refits, outputs=outputs, status=self.fit_status(model), fit_seconds=seconds)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -231,30 +213,27 @@ class _HostRefits(Refits):
     status: Any = None
     fit_seconds: float = 0.0
 
-    def fit(self, kept: np.ndarray, at: np.ndarray) -> tuple[PyTree, Callable[[], Any]]:
-        """The model of the rows `kept`, and a function that gives its outputs on the rows `at`."""
+    def fit(self, kept: np.ndarray, at: np.ndarray) -> tuple[PyTree, PyTree]:
+        """The model of the rows `kept`, and its inputs for the rows `at`."""
         learner, metadata = self.learner, self._metadata
-        train, test = learner.split_table(self.X.table, kept, at)
-        model = fit_rows(learner, HostData(train), take(self.y, kept), rows_of(learner, metadata, kept))
-        keywords = {"offset": metadata["offset"].table[at]} if "offset" in metadata else {}
-        return model, functools.partial(learner.predict, model, test, **keywords)
+        train, test = map(HostData, learner.split_table(self.X.table, kept, at))
+        model = fit_rows(learner, train, take(self.y, kept), rows_of(learner, metadata, kept))
+        return model, with_offset(test, rows_of(learner, metadata, at))
 
-    def _at_points(self, model: PyTree, points: Any, kept: np.ndarray) -> Any:
-        keywords = {}
-        if isinstance(points, WithOffset):
-            keywords["offset"] = points.offset.table
-            points = points.rows
-        return self.learner.predict(model, self.learner.new_table(points.table, kept, self.n), **keywords)
+    def _at_points(self, model: PyTree, points: Any, kept: np.ndarray) -> Array:
+        rows, metadata = split_offset(points)
+        table = HostData(self.learner.new_table(rows.table, kept, self.n))
+        return predict_rows(self.learner, model, with_offset(table, metadata))
 
     def _try_refit(self, points: Any, removed: np.ndarray, at: np.ndarray) -> tuple[Any, Any]:
         """The outputs on the rows `at` and then at `points`, or the error; and the status."""
-        kept = np.delete(np.arange(self.n), removed)
+        kept = np.delete(np.arange(self.n), removed[removed < self.n])
         try:
             with warnings.catch_warnings(record=True):  # the fit to all rows has shown them once
-                model, predict = self.fit(kept, at)
-            outputs = predict()
+                model, inputs = self.fit(kept, at)
+            outputs = predict_rows(self.learner, model, inputs)
             if points is not None:
-                outputs = [*outputs, *self._at_points(model, points, kept)]
+                outputs = np.concatenate([outputs, self._at_points(model, points, kept)])
             return outputs, self.learner.fit_status(model)
         except Exception as error:
             return f"{type(error).__name__}: {error}", NOT_CONVERGED
@@ -262,30 +241,28 @@ class _HostRefits(Refits):
     def _refit_each(self, points: Any, tasks: list) -> list:
         return [self._try_refit(points, *task) for task in tasks]
 
-    def _run(self, removed: Array, at: Array, points: Any = None) -> tuple[np.ndarray, np.ndarray]:
+    def _run(self, removed: np.ndarray, at: np.ndarray, points: Any = None) -> tuple[Array, Array]:
         """Row t of `removed` (padded with n) is left out to predict on row t of `at`, then at `points`."""
-        removed, at, n = np.asarray(removed), np.asarray(at), self.n
         # Tiles are padded with repeats.
-        _, first, position = np.unique(
-            np.hstack([removed, at]), axis=0, return_index=True, return_inverse=True
-        )
-        tasks = [(removed[t][removed[t] < n], at[t]) for t in first]
+        distinct, position = np.unique(np.hstack([removed, at]), axis=0, return_inverse=True)
+        tasks = [np.split(task, [removed.shape[1]]) for task in distinct]
         refit = functools.partial(self._refit_each, points)
-        pass_seconds = self.fit_seconds * max(len(tasks), n // removed.shape[1])
-        found = []
-        for result in self.learner.map_refits(refit, tasks, pass_seconds):
-            found.append(result)
+        pass_seconds = self.fit_seconds * max(len(tasks), self.n // removed.shape[1])
+        count = at.shape[1] + (0 if points is None else row_count(points))
+        outputs = np.full((len(tasks), count, *self.outputs.shape[1:]), np.nan, self.outputs.dtype)
+        statuses = np.zeros(len(tasks), np.int32)
+        errors = []
+        for t, (result, status) in enumerate(self.learner.map_refits(refit, tasks, pass_seconds)):
+            statuses[t] = status
+            if isinstance(result, str):
+                errors.append(result)
+            else:
+                outputs[t] = result.reshape(outputs.shape[1:])
             current_call().progress.count_fit(HOST_FLOPS)
-        results, status = zip(*found, strict=True)
-        if errors := [result for result in results if isinstance(result, str)]:
+        if errors:
             message = f"A refit raised {errors[0]} (in {self.learner.printed_name})"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        count = at.shape[1] + (0 if points is None else row_count(points))
-        failed = np.full((count, *self.outputs.shape[1:]), np.nan)
-        outputs = np.array(
-            [failed if isinstance(each, str) else each for each in results], self.outputs.dtype
-        )
-        return outputs[position.ravel()], np.array(status, np.int32)[position.ravel()]
+        return take((outputs, statuses), position.ravel())
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         rows = np.asarray(removed.rows)
@@ -299,7 +276,7 @@ class _HostRefits(Refits):
         rows = np.arange(self.n)
         with warnings.catch_warnings(record=True):  # the preparation has shown them once
             model, _ = self.fit(rows, rows[:1])
-        outputs = np.asarray(self._at_points(model, X, rows), self.outputs.dtype)
+        outputs = self._at_points(model, X, rows).astype(self.outputs.dtype)
         # With something shared, no cost is read from a trace.
         return Points(X, outputs, self.learner.fit_status(model), shared=())
 

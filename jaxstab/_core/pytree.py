@@ -150,14 +150,10 @@ class Module:
         object.__setattr__(self, "_static_names", tuple(static))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A static field that is newer than a pickle takes its default."""
         vars(self).update(state)
-        added = [
-            name for name, static in self._declared_static.items() if static is True and name not in state
-        ]
-        if added and "_static_names" in state:
-            names = (*self._field_names, "_static_leaves")
-            vars(self)["_static_names"] = tuple(n for n in names if n in added or n in state["_static_names"])
+        # A field that is newer than the pickle takes its default, and may be static.
+        if not state.keys() >= set(self._field_names):
+            Module.__post_init__(self)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -260,6 +256,10 @@ def reset_if_stale(cls: type, base: type, name: str, *methods: str) -> None:
     owner = next(each for each in cls.__mro__ if {name, *methods} & vars(each).keys())
     if name not in vars(owner):
         setattr(cls, name, getattr(base, name))
+
+
+def undefined(module: Module, method: str) -> NotImplementedError:
+    return NotImplementedError(f"{type(module).__name__} must define {method}.")
 
 
 def evolve(module: _M, **changes: Any) -> _M:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import operator
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -116,25 +115,24 @@ def interruptibly(tree: _T) -> _T:
     return tree
 
 
+def _needs_conversion(leaf: Any) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return type(leaf) is np.ndarray and leaf.ndim == 0
+
+
 def to_host(tree: _T) -> _T:
     """NumPy leaves after a plain call, since float64 JAX arrays break outside the 64-bit scope."""
     if is_tracing():
         return tree
-
-    def moves(leaf: Any) -> bool:
-        return isinstance(leaf, jax.Array) and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-    def host_leaf(leaf: Any) -> Any:
-        leaf = np.asarray(leaf) if moves(leaf) else leaf
-        return leaf[()] if type(leaf) is np.ndarray and leaf.ndim == 0 else leaf
-
     leaves, structure = jax.tree.flatten(tree)
+    moving = {k: leaf for k, leaf in enumerate(leaves) if _needs_conversion(leaf)}
+    if not moving:
+        return tree
     with transfers_meant():
-        # All copies start before any is awaited, so a card is waited for once.
-        for leaf in filter(moves, leaves):
-            leaf.copy_to_host_async()
-        moved = list(map(host_leaf, leaves))
-    return tree if all(map(operator.is_, moved, leaves)) else jax.tree.unflatten(structure, moved)
+        for k, copy in jax.device_get(moving).items():
+            leaves[k] = copy[()]
+    return jax.tree.unflatten(structure, leaves)
 
 
 def evaluate(function: Callable[..., _T], *args: PyTree, like: PyTree = None) -> _T:
