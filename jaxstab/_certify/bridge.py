@@ -16,10 +16,11 @@ from jaxstab._contracts.learner import NOT_FINITE
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt
 from jaxstab._core.pytree import Array, Module, PyTree, is_concrete
-from jaxstab._data.arrays import as_inputs, as_narwhals
+from jaxstab._data.arrays import as_narwhals
 from jaxstab._data.checks import per_group
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem
+from jaxstab._data.tables import as_inputs
 from jaxstab._results import text
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device

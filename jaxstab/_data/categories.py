@@ -26,7 +26,7 @@ def unlisted_columns(problem: Problem) -> list[int] | None:
     if not isinstance(problem.X, MixedTable) or _ignores_empty_columns(problem.learner):
         return None
     layout, stated = problem.X.layout, problem.learner.intake.columns
-    names = list(problem.schema.names) or None
+    names = problem.schema.names
     listed = {column_position(column, names, layout.width) for column, labels in stated if labels}
     return [k for k, position in enumerate(layout.positions) if position not in listed]
 

@@ -1,26 +1,110 @@
 """Faults in the values of the data."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import Metadata, with_offset
+from jaxstab._contracts.inputs import Metadata, MixedTable, with_offset
 from jaxstab._contracts.learner import Learner, fit_and_predict
 from jaxstab._core.flags import Flags, Kind, RowsError, label_text, name_rows
 from jaxstab._core.numerics import batch_max, namespace
 from jaxstab._core.pytree import Array, PyTree, is_concrete, is_float
+from jaxstab._data.arrays import named_tables
 from jaxstab._data.groups import Grouping
 from jaxstab._runtime.compilation import cached_jit
-from jaxstab._runtime.precision import NeedsFloat64, own_dtype, to_host
+from jaxstab._runtime.precision import own_dtype, to_host
 
+NOT_FINITE_DATA = Kind("data-not-finite", "X or y holds NaN or infinity in {rows}", "Drop or impute them.")
+UNKNOWN_LABEL = Kind("unknown-label", "y holds a label outside classes= in {rows}", "List every label.")
+LONE_CLASS = Kind(
+    "class-vanishes",
+    "Leaving out {rows} removes a whole class, which that refit cannot learn",
+    "Merge rare classes, or collect more of them.",
+    fails=False,
+)
 DUPLICATES = Kind(
     "duplicates",
     "There are duplicates of earlier rows in {rows}; a copy left in the fit flatters the estimate",
     "Unless they coincide by chance, drop them or tie them together with groups=.",
     fails=False,
 )
+# In fewer rows, most labels may well stand once.
+_FEWEST_ROWS_FOR_ADVICE = 12
+
+
+def flag_or_raise(kind: Kind, is_bad: Array) -> Flags:
+    """Raise for a fault that is known now, and flag one that is traced."""
+    if not is_concrete(is_bad):
+        return Flags().add(kind, is_bad)
+    if is_bad.any():
+        message = f"{kind.cause}. {kind.remedy}"
+        raise RowsError(message, np.flatnonzero(is_bad)) if is_bad.ndim else ValueError(message)
+    return Flags()
+
+
+def _float_tables(data: PyTree, name: str, columns: Any) -> Iterator[tuple[str, Array, Any]]:
+    """Each table of floats, between its name and those of its columns."""
+    if isinstance(data, MixedTable):
+        layout, data = data.layout, data.numbers
+        columns = [columns[k] if columns else k for k in range(layout.width) if k not in layout.positions]
+    return ((name, table, columns) for name, table in named_tables(**{name: data}).items() if is_float(table))
+
+
+def finite_flags(data: PyTree, argument: str, names: Any, allows_gaps: bool = False) -> Flags:
+    """`flag_or_raise` for NaN and infinity. The error names the first such column."""
+    flags = Flags()
+    for name, table, columns in _float_tables(data, argument, names):
+        xp = namespace(table)
+        is_bad = xp.isinf(table) if allows_gaps else ~xp.isfinite(table)
+        if xp is jnp:
+            flags = flags.add(NOT_FINITE_DATA, is_bad.any(axis=tuple(range(1, table.ndim))))
+        elif is_bad.any():
+            is_bad = is_bad.reshape(len(table), -1)
+            column, row = np.argwhere(is_bad.T)[0].tolist()
+            if table.ndim > 1:
+                name = f"Column {columns[column] if columns else column!r} of {name}"
+            is_gap = np.isnan(table[row].ravel()[column])
+            fault = "NaN or a missing value" if is_gap else f"infinity (in {table.dtype})"
+            remedy = "Drop or impute them"
+            if is_gap and argument == "X":
+                remedy += ": put js.Impute() first in a js.Pipeline, and each refit fills them"
+            raise RowsError(f"{name} holds {fault} in {{rows}}. {remedy}.", np.flatnonzero(is_bad[:, column]))
+    return flags
+
+
+def label_flags(X: PyTree, names: Any) -> Flags:
+    """Advice on a column of categories in which new rows will have new labels."""
+    if isinstance(X, MixedTable) and is_concrete(X.codes) and len(X.codes) >= _FEWEST_ROWS_FOR_ADVICE:
+        for k, codes in zip(X.layout.positions, X.codes.T, strict=True):
+            if 2 * np.sum(np.bincount(codes) == 1) > len(codes):
+                cause = f"Column {names[k] if names else k!r} of X gives most rows a label of their own"
+                remedy = "A fit learns next to nothing from it. If it identifies the rows, drop it."
+                return Flags().add(Kind("many-labels", cause, remedy, fails=False), True)
+    return Flags()
+
+
+def holds_whole_class(codes: Array, class_count: int, grouping: Grouping | None) -> Any:
+    """For each row, or group, whether no other has one of its classes."""
+    if grouping is None:
+        counts = np.bincount(codes) if is_concrete(codes) else jnp.bincount(codes, length=class_count)
+        return counts[codes] == 1
+    holds = grouping.reduce(codes[:, None] == np.arange(class_count), "any")
+    return (holds & (holds.sum(axis=0) == 1)).any(axis=1)
+
+
+def per_group(flags: Flags, grouping: Grouping) -> Flags:
+    """Masks over rows, turned into masks over groups."""
+    n = len(grouping.rows)
+    masks = (
+        grouping.reduce(mask, "any") if len(mask) == n and "{columns}" not in kind.cause else mask
+        for kind, mask in zip(flags.kinds, flags.masks, strict=True)
+    )
+    return Flags(flags.kinds, tuple(masks))
+
+
 # By Markov's inequality, chance gives this many times the expected pairs in at most one sample in so many.
 _TIMES_EXPECTED = 20
 # So few distinct rows of whole numbers, each seen this often on average, are the cells of a table.
@@ -89,23 +173,28 @@ _BLUR_ALLOWED = 5e-4
 _ROUNDINGS = 8
 
 
-def _column_limits(table: Array) -> tuple[Array, Array]:
-    if isinstance(table, np.ndarray) and len(table) > 4096 and table.flags.c_contiguous:
+def _column_limits(rows: Array, has_gaps: bool) -> tuple[Any, Any]:
+    if isinstance(rows, np.ndarray):
         # NumPy reduces a narrow table row by row; folding it wide is several times faster.
-        width, whole = table.shape[1], len(table) // 64 * 64
-        wide = table[:whole].reshape(-1, 64 * width)
-        table = np.concatenate([wide.min(0), wide.max(0), table[whole:].ravel()]).reshape(-1, width)
-    if isinstance(table, jax.Array) and table.size < 4096:
-        # On a small table, XLA:CPU compiles this as one kernel and two separate reductions as four.
-        ends = tuple(np.array([np.inf, -np.inf], table.dtype))
-        table = jax.lax.stop_gradient(table)
-        return jax.lax.reduce(
-            (table, table), ends, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), (0,)
-        )
-    return table.min(axis=0), table.max(axis=0)
+        width, whole = rows.shape[1], len(rows) // 64 * 64
+        if whole > 4096 and rows.flags.c_contiguous:
+            wide = rows[:whole].reshape(-1, 64 * width)
+            rows = np.r_[np.fmin.reduce(wide), np.fmax.reduce(wide), rows[whole:].ravel()].reshape(-1, width)
+        return np.fmin.reduce(rows), np.fmax.reduce(rows)
+    if has_gaps:
+        return jnp.nanmin(rows, axis=0), jnp.nanmax(rows, axis=0)
+    if rows.size >= 4096:
+        return rows.min(axis=0), rows.max(axis=0)
+    # On a small table, XLA:CPU compiles this as one kernel and two separate reductions as four.
+    ends = tuple(np.array([np.inf, -np.inf], rows.dtype))
+    rows = jax.lax.stop_gradient(rows)
+    return jax.lax.reduce(
+        (rows, rows), ends, lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])), (0,)
+    )
 
 
-def _is_blurred(low: Any, high: Any, as_given: bool) -> Array:
+def _blurred_columns(table: Array, has_gaps: bool, as_given: bool) -> Array:
+    low, high = _column_limits(table.reshape(len(table), -1), has_gaps)
     spacing = float(np.finfo(low.dtype).eps) * (abs(low) + abs(high)) / 2
     spread = high - low
     # A modest column that is constant up to rounding had no digits to lose, nor had one given as constant.
@@ -113,20 +202,26 @@ def _is_blurred(low: Any, high: Any, as_given: bool) -> Array:
     return (spacing > _BLUR_ALLOWED * spread) & ~constant
 
 
-def _blur_flags(blurred: Array, name: str, columns: list[Any] | None) -> Flags:
-    """Data that is at hand and has its digits gets no kind at all, so that no stage compiles a check."""
-    if not is_concrete(blurred):
-        if columns:  # the positions of the numbers among all columns
-            blurred = jnp.zeros(max(columns) + 1, bool).at[np.array(columns)].set(blurred)
-        # The count keeps the masks of tables of different widths apart.
-        cause = f"{_CAUSE}{name}, {{columns}} of {len(blurred)}"
-        return Flags().add(Kind("precision", cause, _REMEDY), blurred)
-    if not blurred.any():
-        return Flags()
-    if columns or len(blurred) > 1:
-        labels = [label_text(columns[k] if columns else k) for k in np.flatnonzero(blurred)]
-        name = f"{name}, {name_rows(labels, 'column')}"
-    return Flags().add(Kind("precision", _CAUSE + name, _REMEDY), True)
+def blur_flags(data: PyTree, argument: str, names: Any, has_gaps: bool, as_given: bool) -> Flags:
+    """The columns that have lost their digits. `as_given` data has not been rounded to a narrower type.
+
+    Data that is at hand and has its digits gets no kind at all, so that no stage compiles a check.
+    """
+    flags = Flags()
+    for name, table, columns in _float_tables(data, argument, names):
+        blurred = _blurred_columns(table, has_gaps, as_given)
+        if not is_concrete(blurred):
+            if columns:  # the positions of the numbers among all columns
+                blurred = jnp.zeros(max(columns) + 1, bool).at[np.array(columns)].set(blurred)
+            # The count keeps the masks of tables of different widths apart.
+            cause = f"{_CAUSE}{name}, {{columns}} of {len(blurred)}"
+            flags = flags.add(Kind("precision", cause, _REMEDY), blurred)
+        elif blurred.any():
+            if columns or len(blurred) > 1:
+                labels = [label_text(columns[k] if columns else k) for k in np.flatnonzero(blurred)]
+                name += f", {name_rows(labels, 'column')}"
+            flags = flags.add(Kind("precision", _CAUSE + name, _REMEDY), True)
+    return flags
 
 
 @cached_jit
@@ -142,7 +237,7 @@ def _moves_fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, is_as
             if not is_float(table):
                 return table
             rows = table.reshape(len(table), -1)
-            blurred = _is_blurred(jnp.nanmin(rows, axis=0), jnp.nanmax(rows, axis=0), False)
+            blurred = _blurred_columns(rows, has_gaps=True, as_given=False)
             return jnp.where(blurred[None], change(rows), rows).reshape(table.shape)
 
         return jax.tree.map(changed, X)
@@ -177,77 +272,3 @@ def without_harmless_blur(flags: Flags, learner: Learner, X: PyTree, y: PyTree, 
     others = flags.without(tuple(kinds))
     blur = flags.without(others.kinds)
     return blur.where(to_host(_moves_fit(learner, X, y, metadata, ~blur.ok))) | others
-
-
-NOT_FINITE_DATA = Kind("data-not-finite", "X or y holds NaN or infinity in {rows}", "Drop or impute them.")
-UNKNOWN_LABEL = Kind("unknown-label", "y holds a label outside classes= in {rows}", "List every label.")
-LONE_CLASS = Kind(
-    "class-vanishes",
-    "Leaving out {rows} removes a whole class, which that refit cannot learn",
-    "Merge rare classes, or collect more of them.",
-    fails=False,
-)
-# Advice that says nothing about a single fit.
-ABOUT_REFITS = (LONE_CLASS, DUPLICATES)
-
-
-def require_finite(data: PyTree, name: str, columns: list[Any] | None) -> None:
-    for path, table in jax.tree.leaves_with_path(data):
-        if not (is_float(table) and is_concrete(table)) or np.isfinite(table).all():
-            continue
-        where = name + jax.tree_util.keystr(path)
-        values = table.reshape(len(table), -1)
-        column = int(np.argmin(np.isfinite(values).all(axis=0)))
-        rows = np.flatnonzero(~np.isfinite(values[:, column]))
-        if table.ndim > 1:
-            where = f"Column {columns[column] if columns else column!r} of {where}"
-        is_gap = np.isnan(values[rows[0], column])
-        what = "NaN or a missing value" if is_gap else f"infinity (in {table.dtype})"
-        remedy = "Drop or impute them"
-        if is_gap and name == "X":
-            remedy += ": put js.Impute() first in a js.Pipeline, and each refit fills them"
-        raise RowsError(f"{where} holds {what} in {{rows}}. {remedy}.", rows)
-
-
-def require_32_bit_integers(data: PyTree) -> None:
-    for table in jax.tree.leaves(data):
-        are_integers = isinstance(table, np.ndarray) and table.dtype.kind in "iu"
-        if are_integers and np.any(table != table.astype(np.int32)):
-            raise NeedsFloat64(
-                "The data holds integers beyond 32 bits, which float32 mode wraps. Use float64."
-            )
-
-
-def value_flags(X: PyTree, y: PyTree, as_given: bool, columns: list[Any] | None) -> Flags:
-    """`as_given` says that the data has not been rounded to a narrower type. `columns` names those of X."""
-    flags = Flags()
-    for name, data, names in (("X", X, columns), ("y", y, None)):
-        for path, table in jax.tree.leaves_with_path(data):
-            if is_float(table):
-                blurred = _is_blurred(*_column_limits(table.reshape(len(table), -1)), as_given)
-                flags |= _blur_flags(blurred, name + jax.tree_util.keystr(path), None if path else names)
-    for table in filter(is_float, jax.tree.leaves((X, y))):
-        if not is_concrete(table):
-            flags = flags.add(NOT_FINITE_DATA, ~jnp.isfinite(table.reshape(len(table), -1)).all(axis=1))
-    return flags
-
-
-def class_flags(codes: Array, class_count: int, grouping: Grouping | None) -> Flags:
-    """Masks run over the units that are left out."""
-    xp = namespace(codes)
-    if grouping is None:
-        counts = np.bincount(codes) if xp is np else jnp.bincount(codes, length=class_count)
-        return Flags().add(LONE_CLASS, counts[codes] == 1).add(UNKNOWN_LABEL, codes < 0)
-    holds = grouping.reduce(codes[:, None] == np.arange(class_count), "any")
-    lone = (holds & (holds.sum(axis=0) == 1)).any(axis=1)
-    return Flags().add(LONE_CLASS, lone).add(UNKNOWN_LABEL, grouping.reduce(codes < 0, "any"))
-
-
-def per_group(flags: Flags, grouping: Grouping) -> Flags:
-    """Masks over rows, turned into masks over groups."""
-    n = len(grouping.rows)
-    masks = (
-        grouping.reduce(mask, "any") if len(mask) == n and "{columns}" not in kind.cause else mask
-        for kind, mask in zip(flags.kinds, flags.masks, strict=True)
-    )
-    return Flags(flags.kinds, tuple(masks))

@@ -1,7 +1,6 @@
 """Class labels, groups and folds, as codes for each row."""
 
 import datetime
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,21 +12,23 @@ from jaxstab._contracts.inputs import RowGroups
 from jaxstab._core.flags import RowsError, label_text
 from jaxstab._core.numerics import expand_to, namespace, safe_divide
 from jaxstab._core.pytree import Array, Module, evolve, field, is_concrete, plain_values
-from jaxstab._data.arrays import Column, Table, is_pytree, refuse_numbers_as_text, refuse_respelled
+from jaxstab._data.arrays import Column, Table
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
-
-# Rows in groups, held in classes of like size, so that one large group does not pad all the others.
 
 # Each class is compiled for, so one may take up to this many times its rows.
 _PADDING_ALLOWED = 3
 
 
+def _ranked(codes: Array) -> Array:
+    return codes.argsort(stable=True).astype(np.int32)
+
+
 class Grouping(Module):
     """Row r is in group `codes[r]`, and group g holds the `counts[g]` entries of `rows` from `starts[g]` on.
 
-    `classes` lists the groups of each class, the smallest first. `sizes` lists each class's sizes in order
-    and twice at most, which is enough to give the row counts of all pairs.
+    `classes` lists the groups of like size, the smallest first, so that a large group pads no small one.
+    `sizes` lists each class's sizes in order and twice at most, which gives the row counts of all pairs.
     """
 
     codes: Array
@@ -43,27 +44,25 @@ class Grouping(Module):
         """From each row's group, counting from 0."""
         counts = np.bincount(codes).astype(np.int32)
         distinct, repeats = np.unique(counts, return_counts=True)
-        classes, sizes = [], []
+        classes: Any = ()
+        sizes: Any = ()
         while len(distinct):
             groups, rows = np.cumsum(repeats[::-1]), np.cumsum((repeats * distinct)[::-1])
             taken = np.count_nonzero(groups * distinct[-1] <= _PADDING_ALLOWED * rows)
-            classes.append(np.flatnonzero(np.isin(counts, distinct[-taken:])).astype(np.int32))
-            sizes.append(tuple(np.repeat(distinct[-taken:], np.minimum(repeats[-taken:], 2)).tolist()))
+            classes = (np.flatnonzero(np.isin(counts, distinct[-taken:])).astype(np.int32), *classes)
+            sizes = (tuple(np.repeat(distinct[-taken:], np.minimum(repeats[-taken:], 2)).tolist()), *sizes)
             distinct, repeats = distinct[:-taken], repeats[:-taken]
-        order, places = (
-            np.argsort(x, kind="stable").astype(np.int32) for x in (codes, np.hstack(classes[::-1]))
-        )
         starts = np.cumsum(counts, dtype=np.int32) - counts
-        return Grouping(codes, order, starts, counts, tuple(classes[::-1]), places, tuple(sizes[::-1]))
+        return Grouping(codes, _ranked(codes), starts, counts, classes, _ranked(np.hstack(classes)), sizes)
 
     @staticmethod
     def of_kept(groups: RowGroups) -> "Grouping":
         """Within a fit, whose codes may be traced. Sizes are then unknown, so there is one class."""
         codes, every = groups.codes, np.arange(groups.count, dtype=np.int32)
         counts = jnp.bincount(codes, length=groups.count).astype(jnp.int32)
-        order, starts = jnp.argsort(codes).astype(jnp.int32), jnp.cumsum(counts, dtype=jnp.int32) - counts
+        starts = jnp.cumsum(counts, dtype=jnp.int32) - counts
         sizes = tuple(size for size in groups.sizes if size < len(codes))
-        return Grouping(codes, order, starts, counts, (every,), every, (sizes or (1,),))
+        return Grouping(codes, _ranked(codes), starts, counts, (every,), every, (sizes or (1,),))
 
     @property
     def row_groups(self) -> RowGroups:
@@ -131,10 +130,6 @@ def codes_of(values: Array, labels: Sequence[Any]) -> Array:
     return np.array(codes, np.int32)
 
 
-def is_text(y: Any) -> bool:
-    return not is_pytree(y) and any(column.is_text for column in Table(y, "y").parts)
-
-
 def _one_per_row(data: Any, name: str) -> Column:
     columns = Table(data, name).columns
     if len(columns) != 1:
@@ -148,17 +143,12 @@ def _one_per_row(data: Any, name: str) -> Column:
     return column
 
 
-def _distinct(values: Array, name: str) -> tuple[np.ndarray, np.ndarray]:
+def _distinct(column: Column) -> tuple[np.ndarray, np.ndarray]:
     try:
-        distinct, codes = np.unique(values, return_inverse=True)
+        distinct, codes = np.unique(column.values, return_inverse=True)
     except TypeError as error:
-        raise ValueError(f"{name} mixes labels that cannot be ordered, such as text and numbers.") from error
+        raise ValueError(f"{column.name} mixes labels of no common order, as text and numbers.") from error
     return distinct, codes.astype(np.int32)
-
-
-def _as_those_of(values: Array, classes: Any) -> list[Any]:
-    """The stated classes. Dates of two types or units need not be equal, so they take those of `values`."""
-    return plain_values(np.asarray(classes, values.dtype if values.dtype.kind in "mM" else None))
 
 
 def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
@@ -168,7 +158,9 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
     column = _one_per_row(y, "y")
     values = column.values
     if classes is not None:
-        classes = tuple(range(classes) if np.ndim(classes) == 0 else _as_those_of(values, classes))
+        # Dates of two types or units need not be equal, so the classes take those of y.
+        stated = np.asarray(classes, values.dtype if values.dtype.kind in "mM" else None)
+        classes = tuple(plain_values(stated) if stated.ndim else range(classes))
         if len(classes) < 2 or len(set(classes)) < len(classes):
             raise ValueError(f"classes must list at least two different labels; got {classes}.")
     if isinstance(values, jax.core.Tracer):
@@ -178,7 +170,7 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
                 "or close over y instead of passing it through jit, vmap or grad."
             )
         return codes_of(values, classes), classes
-    distinct, codes = _distinct(values, "y")
+    distinct, codes = _distinct(column)
     seen = plain_values(distinct)
     if classes is None:
         if len(seen) < 2:
@@ -188,14 +180,10 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
                 f"y looks continuous ({len(seen)} values, not all whole), but this learner is a classifier. "
                 "Use a regressor, or list the labels in classes=."
             )
-        if column.is_plain_text:
-            opt_in = "list them in classes=, or give y a categorical type"
-            if len(seen) > 2 and not all(str(label).lstrip("+-").isdigit() for label in seen):
-                refuse_numbers_as_text(values, "y", f"If these are classes, {opt_in}.")
-            refuse_respelled(values, "y", opt_in)
-        if not column.order:
-            return codes, tuple(seen)
-        classes = tuple(seen[k] for k in np.argsort(codes_of(distinct, column.order)))
+        if len(seen) > 2 and not all(str(label).lstrip("+-").isdigit() for label in seen):
+            column.refuse_numbers_as_text(" If they are classes, use a categorical type, or classes=.")
+        column.refuse_respelled("list them in classes=")
+        classes = tuple(seen[k] for k in _ranked(codes_of(distinct, column.order)))
     codes = np.asarray(codes_of(distinct, classes))[codes]
     if (codes < 0).any():
         label = values[codes.argmin()]
@@ -213,9 +201,9 @@ def encode_groups(
         raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead.")
     if len(column.values) != n:
         raise ValueError(f"{name} has {len(column.values)} entries, but X has {n} rows.")
-    labels, codes = _distinct(column.values, name)
-    if check_spelling and column.is_plain_text:
-        refuse_respelled(column.values, "groups", "give groups a categorical type, or number them")
+    labels, codes = _distinct(column)
+    if check_spelling:
+        column.refuse_respelled("number them")
     return Grouping.of(codes), labels
 
 
@@ -233,40 +221,25 @@ class Folds(Module):
     def count(self) -> int:
         return self.rows.count
 
-    @staticmethod
-    def of(of_unit: Array, grouping: Grouping | None, pattern: np.ndarray, sizes: Array | int) -> "Folds":
-        """`of_unit` may be traced. Shapes follow from `pattern`, the folds of units with so many rows."""
-        codes = of_unit if grouping is None else of_unit[grouping.codes]
-        rows = namespace(codes).argsort(codes, stable=True).astype(np.int32)
-        shaped = Grouping.of(np.repeat(pattern, sizes))
-        return Folds(of_unit, evolve(shaped, codes=codes, rows=rows), _counts(pattern))
 
-
-def _counts(pattern: np.ndarray) -> tuple[int, ...]:
+def _counts(pattern: Array) -> tuple[int, ...]:
     return tuple(np.unique(np.bincount(pattern)).tolist())
 
 
-@functools.partial(cached_jit, static_argnames=("count",))
-def _uniform(key: Array, count: int) -> Array:
-    return jax.random.uniform(key, (count,), np.float32)
+def stated(of_unit: Array, grouping: Grouping | None) -> Folds:
+    """The folds that these codes name."""
+    codes = of_unit if grouping is None else of_unit[grouping.codes]
+    return Folds(of_unit, Grouping.of(np.asarray(codes)), _counts(of_unit))
+
+
+_uniform = cached_jit(jax.random.uniform, static_argnames=("shape", "dtype"))
 
 
 def uniform_draws(key: Any, count: int) -> Array:
     """Numbers between 0 and 1, of which more only add to the end. None is a fixed seed."""
     if key is None or isinstance(key, int | np.integer):
         return np.random.default_rng(key or 0).random(count).astype(np.float32)
-    return to_host(_uniform(key, count))
-
-
-def _in_order(key: Any, present: Array, *strata: Array) -> Array:
-    """The units in random order within their strata, the last of which counts most.
-
-    Those that are not `present` change nothing for the others, so a weight of 0 is as good as a dropped row.
-    """
-    draws = uniform_draws(key, len(present))
-    xp = namespace(draws, present, strata)
-    draws = xp.asarray(draws)[xp.cumsum(present) - 1]
-    return xp.lexsort((draws, *strata[:1], ~present, *strata[1:]))
+    return to_host(_uniform(key, shape=(count,), dtype="float32"))
 
 
 def _balanced(sizes: np.ndarray, count: int) -> np.ndarray:
@@ -285,49 +258,45 @@ def _balanced(sizes: np.ndarray, count: int) -> np.ndarray:
 
 
 def deal(count: int, key: Any, grouping: Grouping | None, classes: Array, present: Array) -> Folds:
-    """Folds of equally many units, each with its share of the `classes` and of the groups' sizes."""
-    units = len(present)
-    pattern = np.arange(units, dtype=np.int32) % count
-    sizes = np.ones(units, int)
-    if grouping is None:
-        order = _in_order(key, present, classes)
-    elif isinstance(grouping.counts, np.ndarray):
-        sizes = np.sort(grouping.counts)[::-1]
-        pattern = _balanced(sizes, count)
-        order = _in_order(key, present, classes, -grouping.counts)
-    else:
-        return _of_traced_groups(pattern, _in_order(key, present, classes), grouping)
-    xp = namespace(order)
-    return Folds.of(xp.asarray(pattern)[xp.argsort(order)], grouping, pattern, sizes)
+    """Folds of equally many units, each with its share of the `classes` and of the groups' sizes.
 
-
-def _of_traced_groups(pattern: np.ndarray, order: Array, grouping: Grouping) -> Folds:
-    """Within a fit. How many rows a fold has is then unknown, so only `fit_weighted` can leave it out."""
-    count = int(pattern.max()) + 1
-    units = _counts(pattern)
-    of_unit = jnp.asarray(pattern)[jnp.argsort(order)]
-    # A row of no group is in no fold.
-    codes = of_unit.at[grouping.codes].get(mode="fill", fill_value=count)
-    widest = min(units[-1] * grouping.sizes[-1][-1], len(codes) - 1)
-    rows = Grouping.of_kept(RowGroups(codes, count, (1, widest)))
-    return Folds(of_unit, rows, units)
+    Units that are not `present` change nothing for the others, so a weight of 0 is as good as a dropped row.
+    """
+    pattern = np.arange(len(present), dtype=np.int32) % count
+    strata = [classes, ~present]
+    if grouping is not None and isinstance(grouping.counts, np.ndarray):
+        pattern = _balanced(np.sort(grouping.counts)[::-1], count)
+        strata.append(-grouping.counts)
+    draws = uniform_draws(key, len(present))
+    xp = namespace(draws, strata)
+    order = xp.lexsort((xp.asarray(draws)[xp.cumsum(present) - 1], *strata))
+    return _dealt(pattern, order, grouping)
 
 
 def deal_blindly(count: int, draws: Array, grouping: Grouping | None) -> Folds:
     """Folds that depend only on a random number for each unit, as the theorem of CV+ needs."""
-    pattern = np.arange(len(draws), dtype=np.int32) % count
-    xp = namespace(draws)
-    of_unit = xp.asarray(pattern)[xp.argsort(draws)]
-    if grouping is None:
-        return Folds.of(of_unit, None, pattern, 1)
-    if not is_concrete(of_unit):
+    if grouping is not None and not is_concrete(draws):
         raise ValueError("Folds of groups fix array shapes, so the key cannot be traced. Pass an integer.")
-    return stated(of_unit, grouping)
+    return _dealt(np.arange(len(draws), dtype=np.int32) % count, draws, grouping)
 
 
-def stated(of_unit: Any, grouping: Grouping | None) -> Folds:
-    """The folds that these codes name."""
-    return Folds.of(of_unit, grouping, of_unit, 1 if grouping is None else np.asarray(grouping.counts))
+def _dealt(pattern: np.ndarray, order: Array, grouping: Grouping | None) -> Folds:
+    """Unit `order[k]` goes to fold `pattern[k]`. Groups in a traced order must come from large to small."""
+    xp = namespace(order)
+    of_unit = xp.asarray(pattern)[xp.argsort(order)]
+    if grouping is not None and not isinstance(grouping.counts, np.ndarray):
+        # Within a fit, a fold's rows cannot be counted, so only `fit_weighted` can leave it out.
+        count, units = int(pattern.max()) + 1, _counts(pattern)
+        # A row of no group is in no fold.
+        codes = jnp.asarray(of_unit).at[grouping.codes].get(mode="fill", fill_value=count)
+        widest = min(units[-1] * grouping.sizes[-1][-1], len(codes) - 1)
+        return Folds(of_unit, Grouping.of_kept(RowGroups(codes, count, (1, widest))), units)
+    if xp is np:
+        return stated(of_unit, grouping)
+    codes, example = of_unit, pattern
+    if grouping is not None:
+        codes, example = of_unit[grouping.codes], np.repeat(pattern, np.sort(grouping.counts)[::-1])
+    return Folds(of_unit, evolve(Grouping.of(example), codes=codes, rows=_ranked(codes)), _counts(pattern))
 
 
 def _labels_of_splitter(splitter: Any, y: Any, grouping: Grouping | None, n: int) -> np.ndarray:

@@ -3,18 +3,18 @@
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
-import jax.numpy as jnp
 import narwhals.stable.v2 as nw
 import numpy as np
+from narwhals import dependencies
 
-from jaxstab._contracts.inputs import Metadata, MixedTable, RowNumbers
+from jaxstab._contracts.inputs import Metadata, MixedTable, RowNumbers, WithOffset, with_offset
 from jaxstab._contracts.learner import OUTPUTS, Learner, outline_of, overrides, requested
 from jaxstab._contracts.predictions import Outline
 from jaxstab._contracts.wrapper import HostLearner
-from jaxstab._core.flags import Flagged, Flags, Kind, Wording, rows_shown, worded
+from jaxstab._core.flags import Flagged, Flags, Wording, rows_shown, worded
 from jaxstab._core.hyperparameters import ByName, with_places
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import (
@@ -31,33 +31,32 @@ from jaxstab._core.pytree import (
 from jaxstab._data import checks
 from jaxstab._data.arrays import (
     Table,
-    as_inputs,
     as_narwhals,
     as_targets,
+    as_tuple,
     column_names,
     column_position,
-    is_pytree,
+    count_rows,
+    is_table,
     naming_rows,
-    require_aligned,
     row_labels,
-    time_order,
 )
-from jaxstab._data.groups import Folds, Grouping, encode_groups, encode_labels, is_text
+from jaxstab._data.groups import Folds, Grouping, encode_groups, encode_labels
 from jaxstab._data.survival import Survival, check_survival
-from jaxstab._data.tables import Schema, label_flags, numbers_in, read_table, read_table_like
+from jaxstab._data.tables import Schema, as_inputs, read_table
 from jaxstab._data.weights import (
     Weights,
     as_weights,
-    clean_offset,
     copies_of_rows,
     read_offset,
     read_row_weights,
     repeated,
+    require_groups_reach,
     require_taken,
 )
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData, cast, own_dtype, transfers_meant, working_dtype
+from jaxstab._runtime.precision import HostData, NeedsFloat64, cast, own_dtype, transfers_meant, working_dtype
 from jaxstab.losses import Loss, ZeroOne
 
 _F = TypeVar("_F", bound=Flagged)
@@ -158,64 +157,20 @@ def bind_loss(loss: Any, learner: Learner, outline: Outline | None = None) -> Lo
     return (loss if isinstance(loss, Loss) else Loss(loss))._for_output(learner.output, outline)
 
 
-def _asks_for_labels(learner: Learner, loss: Any, y: Any, classes: Any) -> bool:
-    if isinstance(loss, ZeroOne) or (isinstance(loss, Loss) and "value" not in loss._reads):
-        return True
-    return not (classes is learner.classes is None) or is_text(y)
-
-
-def _has_labels(learner: Learner, loss: Loss | None, y: Any) -> bool:
-    if learner.output != "value" or learner.classes is not None:
-        return True
-    # A learner of values keeps numeric labels as they are, since it predicts them as they are.
-    return isinstance(loss, ZeroOne) and is_text(y)
-
-
-def to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
+def _to_floats(data: PyTree, dtype: np.dtype) -> PyTree:
     """A bare table becomes floats. In a pytree, integers stay integers: they may be indices."""
     if isinstance(data, MixedTable):
-        return evolve(data, numbers=to_floats(data.numbers, dtype))
+        return evolve(data, numbers=_to_floats(data.numbers, dtype))
     if isinstance(data, Survival):
-        return Survival(to_floats(data.time, dtype), to_floats(data.event, dtype))
+        return Survival(_to_floats(data.time, dtype), _to_floats(data.event, dtype))
     with np.errstate(over="ignore"):
         if hasattr(data, "dtype") and not is_float(data):
             return data.astype(dtype)
-        if dtype == np.float32:
-            checks.require_32_bit_integers(data)
+        for table in jax.tree.leaves(data):
+            are_integers = isinstance(table, np.ndarray) and table.dtype.kind in "iu"
+            if dtype == np.float32 and are_integers and np.any(table != table.astype(np.int32)):
+                raise NeedsFloat64("The data holds integers beyond 32 bits, which need float64.")
         return cast(data, dtype)
-
-
-def count_rows(**named: PyTree) -> int:
-    """The one length of all these tables."""
-    lengths = {
-        name + jax.tree_util.keystr(path): table.shape[0]
-        for name, data in named.items()
-        for path, table in jax.tree.leaves_with_path(data)
-    }
-    if len(set(lengths.values())) != 1:
-        described = ", ".join(f"{name} has {length}" for name, length in lengths.items())
-        raise ValueError(f"The lengths differ: {described or 'there are no'} rows.")
-    return next(iter(lengths.values()))
-
-
-def _comparable(X: Any) -> PyTree:
-    """A host learner's table as numbers, to look for duplicates, where it has that form."""
-    try:
-        return as_inputs(X)
-    except (TypeError, ValueError):
-        return HostData(X)
-
-
-def _metadata(learner: Learner, n: int, y: Any, grouping: Grouping | None, group_labels: Any) -> Metadata:
-    is_host = isinstance(learner, HostLearner)
-    offered: Metadata = {}
-    if "rows" in learner.fit_metadata:
-        offered["rows"] = HostData(np.arange(n)) if is_host else RowNumbers.of_all(n)
-    if grouping is not None:
-        offered["groups"] = HostData(group_labels[grouping.codes]) if is_host else grouping.row_groups
-    if is_host and not is_pytree(y):
-        offered["targets"] = HostData(y if hasattr(y, "shape") else np.asarray(y))
-    return requested(learner, offered)
 
 
 def with_columns(learners: PyTree, names: Any, inputs: PyTree) -> PyTree:
@@ -225,24 +180,10 @@ def with_columns(learners: PyTree, names: Any, inputs: PyTree) -> PyTree:
         if not isinstance(inputs, MixedTable) and getattr(inputs, "ndim", None) != 2:
             raise ValueError("A penalty by name needs X as one table, such as a DataFrame.")
         count = inputs.layout.width if isinstance(inputs, MixedTable) else inputs.shape[1]
-        named = {column_position(column, names or None, count): k for k, column in enumerate(penalty.columns)}
+        named = {column_position(column, names, count): k for k, column in enumerate(penalty.columns)}
         return [named.get(position, len(penalty.columns)) for position in range(count)]
 
     return with_places(learners, places)
-
-
-def _require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
-    """A fit that missed the groups would tune on rows of the group that it scores."""
-    if barrier is None and not requested(learner, {"groups": None}):
-        barrier = learner
-    if barrier is not None and "groups" in learner.fit_metadata:
-        raise ValueError(
-            f"{barrier.printed_name} drops the groups, which a fit within it needs. Write its fit as "
-            'fit(self, X, y, **metadata), hand the metadata on, and list "groups" in its fit_metadata.'
-        )
-    for part in jax.tree.leaves(vars(learner), is_leaf=lambda node: isinstance(node, Learner)):
-        if isinstance(part, Learner):
-            _require_groups_reach(part, barrier)
 
 
 def prepare(
@@ -264,15 +205,10 @@ def prepare(
     With `by_row`, rows stay the units, and `groups` serve only the learner's `fit`.
     """
     check_learner_type(learner)
-    if isinstance(learner, HostLearner):
-        learner = learner.for_targets(y)
-    if overrides(learner, Learner.for_labels) and _asks_for_labels(learner, loss, y, classes):
-        learner = learner.for_labels()
     weights = as_weights(weights)
-    require_aligned(X=X, y=y, groups=groups, weights=weights and weights.values, offset=offset)
-    labels = row_labels(X=X, y=y, groups=groups)
+    labels = row_labels(X=X, y=y, groups=groups, weights=weights and weights.values, offset=offset)
     are_copies = weights is not None and weights.kind == "frequency"
-    if weights is not None and are_copies:
+    if are_copies:
         with naming_rows(labels):
             copies, n = copies_of_rows(weights.values)
             X = repeated(X, "X", copies, n, learner)
@@ -282,100 +218,130 @@ def prepare(
         labels = copies.tolist() if labels is None else labels[copies]
         weights = None
     with naming_rows(labels), transfers_meant():
-        problem = _read(learner, X, y, loss, groups, classes, dtype, fewest, by_row)
-        if weights is not None or offset is not None:
-            problem = _with_weights_and_offset(problem, weights, offset, fewest)
-    if are_copies:
-        problem = evolve(problem, flags=problem.flags.without((checks.DUPLICATES,)))
-    if problem.grouping is not None:
-        return problem
-    return evolve(problem, labels=labels, time_order=time_order(labels))
+        problem = _read_sample(learner, X, y, loss, classes, dtype)
+        problem = _with_metadata(problem, y, groups, weights, offset)
+    if by_row or groups is None:
+        problem = evolve(problem, grouping=None, labels=labels, time_order=_time_order(labels))
+    return _with_units_checked(problem, fewest, are_copies)
 
 
-def _with_weights_and_offset(problem: Problem, weights: Weights | None, offset: Any, fewest: int) -> Problem:
-    n, flags = row_count(problem.X), Flags()
-    offered: Metadata = {}
-    if offset is not None:
-        offered["offset"], flags = read_offset(offset, n, problem.dtype)
-    if weights is not None:
-        values, found = read_row_weights(weights.values, n, problem.dtype)
-        flags, counted = flags | found, values > 0
-        counted = counted if problem.grouping is None else problem.grouping.reduce(counted, "any")
-        if is_concrete(counted) and counted.sum() < fewest:
-            raise ValueError(
-                f"At least {fewest} {problem.unit}s need a weight above 0; {counted.sum()} have one."
-            )
-        if weights.fit:
-            offered["weights"] = values
-        else:
-            problem = evolve(problem, risk_weights=values)
-    for name in offered:
-        require_taken(problem.learner, name)
-    if isinstance(problem.learner, HostLearner):
-        offered = {name: HostData(value) for name, value in offered.items()}
-    if problem.grouping is not None:
-        flags = checks.per_group(flags, problem.grouping)
-    return evolve(problem, metadata=problem.metadata | offered, flags=problem.flags | flags)
+def _is_text(y: Any) -> bool:
+    return is_table(y) and any(column.is_text for column in Table(y, "y").parts)
 
 
-def _read(
-    learner: Learner,
-    X: Any,
-    y: Any,
-    loss: Any,
-    groups: Any,
-    classes: Any,
-    dtype: Any,
-    fewest: int,
-    by_row: bool,
-) -> Problem:
+def _learner_for(learner: Learner, y: Any, loss: Any, classes: Any) -> Learner:
+    """The learner in the form that suits these targets."""
+    if isinstance(learner, HostLearner):
+        learner = learner.for_targets(y)
+    if overrides(learner, Learner.for_labels):
+        scores_classes = isinstance(loss, ZeroOne) or (isinstance(loss, Loss) and "value" not in loss._reads)
+        if scores_classes or classes is not None or learner.classes is not None or _is_text(y):
+            learner = learner.for_labels()
+    return learner if classes is None else learner.replace(classes=classes)
+
+
+def _read_sample(learner: Learner, X: Any, y: Any, loss: Any, classes: Any, dtype: Any) -> Problem:
+    learner = _learner_for(learner, y, loss, classes)
     flags = check_survival(as_targets(y), learner, loss) if isinstance(y, Survival) else Flags()
     loss = None if loss is None else bind_loss(loss, learner)
+    names = column_names(X)
     if isinstance(learner, HostLearner):
         inputs = HostData(learner.read_table(X))
     else:
         inputs = read_table(X, learner.intake)
-    learner = learner if classes is None else learner.replace(classes=classes)
     learner = evolve(learner, _layout=inputs.layout if isinstance(inputs, MixedTable) else None)
-    learner = with_columns(learner, column_names(X), inputs)
-    if labelled := _has_labels(learner, loss, y):
+    learner = with_columns(learner, names, inputs)
+    is_classifier = learner.output != "value" or learner.classes is not None
+    # A learner of values keeps numeric labels as they are, since it predicts them as they are.
+    if is_classifier or (isinstance(loss, ZeroOne) and _is_text(y)):
         targets, classes = encode_labels(y, learner.classes)
         learner = evolve(learner, classes=classes)
     else:
         targets = as_targets(y)
-    n = count_rows(X=inputs, y=targets)
-    grouping = group_labels = None
-    if groups is not None:
-        _require_groups_reach(learner)
-        grouping, group_labels = encode_groups(groups, n, check_spelling=True)
-    metadata, grouping = _metadata(learner, n, y, grouping, group_labels), None if by_row else grouping
-    units, unit = (n, "rows") if grouping is None else (grouping.count, "groups")
-    if units < fewest:
-        raise ValueError(f"At least {fewest} {unit} are needed; got n = {units}.")
+    if not count_rows(X=inputs, y=targets):
+        raise ValueError("X has no rows: n = 0.")
 
     device = Device.holding((X, y))
     dtype = working_dtype((inputs, targets), dtype, device)
     as_given = is_concrete((inputs, targets)) and dtype == own_dtype((inputs, targets)) and not is_tracing()
-    inputs = to_floats(inputs, dtype)
-    targets = targets if labelled else to_floats(targets, dtype)
-    numbers, names = numbers_in(inputs, column_names(X), learner.intake)
-    checks.require_finite(numbers, "X", names)
-    checks.require_finite(targets, "y", column_names(y))
-    learner.require_targets(targets)
-
-    flags |= checks.value_flags(numbers, targets, as_given, names)
-    flags |= label_flags(inputs, column_names(X))
-    if grouping is None:
-        flags |= checks.duplicate_flags(_comparable(X) if isinstance(inputs, HostData) else inputs, targets)
-    else:
-        flags = checks.per_group(flags, grouping)
-    if labelled:
-        flags |= checks.class_flags(targets, len(classes), grouping)
+    inputs = _to_floats(inputs, dtype)
+    flags |= checks.finite_flags(inputs, "X", names, learner.intake.gaps)
+    targets, faults = _checked_targets(learner, targets, column_names(y), dtype)
+    flags |= checks.blur_flags(inputs, "X", names, learner.intake.gaps, as_given)
+    flags |= checks.blur_flags(targets, "y", None, False, as_given)
+    flags |= faults | checks.label_flags(inputs, names)
     learner, loss = cast((learner, loss), dtype)
-    problem = Problem(learner, loss, inputs, targets, dtype, flags, grouping, device, metadata)
-    return evolve(
-        problem, labels=group_labels, schema=Schema.of(X, inputs), target_schema=Schema.of(y, targets)
-    )
+    problem = Problem(learner, loss, inputs, targets, dtype, flags, device=device)
+    return evolve(problem, schema=Schema.of(X, inputs), target_schema=Schema.of(y, targets))
+
+
+def _checked_targets(learner: Learner, y: PyTree, names: Any, dtype: np.dtype) -> tuple[PyTree, Flags]:
+    if learner.classes is None:
+        y = _to_floats(y, dtype)
+        flags = checks.finite_flags(y, "y", names)
+    else:
+        flags = checks.flag_or_raise(checks.UNKNOWN_LABEL, y < 0)
+    learner.require_targets(y)
+    return y, flags
+
+
+def _with_metadata(problem: Problem, y: Any, groups: Any, weights: Weights | None, offset: Any) -> Problem:
+    """The problem with its groups and weights, and with what the learner's `fit` asks for."""
+    learner, n, flags = problem.learner, row_count(problem.X), problem.flags
+    is_host = isinstance(learner, HostLearner)
+    offered: Metadata = {"rows": np.arange(n) if is_host else RowNumbers.of_all(n)}
+    if is_host and is_table(y):
+        offered["targets"] = y if hasattr(y, "shape") else np.asarray(y)
+    if groups is not None:
+        require_groups_reach(learner)
+        grouping, labels = encode_groups(groups, n, check_spelling=True)
+        offered["groups"] = labels[grouping.codes] if is_host else grouping.row_groups
+        problem = evolve(problem, grouping=grouping, labels=labels)
+    if offset is not None:
+        offered["offset"], faults = read_offset(offset, "offset", n, problem.dtype)
+        flags |= faults
+        require_taken(learner, "offset")
+    if weights is not None:
+        values, faults = read_row_weights(weights.values, n, problem.dtype)
+        flags |= faults
+        if weights.fit:
+            require_taken(learner, "weights")
+            offered["weights"] = values
+        else:
+            problem = evolve(problem, risk_weights=values)
+    metadata = requested(learner, offered)
+    if is_host:
+        metadata = {name: HostData(value) for name, value in metadata.items()}
+    return evolve(problem, metadata=metadata, flags=flags)
+
+
+def _time_order(labels: Any) -> np.ndarray | None:
+    pandas = dependencies.get_pandas()
+    if not pandas or not isinstance(labels, pandas.DatetimeIndex | pandas.PeriodIndex):
+        return None
+    return np.unique(labels.asi8, return_index=True)[1].astype(np.int32)
+
+
+def _with_units_checked(problem: Problem, fewest: int, are_copies: bool) -> Problem:
+    """The problem, if it has enough units to leave out. Its flags then run over those."""
+    X, grouping, flags, classes = problem.X, problem.grouping, problem.flags, problem.learner.classes
+    if problem.units < fewest:
+        raise ValueError(f"At least {fewest} {problem.unit}s are needed; got n = {problem.units}.")
+    if problem.weights is not None and is_concrete(problem.weights):
+        counted = problem.weights > 0
+        count = np.sum(counted if grouping is None else grouping.reduce(counted, "any"))
+        if count < fewest:
+            raise ValueError(f"At least {fewest} {problem.unit}s need a weight above 0; {count} have one.")
+    if grouping is not None:
+        flags = checks.per_group(flags, grouping)
+    elif not are_copies:
+        if isinstance(X, HostData):
+            with contextlib.suppress(TypeError, ValueError), transfers_meant():  # it may hold no numbers
+                X = as_inputs(X.table)
+        flags |= checks.duplicate_flags(X, problem.y)
+    if classes is not None:
+        flags = flags.add(checks.LONE_CLASS, checks.holds_whole_class(problem.y, len(classes), grouping))
+    return evolve(problem, flags=flags)
 
 
 def open_problem(*args: Any, fitted_rows: int | None = None, **options: Any) -> Problem:
@@ -388,8 +354,7 @@ def open_problem(*args: Any, fitted_rows: int | None = None, **options: Any) -> 
 def column_positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
     if isinstance(columns, slice):
         return list(range(count)[columns])
-    columns = np.asarray(columns).tolist() if hasattr(columns, "shape") else columns
-    columns = [columns] if np.ndim(columns) == 0 else list(columns)
+    columns = as_tuple(columns)
     if columns and all(isinstance(column, bool | np.bool_) for column in columns):
         if len(columns) != count:
             raise ValueError(f"This mask of columns has {len(columns)} entries, but X has {count} columns.")
@@ -403,7 +368,7 @@ def choose_columns(X: Any, columns: Any) -> Any:
         return X
     if isinstance(X, dict):
         return {name: X[name] for name in columns}
-    if is_pytree(X):
+    if not is_table(X):
         raise ValueError("columns needs X as one table, or as a dict.")
     frame = as_narwhals(X)
     if isinstance(frame, nw.DataFrame):
@@ -434,13 +399,9 @@ def open_each(
     return [problem.outlined() for problem in problems]
 
 
-NEW_NOT_FINITE = Kind("data-not-finite", "The new rows hold NaN or infinity", "Drop or impute them.")
-NEW_UNKNOWN_LABEL = Kind("unknown-label", "y_valid holds a label outside classes=", "List every label.")
-
-
 @contextlib.contextmanager
 def _in(name: str) -> Iterator[None]:
-    """The reader calls every table X or y."""
+    """Errors name this argument, since the reader calls every table X or y."""
     try:
         yield
     except ValueError as error:
@@ -449,81 +410,77 @@ def _in(name: str) -> Iterator[None]:
         raise ValueError(f"In {name}: {error}") from error
 
 
-def read_new_rows(learner: Learner, schema: Schema, X: Any, dtype: np.dtype, name: str = "X") -> PyTree:
-    """The one reader of rows to predict on, for a learner whose sample had this `schema`."""
+def read_new_rows(
+    learner: Learner, schema: Schema, dtype: np.dtype, X: Any, offset: Any, offset_shape: Any, suffix: str
+) -> tuple[PyTree, Flags]:
+    """The one reader of rows to predict on, and their offset. `suffix` ends both arguments' names."""
+    name, offset_name = f"X{suffix}", f"offset{suffix}"
     if X is None:
         raise ValueError(f"{name} is None. Pass the rows to predict on.")
-    X = schema.select(X, name)
-    with _in(name), naming_rows(row_labels(X=X)), transfers_meant():
+    if offset is not None and offset_shape is None:
+        raise ValueError(f"The model was fitted without an offset, so it takes no {offset_name}=.")
+    if offset is None and offset_shape is not None:
+        raise ValueError(f"The model was fitted with an offset, so rows need theirs: pass {offset_name}=.")
+    X, flags = schema.select(X, name), Flags()
+    labels = row_labels(**{name: X, offset_name: offset})
+    with _in(name), naming_rows(labels), transfers_meant():
         if isinstance(learner, HostLearner):
-            return HostData(learner.read_table(X))
-        points = to_floats(read_table_like(X, learner.intake, learner._layout), dtype)
-        numbers, names = numbers_in(points, column_names(X), learner.intake)
-        checks.require_finite(numbers, "X", names)
-    schema.require_shapes(points, X, name)
-    return points
+            points = HostData(learner.read_table(X))
+        else:
+            points = _to_floats(as_inputs(X, learner._layout), dtype)
+            flags = checks.finite_flags(points, "X", column_names(X), learner.intake.gaps)
+            schema.require_shapes(points, name)
+    if offset is None:
+        return points, flags
+    n = row_count(points)
+    if np.isscalar(offset) or getattr(offset, "shape", None) == ():
+        offset = namespace(offset).full((n, *offset_shape), offset)
+    with naming_rows(labels):
+        offset, faults = read_offset(offset, offset_name, n, dtype)
+    if offset.shape[1:] != offset_shape:
+        raise ValueError(f"A row's offset had shape {offset_shape} in the fit, but {offset.shape[1:]} here.")
+    return WithOffset(points, HostData(offset) if isinstance(points, HostData) else offset), flags | faults
 
 
-def _like(new: PyTree, sample: PyTree, gaps: bool = False) -> tuple[PyTree, Flags]:
-    """`new` in the types of the sample. With `gaps` it may hold NaN."""
-    flags = Flags()
-    for leaf in jax.tree.leaves(new):
-        if is_float(leaf) and not is_concrete(leaf):
-            flags = flags.add(NEW_NOT_FINITE, jnp.any(jnp.isinf(leaf) if gaps else ~jnp.isfinite(leaf)))
-    new = jax.tree.map(lambda leaf, own: leaf.astype(own.dtype) if is_float(own) else leaf, new, sample)
-    return new, flags
+def _like(new: PyTree, sample: PyTree) -> PyTree:
+    """`new`, with floats wherever the sample has them."""
+    return jax.tree.map(lambda leaf, own: leaf.astype(own.dtype) if is_float(own) else leaf, new, sample)
 
 
-def _as_one(flags: Flags) -> Flags:
-    """Flags over the new rows, which must not be read as naming rows of the sample."""
+def _of_new_rows(flags: Flags) -> Flags:
+    """Flags over the new rows as a whole, since positions would be read as rows of the sample."""
     kinds = (
         dataclasses.replace(kind, cause=kind.cause.replace("{rows}", "the new rows")) for kind in flags.kinds
     )
-    return Flags(tuple(kinds), tuple(namespace(mask).any(mask, keepdims=True) for mask in flags.masks))
+    return Flags(tuple(kinds), tuple(mask.any().reshape(1) for mask in flags.masks))
 
 
-def read_points(problem: Problem, X_new: Any, offset: Any, suffix: str) -> tuple[PyTree, Flags]:
-    """The arguments `X_<suffix>` and `offset_<suffix>`."""
-    name, flags = f"X_{suffix}", Flags()
-    points = read_new_rows(problem.learner, problem.schema, X_new, problem.dtype, name)
-    if not count_rows(**{name: points}):
-        raise ValueError(f"{name} has no rows.")
-    if not isinstance(problem.learner, HostLearner):
-        points, flags = _like(points, problem.X, problem.learner.intake.gaps)
-    if offset is None and problem.offset_shape is not None:
-        raise ValueError(f"The fit has an offset, so the rows of {name} need theirs: pass offset_{suffix}=.")
-    with _in(f"offset_{suffix}"):
-        return clean_offset(points, X_new, offset, problem.offset_shape, problem.dtype), flags
-
-
-class Validation(NamedTuple):
-    """Rows to score the refits on. Their `shares` add up to 1."""
-
-    points: PyTree
-    y: PyTree
-    shares: Array
+def read_points(problem: Problem, X: Any, offset: Any, suffix: str) -> tuple[PyTree, Flags]:
+    """`read_new_rows`, for a problem's refits."""
+    points, flags = read_new_rows(
+        problem.learner, problem.schema, problem.dtype, X, offset, problem.offset_shape, suffix
+    )
+    if not count_rows(**{f"X{suffix}": points}):
+        raise ValueError(f"X{suffix} has no rows.")
+    return _like(points, with_offset(problem.X, problem.metadata)), _of_new_rows(flags)
 
 
 def read_validation(
-    problem: Problem, X_valid: Any, y_valid: Any, weights: Any, offset: Any
-) -> tuple[Validation, Flags]:
-    points, flags = read_points(problem, X_valid, offset, "valid")
-    if (y_valid is None) != (problem.y is None):
+    problem: Problem, X: Any, y: Any, weights: Any, offset: Any
+) -> tuple[PyTree, PyTree, Array, Flags]:
+    """The points to score the refits on, their targets, and their shares, which add up to 1."""
+    points, flags = read_points(problem, X, offset, "_valid")
+    if (y is None) != (problem.y is None):
         raise ValueError("y and y_valid must both be given, or both be None.")
-    require_aligned(X_valid=X_valid, y_valid=y_valid, weights_valid=weights, offset_valid=offset)
-    schema = problem.target_schema
-    y_valid = schema.select(y_valid, "y_valid")
-    with _in("y_valid"), naming_rows(row_labels(X=X_valid, y=y_valid)):
-        if problem.learner.classes is not None:
-            targets, _ = encode_labels(y_valid, problem.learner.classes)
-            flags = flags.add(NEW_UNKNOWN_LABEL, (targets < 0).any())
-        else:
-            targets = to_floats(as_targets(y_valid), problem.dtype)
-            checks.require_finite(targets, "y", column_names(y_valid))
-        problem.learner.require_targets(targets)
-    schema.require_shapes(targets, y_valid, "y_valid")
-    targets, more = _like(targets, problem.y)
+    labels = row_labels(X_valid=X, y_valid=y, weights_valid=weights, offset_valid=offset)
+    y, learner = problem.target_schema.select(y, "y_valid"), problem.learner
+    with _in("y_valid"), naming_rows(labels):
+        targets = as_targets(y) if learner.classes is None else encode_labels(y, learner.classes)[0]
+        targets, bad_targets = _checked_targets(learner, targets, column_names(y), problem.dtype)
+    problem.target_schema.require_shapes(targets, "y_valid")
     count = count_rows(X_valid=points, y_valid=targets)
-    with _in("weights_valid"):
-        weights, bad = read_row_weights(np.ones(count) if weights is None else weights, count, problem.dtype)
-    return Validation(points, targets, weights / weights.sum()), flags | more | _as_one(bad)
+    weights = np.ones(count) if weights is None else weights
+    with _in("weights_valid"), naming_rows(labels):
+        weights, bad_weights = read_row_weights(weights, count, problem.dtype)
+    flags |= _of_new_rows(bad_targets | bad_weights)
+    return points, _like(targets, problem.y), weights / weights.sum(), flags

@@ -5,9 +5,11 @@ from typing import Any
 import numpy as np
 
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.flags import Flags, Kind, RowsError
+from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, stop_gradient
 from jaxstab._core.pytree import Array, Module, field, is_concrete
+from jaxstab._data.arrays import count_rows
+from jaxstab._data.checks import flag_or_raise
 
 BAD_OUTCOME = Kind(
     "bad-outcome",
@@ -44,17 +46,12 @@ def check_survival(y: Survival, learner: Learner, loss: Any) -> Flags:
         )
     if np.ndim(y.time) != 1 or np.ndim(y.event) != 1:
         raise ValueError("Survival takes one time and one event for each row, as two vectors or series.")
-    if len(y.time) != len(y.event):
-        raise ValueError(f"The lengths differ: y.time has {len(y.time)}, y.event has {len(y.event)} rows.")
+    count_rows(y=y)
     event = y.event.astype(np.float32)
-    is_bad = (y.time.astype(np.float32) < 0) | ((event != 0) & (event != 1))
-    if not is_concrete(is_bad):
-        return Flags().add(BAD_OUTCOME, is_bad)
-    if is_bad.any():
-        raise RowsError(f"{BAD_OUTCOME.cause}. {BAD_OUTCOME.remedy}", np.flatnonzero(is_bad))
-    if not y.event.any():
+    flags = flag_or_raise(BAD_OUTCOME, (y.time.astype(np.float32) < 0) | ((event != 0) & (event != 1)))
+    if is_concrete(event) and not event.any():
         raise ValueError("Survival has no event: every time is censored. event is true where it happened.")
-    return Flags()
+    return flags
 
 
 def urgency(y: Survival) -> Array:

@@ -6,22 +6,14 @@ import jax
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from jaxstab._contracts.inputs import WithOffset, accepted
-from jaxstab._contracts.learner import Learner
+from jaxstab._contracts.inputs import accepted
+from jaxstab._contracts.learner import Learner, requested
 from jaxstab._contracts.wrapper import HostLearner, Wrapper
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, PyTree, field, is_concrete, row_count
-from jaxstab._data.arrays import (
-    Table,
-    as_narwhals,
-    is_list,
-    is_pytree,
-    naming_rows,
-    require_aligned,
-    row_labels,
-    squeeze_column,
-)
+from jaxstab._core.pytree import Array, Module, field, is_concrete
+from jaxstab._data.arrays import Table, as_narwhals, is_table, squeeze_column
+from jaxstab._data.checks import flag_or_raise
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import HostData, cast
 
@@ -93,7 +85,21 @@ def require_taken(learner: Learner, name: str) -> None:
         require_taken(learner.learner, name)
 
 
-def _one_for_each_row(values: Any, name: str, n: int | None, dtype: Any, most_axes: int) -> Array:
+def require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
+    """A fit that missed the groups would tune on rows of the group that it scores."""
+    if barrier is None and not requested(learner, {"groups": None}):
+        barrier = learner
+    if barrier is not None and "groups" in learner.fit_metadata:
+        raise ValueError(
+            f"{barrier.printed_name} drops the groups, which a fit within it needs. Write its fit as "
+            'fit(self, X, y, **metadata), hand the metadata on, and list "groups" in its fit_metadata.'
+        )
+    for part in jax.tree.leaves(vars(learner), is_leaf=lambda node: isinstance(node, Learner)):
+        if isinstance(part, Learner):
+            require_groups_reach(part, barrier)
+
+
+def _one_for_each_row(values: Any, name: str, n: int | None, dtype: Any, most_axes: int = 1) -> Array:
     table = squeeze_column(Table(values, name).numbers())
     if not 1 <= table.ndim <= most_axes or n not in (None, len(table)):
         rows = "row" if n is None else f"of the {n} rows"
@@ -102,66 +108,34 @@ def _one_for_each_row(values: Any, name: str, n: int | None, dtype: Any, most_ax
         return cast(table.astype(dtype), dtype)
 
 
-def _flag_or_raise(kind: Kind, bad: Array) -> Flags:
-    if not is_concrete(bad):
-        return Flags().add(kind, bad)
-    if bad.any():
-        message = f"{kind.cause}. {kind.remedy}"
-        raise RowsError(message, np.flatnonzero(bad)) if bad.ndim else ValueError(message)
-    return Flags()
-
-
 def _weight_flags(weights: Array) -> Flags:
-    flags = _flag_or_raise(BAD_WEIGHT, ~((weights >= 0) & (weights < np.inf)))
-    return flags | _flag_or_raise(NO_WEIGHT, (weights == 0).all())
+    flags = flag_or_raise(BAD_WEIGHT, ~((weights >= 0) & (weights < np.inf)))
+    return flags | flag_or_raise(NO_WEIGHT, (weights == 0).all())
 
 
 def read_row_weights(values: Any, n: int, dtype: np.dtype) -> tuple[Array, Flags]:
     """Sampling weights. One of 0 drops its row, so nothing is differentiated in it."""
-    weights = _one_for_each_row(values, "weights", n, dtype, 1)
-    if is_concrete(weights):
-        given, limits = _one_for_each_row(values, "weights", n, float, 1), np.finfo(dtype)
-        _weight_flags(given)
-        # The fits multiply weights by each other, and by squares of the data.
-        rows = np.flatnonzero((given > float(limits.max) ** 0.5) | ((given > 0) & (weights < limits.tiny)))
-        if len(rows):
-            message = f"The weight is too large or too small for {dtype} in {{rows}}. Rescale the weights."
-            raise RowsError(message, rows)
-    return namespace(weights).where(weights == 0, 0, weights), _weight_flags(weights)
+    weights = _one_for_each_row(values, "weights", n, dtype)
+    if not is_concrete(weights):
+        return jax.numpy.where(weights == 0, 0, weights), _weight_flags(weights)
+    given, limits = _one_for_each_row(values, "weights", n, float), np.finfo(dtype)
+    _weight_flags(given)
+    # The fits multiply weights by each other, and by squares of the data.
+    rows = np.flatnonzero((given > float(limits.max) ** 0.5) | ((given > 0) & (weights < limits.tiny)))
+    if len(rows):
+        raise RowsError(f"The weight is too large or too small for {dtype} in {{rows}}. Rescale them.", rows)
+    return weights, Flags()
 
 
-def read_offset(values: Any, n: int, dtype: np.dtype) -> tuple[Array, Flags]:
+def read_offset(values: Any, name: str, n: int, dtype: np.dtype) -> tuple[Array, Flags]:
     """A number for each row, or one for each row and class."""
-    offset = _one_for_each_row(values, "offset", n, dtype, 2)
-    return offset, _flag_or_raise(BAD_OFFSET, ~namespace(offset).isfinite(offset.reshape(n, -1)).all(axis=1))
-
-
-def clean_offset(
-    inputs: PyTree, X: Any, offset: Any, shape: tuple[int, ...] | None, dtype: np.dtype
-) -> PyTree:
-    """The clean `inputs` of X with their offset, for a model whose own rows each had one of this `shape`."""
-    if shape is None and offset is not None:
-        raise ValueError("The model was fitted without an offset, so it takes none. Pass offset= to the fit.")
-    if shape is None:
-        return inputs
-    if offset is None:
-        raise ValueError(
-            "The model was fitted with an offset. Pass that of these rows as offset=, or offset=0."
-        )
-    n = row_count(inputs)
-    if np.isscalar(offset) or getattr(offset, "shape", None) == ():
-        offset = namespace(offset).full((n, *shape), offset)
-    with naming_rows(row_labels(X=X)):
-        values = read_offset(offset, n, dtype)[0]
-    if values.shape[1:] != shape:
-        raise ValueError(f"A row's offset had shape {shape} in the fit, but has {values.shape[1:]} here.")
-    require_aligned(X=X, offset=offset)
-    return WithOffset(inputs, HostData(values) if isinstance(inputs, HostData) else values)
+    offset = _one_for_each_row(values, name, n, dtype, most_axes=2)
+    return offset, flag_or_raise(BAD_OFFSET, ~namespace(offset).isfinite(offset.reshape(n, -1)).all(axis=1))
 
 
 def copies_of_rows(frequencies: Any) -> tuple[np.ndarray, int]:
     """For each copy, the row that it repeats; and the number of rows."""
-    counts = _one_for_each_row(frequencies, "weights", None, float, 1)
+    counts = _one_for_each_row(frequencies, "weights", None, float)
     if not is_concrete(counts):
         raise TypeError(
             "Frequency weights fix the number of rows, so jit, vmap and grad cannot trace them. "
@@ -181,12 +155,10 @@ def copies_of_rows(frequencies: Any) -> tuple[np.ndarray, int]:
 
 def repeated(data: Any, name: str, copies: np.ndarray, n: int, learner: Learner | None = None) -> Any:
     """The data in the user's own form, with a row for each copy. A host's `learner` cuts its own table."""
-    if data is None:
-        return None
     if isinstance(learner, HostLearner):
         data = learner.read_table(data)
-    elif is_pytree(data):
-        return jax.tree.map(lambda part: repeated(part, name, copies, n), data, is_leaf=is_list)
+    elif not is_table(data):
+        return jax.tree.map(lambda part: repeated(part, name, copies, n), data, is_leaf=is_table)
     elif not isinstance(data := as_narwhals(data), nw.DataFrame | nw.Series):
         data = Table(data, name).parts[0].values
     shape = HostData(data).shape

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.pytree import evolve, is_tracing
-from jaxstab._data.arrays import require_aligned
+from jaxstab._data.arrays import row_labels
 from jaxstab._engine.folds import check_request
 from jaxstab._engine.plans import check_pairs
 from jaxstab._results.interval import check_delta
@@ -53,7 +53,7 @@ def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable
         elif "pairs" in parameters:
             check_pairs(keywords.get("pairs", "auto"))
         if "folds" in keywords:
-            require_aligned(X=signature.bind(*args, **keywords).arguments["X"], folds=keywords["folds"])
+            row_labels(X=signature.bind(*args, **keywords).arguments["X"], folds=keywords["folds"])
         if "delta" in keywords:
             keywords["delta"] = check_delta(keywords["delta"])
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstab._contracts.inputs import Intake, MixedTable, Points, Predicted, RowSets, WithOffset
 from jaxstab._contracts.learner import Learner, Refits, Work, fit_rows, overrides
@@ -122,8 +123,14 @@ class Pipeline(Wrapper):
             intake = step.intake(intake)
         return intake
 
-    def _steps(self) -> tuple[Transform, ...]:
-        """The transforms, knowing whether y holds labels."""
+    def _steps(self, weights: Array | None = None) -> tuple[Transform, ...]:
+        """The transforms, knowing whether y holds labels. All must take any `weights`."""
+        for step in self.transforms:
+            if weights is not None and not step.has_fit_weighted:
+                raise ValueError(
+                    f"{type(step).__name__} takes no weights. Give it fit_weighted(self, X, y, weights), or "
+                    "weigh only the risk by weights=js.Weights(w, fit=False)."
+                )
         if self.classes is None and self.output != "value":
             return self.transforms
         count = self.classes if isinstance(self.classes, int) else len(self.classes or ())
@@ -131,32 +138,25 @@ class Pipeline(Wrapper):
 
     def _preprocess(self, X: PyTree, y: PyTree, weights: Array | None) -> tuple[tuple[PyTree, ...], PyTree]:
         if weights is not None:
-            self._require_weighted_steps()
             # A transform that never saw a row may send it to infinity, which a weight of 0 would not cancel.
             stand_in = jnp.where(weights > 0, jnp.arange(len(weights)), jnp.argmax(weights))
             X = jax.tree.map(lambda leaf: jnp.asarray(leaf)[stand_in], X)
         states = []
-        for transform in self._steps():
+        for transform in self._steps(weights):
             states.append(transform.fit(X, y) if weights is None else transform.fit_weighted(X, y, weights))
             X = jax.vmap(lambda x, transform=transform: transform.apply(states[-1], x))(X)
         return tuple(states), X
 
-    def _require_weighted_steps(self) -> None:
-        for step in self.transforms:
-            if not step.has_fit_weighted:
-                raise ValueError(
-                    f"{type(step).__name__} takes no weights. Give it fit_weighted(self, X, y, weights), or "
-                    "weigh only the risk by weights=js.Weights(w, fit=False)."
-                )
-
     def _inner_after(self, states: tuple[PyTree, ...], X: PyTree) -> Learner:
         """`inner`, in which a penalty by name follows its column to that column's indicators."""
-        steps = zip(self.transforms, states, strict=True)
-        encodings = [(step, state) for step, state in steps if isinstance(step, OneHot) and state is not None]
-        if not encodings:
+        for step, state in zip(self.transforms, states, strict=True):
+            if isinstance(step, OneHot) and state is not None:
+                break
+        else:
             return self.inner
-        step, state = encodings[0]
-        return with_places(self.inner, lambda penalty: penalty.known_places[step._sources(state, X.layout)])
+        numbers = np.delete(np.arange(X.layout.width), X.layout.positions)
+        sources = np.append(numbers, np.repeat(X.layout.positions, [len(used) for used in state]))
+        return with_places(self.inner, lambda penalty: penalty.known_places[sources])
 
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> PipelineModel:
         states, inputs = self._preprocess(X, y, metadata.get("weights"))
@@ -173,12 +173,11 @@ class Pipeline(Wrapper):
 
     def refits(self, X: PyTree, y: PyTree, **metadata: Any) -> Refits:
         """With the fast path of the first step, or of a selection after steps that keep the columns."""
-        steps, weights = self._steps(), metadata.get("weights")
+        weights = metadata.get("weights")
+        steps = self._steps(weights)
         place = next((k for k, step in enumerate(steps) if not step.keeps_columns), 0)
         if not steps or not overrides(step := steps[place], Transform.refits):
             return Refits(self, X, y)
-        if weights is not None:
-            self._require_weighted_steps()
         if step.selects_columns:
             # All steps are then fitted to the chosen columns alone.
             shortcut, rest = step.refits(X.numbers if isinstance(X, MixedTable) else X, y, weights), self

@@ -8,30 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import Intake, Layout, MixedTable
+from jaxstab._contracts.inputs import Intake, MixedTable
 from jaxstab._contracts.learner import float_dtype
 from jaxstab._contracts.transform import Transform
 from jaxstab._core.numerics import expand_to, for_each_row, safe_divide, safe_sqrt
-from jaxstab._core.pytree import Array, PyTree, evolve, field, is_float, plain_values
+from jaxstab._core.pytree import Array, PyTree, evolve, field, is_float
+from jaxstab._data.arrays import as_tuple
 from jaxstab._learners.base import optional_weights
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.device import Device
 
 
-def as_matrix(step: Transform, X: PyTree) -> Array:
-    """X as floats, if it is one table of numbers."""
-    if getattr(X, "ndim", None) != 2:
-        raise ValueError(f"{type(step).__name__} needs X as one table of rows and columns.")
-    return jnp.asarray(X, X.dtype if jnp.issubdtype(X.dtype, jnp.floating) else float)
-
-
-def kept_weights(weights: Array | None, removed: Array, n: int, dtype: Any) -> Array:
-    """The rows' weights, or ones, with 0 for those `removed`, which may be padded with n."""
-    every = jnp.ones(n, dtype) if weights is None else jnp.asarray(weights, dtype)
-    return every.at[removed].set(0, mode="drop")
-
-
-def category_totals(X: MixedTable, weights: Array | None) -> list[Array]:
+def _category_totals(X: MixedTable, weights: Array | None) -> list[Array]:
     """For each column of codes, the weight of each label and then that of the gaps."""
     weights = jnp.ones(len(X.codes), X.numbers.dtype) if weights is None else weights
     return [
@@ -129,7 +117,7 @@ class Impute(Transform):
     def fit(self, X: PyTree, y: PyTree, weights: Array | None = None) -> PyTree:
         weights = optional_weights(self, weights, float_dtype(X))
         if isinstance(X, MixedTable):
-            return filling_of(X.numbers, weights), jnp.stack(list(map(_mode, category_totals(X, weights))))
+            return filling_of(X.numbers, weights), jnp.stack(list(map(_mode, _category_totals(X, weights))))
         return jax.tree.map(lambda leaf: filling_of(leaf, weights) if is_float(leaf) else None, X)
 
     fit_weighted = fit
@@ -151,24 +139,6 @@ class _Stated:
     def __repr__(self) -> str:
         stated = dict(self.pairs)
         return repr(stated if any(stated.values()) else list(stated))
-
-
-def _listed(values: Any) -> list[Any]:
-    if isinstance(values, str) or not np.iterable(values):
-        return [values]
-    return plain_values(np.asarray(values)) if hasattr(values, "shape") else list(values)
-
-
-def _stated(columns: Any) -> _Stated:
-    if not isinstance(columns, Mapping):
-        return _Stated(tuple((column, None) for column in _listed(columns)))
-    pairs = tuple(
-        (column, None if each is None else tuple(_listed(each))) for column, each in columns.items()
-    )
-    for column, labels in pairs:
-        if labels is not None and not 0 < len(labels) == len(set(labels)):
-            raise ValueError(f"OneHot's labels for column {column!r} must differ; got {labels}.")
-    return _Stated(pairs)
 
 
 class OneHot(Transform):
@@ -194,8 +164,14 @@ class OneHot(Transform):
             raise TypeError(
                 f"OneHot's drop_first is True or False, not {self.drop_first!r}. Name columns by columns=."
             )
-        if self.columns is not None and not isinstance(self.columns, _Stated):
-            object.__setattr__(self, "columns", _stated(self.columns))
+        if isinstance(self.columns, _Stated | None):
+            return
+        named = self.columns if isinstance(self.columns, Mapping) else dict.fromkeys(as_tuple(self.columns))
+        pairs = tuple((column, None if each is None else as_tuple(each)) for column, each in named.items())
+        for column, labels in pairs:
+            if labels is not None and not 0 < len(labels) == len(set(labels)):
+                raise ValueError(f"OneHot's labels for column {column!r} must differ; got {labels}.")
+        object.__setattr__(self, "columns", _Stated(pairs))
 
     def intake(self, later: Intake) -> Intake:
         return Intake(later.gaps, True, self.columns.pairs if self.columns else ())
@@ -213,7 +189,7 @@ class OneHot(Transform):
             "Drop the columns that only identify rows, or merge rare labels.",
         )
         used = []
-        for totals, has_gaps in zip(category_totals(X, weights), X.layout.gaps, strict=True):
+        for totals, has_gaps in zip(_category_totals(X, weights), X.layout.gaps, strict=True):
             present = (totals if has_gaps else totals[:-1]) > 0
             is_first = jnp.cumsum(present.astype(jnp.int32)) == 1
             used.append((present & ~is_first)[1:] if self.drop_first else present)
@@ -221,19 +197,12 @@ class OneHot(Transform):
 
     fit_weighted = fit
 
-    def _sources(self, state: tuple[Array, ...], layout: Layout) -> list[int]:
-        """For each column that `apply` returns, the position of the one that it came from."""
-        numbers = [k for k in range(layout.width) if k not in layout.positions]
-        return numbers + np.repeat(layout.positions, [len(used) for used in state]).tolist()
-
     def apply(self, state: tuple[Array, ...] | None, x: PyTree) -> PyTree:
         if state is None:
             return x
-        parts = [
-            (used & (x.codes[k] == np.arange(len(used), dtype=np.int32) + self.drop_first)).astype(
-                x.numbers.dtype
-            )
-            for k, used in enumerate(state)
-        ]
+        parts = []
+        for k, used in enumerate(state):
+            labels = np.arange(len(used), dtype=np.int32) + self.drop_first
+            parts.append((used & (x.codes[k] == labels)).astype(x.numbers.dtype))
         # With no column at all, the placeholder tells a learner just as little.
         return jnp.concatenate([x.numbers, *parts] if x.has_numbers or not any(map(len, state)) else parts)

@@ -1,6 +1,5 @@
 """Transforms that reduce the columns: principal components, and selection by F statistic."""
 
-import functools
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -20,9 +19,15 @@ from jaxstab._core.numerics import (
 )
 from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete
 from jaxstab._learners.base import optional_weights
-from jaxstab._learners.preprocessing import as_matrix, filling_of, kept_weights
+from jaxstab._learners.preprocessing import filling_of
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.linalg import one_at_a_time
+
+
+def _as_matrix(step: Transform, X: PyTree) -> Array:
+    if getattr(X, "ndim", None) != 2:
+        raise ValueError(f"{type(step).__name__} needs X as one table of rows and columns.")
+    return jnp.asarray(X, jnp.result_type(X, 1.0))
 
 
 class Projection(NamedTuple):
@@ -100,7 +105,7 @@ class SpanRefits(TransformRefits):
     """A wide X as n×n `coordinates` in an orthonormal basis, `span`, of its rows less one common row."""
 
     X: Array
-    weights: Array | None
+    weights: jax.Array
     span: Array
     coordinates: Array
     count: int
@@ -112,10 +117,11 @@ class SpanRefits(TransformRefits):
         centred = centre(fixed, None, intercept=True)[0]
         shifted = fixed - fixed[jnp.argmin(jnp.sum(jnp.abs(centred), axis=1))][None]
         span = one_at_a_time(lambda rows: jnp.linalg.qr(rows.T)[0])(shifted)
+        weights = jnp.ones(len(X), X.dtype) if weights is None else jnp.asarray(weights)
         return SpanRefits(X, weights, span, shifted @ span, count)
 
     def state_without(self, removed: Array) -> Projection:
-        return _by_span(self, kept_weights(self.weights, removed, len(self.X), self.X.dtype))
+        return _by_span(self, self.weights.at[removed].set(0, mode="drop"))
 
     def flops(self) -> float:
         n, d = self.X.shape
@@ -153,7 +159,7 @@ class PCA(Constrained, Transform):
     _constraints: ClassVar = {"components": COUNT}
 
     def _read(self, X: PyTree, weights: Array | None) -> tuple[Array, Array | None]:
-        X = as_matrix(self, X)
+        X = _as_matrix(self, X)
         if self.components > X.shape[1]:
             raise ValueError(
                 f"PCA cannot find {self.components} components in {X.shape[1]} columns. Ask for fewer."
@@ -177,8 +183,6 @@ class PCA(Constrained, Transform):
 _CONSTANT = -1.0
 # Positions are ranked as float32.
 _MOST_COLUMNS = 2**24 - 1
-# A sum over so few rows is written out, for XLA to fuse with what follows.
-_FUSED_ROWS = 4
 
 
 def _target_norms(targets: Array, weights: Array, by_class: bool) -> Array:
@@ -236,22 +240,10 @@ class _Sums(NamedTuple):
 
 
 def _sums(z: Array, targets: Array, weights: Array) -> _Sums:
-    def total(factors: Array, table: Array) -> Array:
-        if len(table) > _FUSED_ROWS:
-            return factors @ table
-        terms = (factors[:, r, None] * table[None, r] for r in range(len(table)))
-        return functools.reduce(jnp.add, terms)
-
     present, z = (~jnp.isnan(z)).astype(z.dtype), jnp.where(jnp.isnan(z), 0, z)
-    by_target, counted = (weights[:, None] * targets).T, (weights > 0).astype(z.dtype)
-    return _Sums(
-        total(weights[None], present)[0],
-        total(weights[None], z)[0],
-        total(weights[None], z**2)[0],
-        total(by_target, present),
-        total(by_target, z),
-        total(counted[None], (z != 0).astype(z.dtype))[0],
-    )
+    by_target = (weights[:, None] * targets).T
+    moved = jnp.sum((z != 0) & (weights[:, None] > 0), axis=0)
+    return _Sums(weights @ present, weights @ z, weights @ z**2, by_target @ present, by_target @ z, moved)
 
 
 class BestRefits(TransformRefits):
@@ -284,7 +276,7 @@ class BestRefits(TransformRefits):
         n, totals = len(self.z), self.totals
         rows = removed % n
         gone = _sums(self.z[rows], self.centred_targets[rows], jnp.where(removed < n, self.weights[rows], 0))
-        kept = _Sums(*(total - part for total, part in zip(totals, gone, strict=True)))
+        kept = jax.tree.map(jnp.subtract, totals, gone)
         mean = safe_divide(kept.values, kept.weight)
         squares, varies = kept.squares - mean * kept.values, kept.moved > 0
         norms = _target_norms(self.centred_targets, weights, self.by_class)
@@ -299,7 +291,7 @@ class BestRefits(TransformRefits):
         return jnp.where(varies, scores, _CONSTANT), jnp.where(varies, errors, 0)
 
     def state_without(self, removed: Array) -> Array:
-        weights = kept_weights(self.weights, removed, len(self.z), self.z.dtype)
+        weights = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
         scores, errors = self._by_subtraction(removed, weights)
         threshold, width = _kth_largest(scores, self.count), tie_width(scores.dtype)
         in_doubt = (errors > width / 4) & ~(jnp.abs(scores - threshold) > errors + width)
@@ -353,7 +345,7 @@ class SelectBest(Constrained, Transform):
 
     def _read(self, X: PyTree, y: PyTree, weights: Array | None) -> tuple[Array, Array, Array, bool]:
         """As constants: X, a column for each target, the weights, and whether the targets mark classes."""
-        X = as_matrix(self, X)
+        X = _as_matrix(self, X)
         if getattr(y, "ndim", None) not in (1, 2):
             raise ValueError(
                 "SelectBest ranks columns by y, which must be one array of labels or observed values. For "

@@ -13,24 +13,23 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, PyTree, field, is_concrete, is_given
-from jaxstab._data.checks import ABOUT_REFITS, without_harmless_blur
+from jaxstab._data.checks import DUPLICATES, LONE_CLASS, without_harmless_blur
 from jaxstab._data.problem import prepare, read_new_rows
 from jaxstab._data.tables import Schema
-from jaxstab._data.weights import clean_offset
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, prediction_status
 from jaxstab._new_rows.jackknife import probabilities
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import cast, computing_in, interruptibly, to_host, working_dtype
+from jaxstab._runtime.precision import cast, computing_in, evaluate, interruptibly, working_dtype
 from jaxstab.losses import _predicted_class
 
 _outputs = cached_jit(predict_trees)
 
 
 @functools.partial(cached_jit, static_argnames=("read", "output"))
-def _read_each(read: Any, outputs: Array, output: str) -> Array:
+def _read_each(read: Any, output: str, outputs: Array) -> Array:
     return jax.vmap(lambda each: read(each, output))(outputs)
 
 
@@ -67,8 +66,7 @@ class Fitted(Flagged):
         if is_concrete(self._flags):
             self.check()
         dtype = working_dtype(np.zeros((), self._dtype))
-        inputs = read_new_rows(self.learner, self._schema, X, dtype)
-        inputs = clean_offset(inputs, X, offset, self._offset_shape, dtype)
+        inputs, _ = read_new_rows(self.learner, self._schema, dtype, X, offset, self._offset_shape, "")
         with computing_in(dtype, Device.holding(X)):
             learner, model = cast((self.learner, self.model), dtype)
             outputs = _outputs(learner, model, inputs)
@@ -86,8 +84,7 @@ class Fitted(Flagged):
         elif isinstance(learner, HostLearner):
             codes = learner.predict_codes(self.model, learner.read_table(self._schema.select(X, "X")))
         if codes is None:
-            with computing_in(outputs.dtype):
-                codes = to_host(_read_each(_predicted_class, outputs, learner.output))
+            codes = evaluate(functools.partial(_read_each, _predicted_class, learner.output), outputs)
         return namespace(codes).asarray(learner.classes)[codes]
 
     def predict_proba(self, X: Any, *, offset: Any = None) -> Array:
@@ -97,9 +94,7 @@ class Fitted(Flagged):
                 f"{self.learner.printed_name} predicts a {output}, which is no probability. Read it with "
                 "outputs(X), or use a learner such as Logistic."
             )
-        outputs = self.outputs(X, offset=offset)
-        with computing_in(outputs.dtype):
-            return to_host(_read_each(probabilities, outputs, output))
+        return evaluate(functools.partial(_read_each, probabilities, output), self.outputs(X, offset=offset))
 
 
 @entry_point
@@ -137,7 +132,8 @@ def fit(
     current_call().open(problem)
     operands = (problem.learner, problem.X, problem.y, problem.metadata)
     model, flags = interruptibly(_fit(*operands))
-    flags = without_harmless_blur(problem.flags.without(ABOUT_REFITS), *operands) | flags
+    # Advice about refits says nothing of one fit.
+    flags = without_harmless_blur(problem.flags.without((LONE_CLASS, DUPLICATES)), *operands) | flags
     return Fitted(
         problem.learner,
         model,

@@ -53,46 +53,39 @@ def proved_miss(level: Numeric, n: int, folds: int | None) -> Numeric:
     return 2 * level if folds is None else 2 * (level * (n + 1) - 1 + folds) / (n + folds)
 
 
-def upper_limit(values: Array, votes: Votes, beyond: Numeric) -> Array:
-    """Along the first axis, the least value with a weight of at most `beyond` above it, or inf."""
-    xp, count = namespace(values, beyond), len(values)
-    if votes.weights is None and xp is np:
-        place = count - 1 - int(np.clip(beyond, 0, count - 1))
-        lines = xp.moveaxis(values, 0, -1).copy()
-        lines.partition(place)
-        found = lines[..., place]
+def _upper_limit(values: Array, weights: Array | None, beyond: Numeric) -> Array:
+    """Along the last axis, the least value with a weight of at most `beyond` above it, or inf."""
+    xp, last = namespace(values, beyond), values.shape[-1] - 1
+    if weights is None:
+        place = last - xp.clip(beyond, 0, last).astype(np.int32)
+        found = (np.partition(values, place) if xp is np else jnp.sort(values))[..., place]
     else:
-        order = xp.argsort(-stop_gradient(values), axis=0)
-        if votes.weights is None:
-            place = xp.full(values.shape[1:], xp.floor(beyond)).astype(np.int32)
-        else:
-            reached = xp.cumsum(xp.asarray(votes.weights, float if xp is np else values.dtype)[order], axis=0)
-            place = xp.sum(reached <= xp.asarray(beyond, reached.dtype), axis=0)
-        chosen = xp.take_along_axis(order, xp.clip(place, 0, count - 1)[None], axis=0)
-        found = xp.take_along_axis(values, chosen, axis=0)[0]
+        order = xp.argsort(-stop_gradient(values))
+        reached = xp.cumsum(xp.asarray(weights, float if xp is np else values.dtype)[order], axis=-1)
+        place = xp.sum(reached <= xp.asarray(beyond, reached.dtype), axis=-1, keepdims=True)
+        chosen = xp.take_along_axis(order, xp.minimum(place, last), axis=-1)
+        found = xp.take_along_axis(values, chosen, axis=-1)[..., 0]
     return xp.where(beyond < 0, np.inf, found)
 
 
 def limits(table: Array, errors: Array, votes: Votes, beyond: Numeric) -> tuple[Array, Array]:
     """From the refits' predictions (refits, points, ...) and each vote's absolute held-out residual."""
-    xp, errors, found = namespace(table, errors, beyond), errors[:, None], []
+    xp, lower, upper = namespace(table, errors, beyond), [], []
+    errors = xp.moveaxis(errors[:, None], 0, -1)
     # NumPy takes a few points at a time, which stay in cache while they are turned and ordered.
     step = max(1, _CACHED_ENTRIES // errors.size) if xp is np else table.shape[1]
     for start in range(0, table.shape[1], step):
-        part = votes.spread(table[:, start : start + step])
-        part = np.ascontiguousarray(np.swapaxes(part, 0, -1)).swapaxes(0, -1) if xp is np else part
-        found.append((-upper_limit(errors - part, votes, beyond), upper_limit(part + errors, votes, beyond)))
-    lower, upper = map(xp.concatenate, zip(*found, strict=True))
-    return lower, upper
+        part = xp.moveaxis(votes.spread(table[:, start : start + step]), 0, -1).copy()
+        lower.append(-_upper_limit(errors - part, votes.weights, beyond))
+        upper.append(_upper_limit(part + errors, votes.weights, beyond))
+    return xp.concatenate(lower), xp.concatenate(upper)
 
 
 def kept_labels(table: Array, scores: Array, votes: Votes, beyond: Numeric) -> Array:
     """From the refits' scores (refits, points, classes) and each vote's own. Near ties keep a label."""
     xp, table = namespace(table, scores, beyond), votes.spread(table)
     conforms = expand_to(scores + tie_width(scores.dtype) * (1 + xp.abs(scores)), table) >= table
-    if votes.weights is None:
-        return xp.sum(conforms, axis=0).astype(float) > xp.asarray(beyond, float)
-    weights = xp.asarray(votes.weights, float)
+    weights = xp.asarray(np.ones(len(table)) if votes.weights is None else votes.weights, float)
     return xp.tensordot(weights, conforms.astype(weights.dtype), 1) > xp.asarray(beyond, float)
 
 
@@ -150,7 +143,8 @@ class Prediction(text.Report):
 
     def _described(self, what: str, table: Table) -> list[str]:
         covered = "a new row" if self.unit == "row" else "a random row of a new group"
-        covered = "all rows of a new group at once" if self.whole_groups else covered
+        if self.whole_groups:
+            covered = "all rows of a new group at once"
         label = "assumed" if self.premises else "proved"
         level = text.level(self.delta)
         claim = f"at least {level} ({label})"
@@ -205,8 +199,7 @@ class PredictionSet(Prediction):
     @property
     def table(self) -> Table:
         """A line for each new row, by position."""
-        sets = self.sets
-        return Table.of("row", range(len(sets)), {"set": sets})
+        return Table.of("row", range(len(self.contains)), {"set": self.sets})
 
     def _lines(self) -> list[str]:
         return self._described("sets", self.table)

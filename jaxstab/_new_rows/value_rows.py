@@ -2,7 +2,6 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +11,13 @@ import numpy as np
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Learner, require_class_scores
 from jaxstab._contracts.loss import Loss
-from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, PyTree, evolve, field, is_concrete, not_none, take
-from jaxstab._data.problem import Problem, Validation, open_problem, read_validation
+from jaxstab._data.problem import open_problem, read_validation
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, loss_status, prediction_status, single_flags
-from jaxstab._engine.held_out import Prepared, change_in_loss
+from jaxstab._engine.held_out import change_in_loss
 from jaxstab._engine.job import Options, require_same_on_all_hosts
 from jaxstab._engine.pairs import table_of_pairs
 from jaxstab._engine.points import PointStatistic, PointValues, in_turns, ready_for_pairs, without_each_unit
@@ -103,34 +102,16 @@ class _Effect(PointStatistic):
         return PointValues(losses @ self.shares, at.status | jnp.max(loss_status(losses, self.loss)))
 
 
-def _turns(problem: Problem, prepared: Prepared, valid: Validation) -> Iterator[tuple[PyTree, _Effect]]:
-    loss = prepared.scored_by(not_none(problem.loss))
-    for turn, points in in_turns(prepared, valid.points):
-        yield points, _Effect(loss, *take((valid.y, valid.shares), turn))
-
-
-def _total(parts: Sequence[PointValues]) -> PointValues:
+def _total(parts: list[PointValues]) -> PointValues:
     status = functools.reduce(operator.or_, [part.status for part in parts])
     return PointValues(sum(part.values for part in parts), status, parts[0].of_rows)
-
-
-def _interactions(
-    problem: Problem, prepared: Prepared, valid: Validation, values: Array, options: Options
-) -> tuple[Array, Flags]:
-    """The effect of removing two units, less their own `values`; and the pairs' failures."""
-    xp = namespace(values)
-    table, flags = -values[:, None] - values[None], Flags()
-    for points, effect in _turns(problem, prepared, valid):
-        both, more = to_host(table_of_pairs(ready_for_pairs(prepared, points), effect, values, options))
-        table, flags = table + both, flags | more
-    return xp.where(np.eye(len(values), dtype=bool), 0 * values[None], table), flags
 
 
 def _is_noise(loss: Array, values: Array) -> Array:
     xp = namespace(loss, values)
     sizes = xp.abs(values)
-    small = sizes < _NOISE * float(np.finfo(sizes.dtype).eps) * xp.abs(loss)
-    return 2 * xp.sum(small & (sizes > 0)) > xp.sum(sizes > 0)
+    is_small = sizes < _NOISE * float(np.finfo(sizes.dtype).eps) * xp.abs(loss)
+    return 2 * xp.sum(is_small & (sizes > 0)) > xp.sum(sizes > 0)
 
 
 @entry_point
@@ -171,16 +152,18 @@ def value_rows(
     )
     if problem.risk_weights is not None:
         raise ValueError("With fit=False these weights would weigh nothing. Pass weights_valid.")
-    valid, flags = read_validation(problem, X_valid, y_valid, weights_valid, offset_valid)
-    require_same_on_all_hosts(mesh, valid)
+    points, targets, shares, flags = read_validation(problem, X_valid, y_valid, weights_valid, offset_valid)
+    require_same_on_all_hosts(mesh, (points, targets, shares))
     n = problem.units
     if interactions:
         remedy = "Leave interactions out, or put the rows in groups."
         Device.current().require_room(f"The {n:,}×{n:,} table of interactions", 48.0 * n**2, remedy)
     prepared = prepare_refits(problem, options)
+    loss = prepared.scored_by(not_none(problem.loss))
+    turns = [(part, _Effect(loss, take(targets, k), shares[k])) for k, part in in_turns(prepared, points)]
     losses, effects = [], []
-    for points, effect in _turns(problem, prepared, valid):
-        found, at = without_each_unit(prepared, points, effect, options)
+    for part, effect in turns:
+        found, at = without_each_unit(prepared, part, effect, options)
         require_class_scores(problem.learner, at.fitted.shape[1:])
         losses.append(to_host(effect.of_full_fit(at)))
         effects.append(found)
@@ -193,9 +176,14 @@ def value_rows(
     values = unless_failed(sound & (alone.status == 0), alone.values, np.nan)
     table = None
     if interactions:
-        table, more = _interactions(problem, prepared, valid, values, options)
-        table = unless_failed(~namespace(table).isnan(table), table, np.nan)
-        flags |= more
+        table = -values[:, None] - values[None]
+        for part, effect in turns:
+            both, faults = to_host(table_of_pairs(ready_for_pairs(prepared, part), effect, values, options))
+            table = table + both
+            flags |= faults
+        xp = namespace(table)
+        table = xp.where(np.eye(n, dtype=bool), 0 * values[None], table)
+        table = unless_failed(~xp.isnan(table), table, np.nan)
     result = RowValues(
         values,
         unless_failed(sound, full.values, np.nan),

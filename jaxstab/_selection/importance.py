@@ -12,7 +12,7 @@ from jaxstab._contracts.inputs import MixedTable
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Finding, Kind
 from jaxstab._core.pytree import Array, evolve, field, is_tracing, not_none, take
-from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_pytree
+from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_table
 from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
@@ -106,7 +106,7 @@ def _sets_of(columns: Any, X: Any, inputs: Any) -> tuple[dict[Any, list[int]], i
         names, width = list(inputs), len(inputs)
     elif isinstance(inputs, MixedTable):
         width = inputs.layout.width
-    elif is_pytree(X):
+    elif not is_table(X):
         raise ValueError("importance needs X as one table, or as a dict of arrays.")
     else:
         width = (*inputs.shape, 1)[1]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import ceil_div, namespace
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, not_none, row_count, take
-from jaxstab._data.arrays import Table, naming_rows, require_aligned, row_labels
+from jaxstab._data.arrays import Table, naming_rows, row_labels
 from jaxstab._data.groups import Grouping, codes_of, encode_groups, stated
 from jaxstab._data.problem import Problem
 from jaxstab._data.weights import repeated
@@ -53,10 +53,10 @@ class Subgroups(Module):
         if isinstance(by, str):
             raise ValueError(f"by takes a label for each row, such as frame[{by!r}].")
         n = row_count(problem.X)
-        require_aligned(**tables, by=by)
+        index = row_labels(**tables, by=by)
         if copies is not None:
             by = repeated(by, "by", *copies)
-        with naming_rows(row_labels(**tables) if copies is None else None):
+        with naming_rows(index if copies is None else None):
             sets, labels = encode_groups(by, n, "by", check_spelling=True)
         if categories := Table(by, "by").columns[0].order:
             order = np.argsort(codes_of(labels, categories))

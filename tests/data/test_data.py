@@ -48,7 +48,7 @@ UNUSABLE = [
     (pd.DataFrame({"day": pd.date_range("2020-01-01", periods=5)}), TOY_Y, "'day' of X holds datetime"),
     ([[x, "a"] for x in WHOLE_X], TOY_Y, "Column 1 of X holds text"),
     ([[0], [1, 2], [3], [4], [5]], TOY_Y, "rows of X differ in length"),
-    (np.ma.masked_equal(TOY_X, 2), TOY_Y, "masked values in row 2"),
+    (np.ma.masked_equal(TOY_X, 2), TOY_Y, "missing value in row 2"),
     (TOY_X + 1j, TOY_Y, "complex"),
     (TOY_X, list("abcde"), "y holds text"),
     (TOY_X, TOY_Y[:4], "X has 5, y has 4"),

@@ -83,6 +83,13 @@ def test_frames_with_text_and_missing_values():
     np.testing.assert_allclose(fitted.predict(frame[:3]), estimator.fit(frame, Y).predict(frame[:3]))
 
 
+def test_an_estimator_that_takes_no_text_is_told_how_to_encode_it():
+    frame = pd.DataFrame({"size": X[:, 0], "kind": LABELS})
+    for call in (js.fit, js.leave_one_out):
+        with pytest.raises(ValueError, match=r"ExtraTreeRegressor could not convert.*'a'.*OneHotEncoder"):
+            call(wrap(ExtraTreeRegressor()), frame, Y)
+
+
 def test_data_as_people_hold_it():
     learner, expected = wrap(linear_model.Ridge()), held_out(linear_model.Ridge(), X[:, :1], Y)
     for form in (

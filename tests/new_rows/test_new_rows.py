@@ -400,7 +400,7 @@ FRAME = pd.DataFrame(X, columns=["a", "b"])
         ),
         (
             lambda: js.value_rows(js.Ridge(), X, Y, X, Y, loss=SQUARED, offset_valid=Y),
-            "In offset_valid: .* without an offset",
+            "without an offset, so it takes no offset_valid=",
         ),
         (
             lambda: js.value_rows(Shrunk(), *[np.arange(4e5)] * 4, loss=SQUARED, interactions=True),

@@ -12,7 +12,7 @@ from scipy.special import expit
 from scipy.stats import binom, multinomial
 
 import jaxstab as js
-from jaxstab._data.arrays import as_inputs
+from jaxstab._data.tables import read_table
 from jaxstab._risk.proved import narrowest_interval
 from jaxstab.bounds import Premises, SecondMoment
 from jaxstab.losses import Absolute, Hinge, Log, Squared, ZeroOne
@@ -252,6 +252,6 @@ def test_a_broken_premise_is_refused_with_the_reason(make, changes, reason):
 
 def test_assess_with_premises_reads_the_data_once():
     X, y = np.arange(12.0), np.arange(12) % 2
-    with mock.patch("jaxstab._data.tables.as_inputs", wraps=as_inputs) as reader:
+    with mock.patch("jaxstab._data.problem.read_table", wraps=read_table) as reader:
         result = js.assess(js.KNNClassifier(1), X, y, loss=js.losses.ZeroOne(), premises=js.bounds.Premises())
     assert reader.call_count == 1 and result.proved.guarantee == "proved"

@@ -18,6 +18,10 @@ from jaxstab._runtime.precision import HostData
 from jaxstab.losses import Loss, ZeroOne
 
 _METHODS = {"probabilities": "predict_proba", "margin": "decision_function", "logits": "decision_function"}
+_TO_ENCODE = (
+    "Put it in a scikit-learn pipeline, after make_column_transformer("
+    '(OneHotEncoder(handle_unknown="ignore"), text_columns), remainder="passthrough").'
+)
 # Starting worker processes pays only if the leave-one-out pass alone would take about this long.
 _SECONDS_FOR_WORKERS = 1.0
 
@@ -35,7 +39,7 @@ class SklearnModel:
 
 
 class SklearnLearner(HostLearner):
-    """What `from_sklearn` returns. It runs outside JAX, so it offers no jit, vmap or gradients."""
+    """What `from_sklearn` returns."""
 
     estimator: Any = field(static=True)
     output: str = field(default="value", kw_only=True)  # type: ignore[misc]
@@ -56,13 +60,9 @@ class SklearnLearner(HostLearner):
     )
 
     def __post_init__(self) -> None:
-        self._require_fresh_parts()
-
-    def _require_fresh_parts(self) -> None:
         for part in estimators.parts(self.estimator):
-            if estimators.lost_its_fit(part) or (
-                estimators.keeps_a_fit(part) and not self.fitted_on_other_rows
-            ):
+            may_leak = estimators.keeps_a_fit(part) and not self.fitted_on_other_rows
+            if may_leak or estimators.lost_its_fit(part):
                 raise ValueError(
                     f"{self.printed_name} relies on an earlier fit, in {part!r}. No refit would change that "
                     "fit, so if it saw any of these rows the estimate would be too low. Pass that part "
@@ -76,7 +76,8 @@ class SklearnLearner(HostLearner):
 
     @property
     def takes_survival(self) -> bool:  # type: ignore[override]
-        return estimators.is_for_survival(self.estimator)
+        bases = (cls for part in estimators.parts(self.estimator) for cls in type(part).__mro__)
+        return any(cls.__name__ == "SurvivalAnalysisMixin" for cls in bases)
 
     def at_grid_point(self, point: Mapping[str, Any]) -> "SklearnLearner":
         """Names that are no field of this learner are the estimator's, as in its `set_params`."""
@@ -89,7 +90,7 @@ class SklearnLearner(HostLearner):
         return self.replace(estimator=estimator, output=output, **own)
 
     def for_targets(self, y: Any) -> "SklearnLearner":
-        self._require_fresh_parts()  # a stored learner was not checked when it was opened
+        self.__post_init__()  # a stored learner was not checked when it was opened
         if self.output == "value" or not _has_several_columns(y):
             return self
         if self._asked_output is not None:
@@ -164,7 +165,12 @@ class SklearnLearner(HostLearner):
 
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", ConvergenceWarning)
-            estimator = routing.fitted(self.estimator, X, self._targets(y, targets), groups, weights)
+            try:
+                estimator = routing.fitted(self.estimator, X, self._targets(y, targets), groups, weights)
+            except ValueError as error:
+                if "could not convert string" in str(error):
+                    raise ValueError(f"{self.printed_name} {error}. {_TO_ENCODE}") from error
+                raise
         others = [warning for warning in caught if not issubclass(warning.category, ConvergenceWarning)]
         for warning in caught if self.accept_unconverged else others:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
@@ -268,9 +274,8 @@ def _output_of(estimator: Any, asked: str | None) -> str:
 
     offered = ["value"]
     if is_classifier(estimator):
-        offered = [name for name, method in _METHODS.items() if hasattr(estimator, method)] or [
-            "probabilities"
-        ]
+        offered = [name for name, method in _METHODS.items() if hasattr(estimator, method)]
+    offered = offered or ["probabilities"]
     if asked is not None and asked not in offered:
         raise ValueError(f"{type(estimator).__name__} offers the outputs {offered}; got output={asked!r}.")
     return asked or offered[0]
@@ -288,9 +293,8 @@ def from_sklearn(
     """A learner that refits a scikit-learn estimator or pipeline on the host: no jit, vmap or gradients.
 
     X and y reach the estimator as you pass them, so X may hold text or NaN, or be a precomputed kernel.
-    `groups=` reach the splitters and fits that take them, and `weights=` every fit and scorer that has a
-    `sample_weight`, which whatever predicts must. `pairs="auto"` samples 16 pairs a row.
-    A refit that raises or gives a ConvergenceWarning is flagged with its rows.
+    `groups=` and `weights=` reach every part that takes them, and whatever predicts must take the weights.
+    `pairs="auto"` samples 16 pairs a row. A refit that raises or gives a ConvergenceWarning is flagged.
 
     Args:
         estimator: it is cloned, never changed.

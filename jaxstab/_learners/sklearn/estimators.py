@@ -50,13 +50,6 @@ def takes_any_columns(estimator: Any) -> bool:
     return is_known and all(each is None or np.isscalar(each) for each in parameters(estimator).values())
 
 
-def is_for_survival(estimator: Any) -> bool:
-    """Whether it holds one of scikit-survival's models."""
-    return any(
-        cls.__name__ == "SurvivalAnalysisMixin" for part in parts(estimator) for cls in type(part).__mro__
-    )
-
-
 def predicts_time(fitted: Any) -> bool:
     """Whether scikit-survival's own `score` would reverse its predictions, to have a risk."""
     fitted = last_step(fitted)
