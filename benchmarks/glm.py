@@ -25,7 +25,8 @@ def _inspect(X: Any, y: Any, i: Any, j: Any) -> tuple[Any, Any]:
 
     def tile(pairs: tuple[Any, Any]) -> tuple[Any, Any]:
         i, j = pairs
-        logits = (removal.full.theta.T + refits.pair_shifts(singles, i, j)[0]) @ removal.objective.design.T
+        thetas = removal.full.theta[None] + refits.pair_shifts(singles, i, j).shift
+        logits = thetas @ removal.objective.design.T
         residuals = jnp.where((rows == i[:, None]) | (rows == j[:, None]), 0, jax.nn.sigmoid(logits) - y)
         gradient = residuals @ columns + logits @ to_coef.T
         return jnp.max(jnp.abs(gradient), axis=1), logits[jnp.arange(len(j)), j]

@@ -1,14 +1,14 @@
 """Logistic and Poisson regression, and their fast path."""
 
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work
+from jaxstab._contracts.inputs import Points, Predicted, RowSets, split_offset
+from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work, predict_rows
 from jaxstab._core.flags import Flags, Kind, RowsError
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, SHARE
 from jaxstab._core.numerics import linear_scores, tie_width, unit_weights
@@ -22,20 +22,11 @@ from jaxstab._learners.base import (
     class_weight_field,
     tile_size,
 )
-from jaxstab._learners.glm_families import (
-    Bernoulli,
-    Coordinates,
-    Counts,
-    Family,
-    Objective,
-    PointDesign,
-    Softmax,
-    Subspace,
-)
+from jaxstab._learners.glm_families import Bernoulli, Counts, Family, Objective, Softmax, Subspace
 from jaxstab._learners.glm_removal import LinearRemoval
 from jaxstab._learners.glm_solver import is_large, minimize
 from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_sparse, settle_intercepts
-from jaxstab._learners.removal import chunk_width, fit_status
+from jaxstab._learners.removal import Shifts, chunk_width, fit_status
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
@@ -47,71 +38,62 @@ _SETS_PER_PASS = 24  # so that the pairs of ten folds make two tiles
 
 
 class SetRefits(Refits):
-    """Refits without any sets of rows, which need no Hessian. `status` is the full fit's."""
+    """Refits without any sets of rows, which need no Hessian. `model` is the full fit.
+
+    A row of the design is `(x − x_mean) @ basis`, followed by a 1 for an intercept.
+    """
 
     learner: "_LinearModelLearner"
+    model: LinearModel
     removal: LinearRemoval
-    status: Array
-    coordinates: Coordinates
+    basis: Array
+    span: Subspace | None
 
-    def _residuals(self, theta: Array, removed: Array) -> Array:
-        objective = self.removal.objective
-        return objective.residuals(objective.scores(theta), self.removal.weights_without(removed)[:, None])
-
-    def _full_fit(self) -> tuple[Array, Array]:
-        """θ and the residuals, with a last axis of one fit."""
-        theta = self.removal.full.theta[..., None]
-        return theta, self._residuals(theta, jnp.full((1, 1), self.n, jnp.int32))  # no such row
-
-    def _scores_at(self, points: PointDesign) -> Array:
-        theta, residuals = self._full_fit()
-        return points.scores(self.removal.objective.family.expand(theta), residuals) + points.offset[None]
+    @property
+    def family(self) -> Family:
+        return self.removal.objective.family
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
-        points = PointDesign.of(X, self.X, self.coordinates, self.learner.intercept)
-        fitted = self.removal.objective.family.predict(self._scores_at(points)[0])
-        return Points(X, fitted, self.status, points)
+        centred = split_offset(X)[0] - self.model.x_mean[None]
+        design = jnp.pad(centred @ self.basis, ((0, 0), (0, int(self.learner.intercept))), constant_values=1)
+        turning = None
+        if self.span is not None:  # what each row's residual adds to each point's score
+            turning = centred @ self.span.turned(self.X, jnp.eye(self.n, dtype=design.dtype))
+        return Points(X, predict_rows(self.learner, self.model, X), self.model.status, (design, turning))
 
     def point_size(self, width: int) -> int:
-        return 2 * len(self.removal.full.theta)
+        return 2 * len(self.removal.objective.penalty)
 
-    def _scores(self, shifts: Array, rows: Array) -> Array:
+    def _moves(self, shifts: Array, rows: Array) -> Array:
         """What each shift adds to the scores of its own row."""
-        objective = self.removal.objective
-        shifts = shifts.reshape(len(rows), *self.removal.full.theta.shape)
-        return objective.family.expand(jnp.sum(objective.design[rows][..., None] * shifts, axis=1))
+        design = self.removal.objective.design[rows]
+        return self.family.expand(jnp.sum(design[..., None] * shifts.reshape(*design.shape, -1), axis=1))
 
     def _predictions(self, shifts: Array, rows: Array) -> Array:
-        scores = self._scores(self.removal.full.theta.reshape(1, -1) + shifts, rows)
-        return self.removal.objective.family.predict(self.removal.objective.offset_by(scores, rows))
+        return self.family.predict(self.removal.scores[rows] + self._moves(shifts, rows))
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        removal = self.removal
+        removal, objective = self.removal, self.removal.objective
         if removed.width > 2 or not removal.has_hessian:  # one pass over X serves the whole tile
             removal = evolve(removal, width=len(removed.rows))
-        shifts, solved, *_ = removal.without(removed.rows, self.status == 0)
+        shifts, status, *_ = removal.without(removed.rows, self.model.status)
         held_out = jax.vmap(self._predictions, (None, 1), 1)(shifts, removed.indices)
-        status = fit_status(solved, self.status)
         if at is None:
             return Predicted(held_out, status)
-        family = self.removal.objective.family
-        theta, residuals = self._full_fit()
-        shifts = self.removal.unflatten(shifts.T)
-        before = self._scores_at(at.shared)
-        moves = at.shared.scores(
-            family.expand(shifts), self._residuals(theta + shifts, removed.rows) - residuals
-        )
-        change = family.prediction_change(family.predict(before), moves)
-        return Predicted(held_out, status, family.predict(before + moves), change)
+        design, turning = at.shared
+        moves = jnp.einsum("mp,pkf->fmk", design, objective.coefficients(shifts.T))
+        if turning is not None:
+            scores = removal.scores[..., None] + objective.moves(shifts.T)
+            residuals = objective.residuals(scores, removal.weights_without(removed.rows))
+            moves += jnp.einsum("mn,nkf->fmk", turning, residuals - removal.residuals[..., None])
+        return Predicted(held_out, status, *self.family.moved(at.fitted[None], moves))
 
     def fitted(self) -> Array:
-        objective = self.removal.objective
-        return objective.family.predict(objective.scores(self.removal.full.theta))
+        return self.family.predict(self.removal.scores)
 
     def refit_cost(self, width: int) -> Work:
-        removal = self.removal
-        targets = removal.objective.targets
-        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.full.theta) + 32)
+        removal, targets = self.removal, self.removal.objective.targets
+        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.objective.penalty) + 32)
         tile = tile_size(targets.size * targets.dtype.itemsize, max(removal.width, _SETS_PER_PASS))
         return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
@@ -122,58 +104,47 @@ class LinearModelRefits(SetRefits):
     changes = True
 
     def without_one(self, i: Array) -> Singles:
-        shifts, solved, guess, _ = self.removal.without(i[:, None], self.status == 0)
-        return Singles(self._predictions(shifts, i), fit_status(solved, self.status), (shifts, guess))
+        found = self.removal.without(i[:, None], self.model.status)
+        return Singles(self._predictions(found.shift, i), found.status, found)
 
-    def pair_shifts(self, singles: Singles, i: Array, j: Array) -> tuple[Array, Array]:
-        """The shift from the full fit without both rows, and the status."""
+    def pair_shifts(self, singles: Singles, i: Array, j: Array) -> Shifts:
         # Removing more rows never restores a minimum.
         status = singles.status[i] | singles.status[j]
-        found = self.removal.without_pairs(singles.state[1], jnp.stack([i, j], axis=1), status == 0)
-        return found.shift, fit_status(found.solved, status)
+        return self.removal.without(jnp.stack([i, j], axis=1), status, alone=singles.state)
+
+    def predictions_and_changes(self, singles: Singles, i: Array, j: Array) -> tuple[Doubles, Doubles]:
+        """A Poisson mean may fall by more orders of magnitude than its change has digits."""
+        shifts, status, *_ = self.pair_shifts(singles, i, j)
+        on_j, on_i = (
+            self.family.moved(singles.prediction[k], self._moves(shifts - singles.state.shift[k], k))
+            for k in (j, i)
+        )
+        return Doubles(on_j[0], on_i[0], status), Doubles(on_j[1], on_i[1], status)
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        return self._changes(singles, i, j, *self.pair_shifts(singles, i, j))
-
-    def _changes(self, singles: Singles, i: Array, j: Array, shifts: Array, status: Array) -> Doubles:
-        alone, change = singles.state[0], self.removal.objective.family.prediction_change
-        on_j, on_i = (change(singles.prediction[k], self._scores(shifts - alone[k], k)) for k in (j, i))
-        return Doubles(on_j, on_i, status)
+        return self.predictions_and_changes(singles, i, j)[1]
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        objective, theta = self.removal.objective, self.removal.full.theta
-        thetas = theta[..., None] + self.removal.unflatten(singles.state[0][i].T)
-        scores = jnp.einsum("np,pki->ink", objective.design[rows], objective.family.expand(thetas))
-        scores = scores if objective.offset is None else scores + objective.offset[rows][None]
-        return objective.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
+        objective = self.removal.objective
+        shifts = objective.coefficients(singles.state.shift[i].T)
+        scores = self.removal.scores[rows][None] + jnp.einsum("np,pki->ink", objective.design[rows], shifts)
+        return self.family.predict(jnp.where(singles.status[i][:, None, None] == 0, scores, jnp.nan))
 
     def refit_cost(self, width: int) -> Work:
         if width > 2:
             return super().refit_cost(width)
-        removal, size = self.removal, self.removal.full.theta.size
-        n, outputs = removal.objective.targets.shape
-        flops = _TYPICAL_ROUNDS * (n * outputs * (4 * len(removal.full.theta) + 8) + 2 * size**2)
-        return removal.work(flops, width, options=XLA_FAST_LEVEL_1)
+        objective, size = self.removal.objective, len(self.removal.full.theta)
+        flops = _TYPICAL_ROUNDS * (objective.targets.size * (4 * len(objective.penalty) + 8) + 2 * size**2)
+        return self.removal.work(flops, width, options=XLA_FAST_LEVEL_1)
 
-
-class LogitRefits(LinearModelRefits):
-    def rounding(self) -> Array:
+    def rounding(self) -> Array | None:
         """What the solver's tolerance and rounding leave in a logit."""
+        if self.learner.output != "logits":
+            return None
         removal = jax.lax.stop_gradient(self.removal)
-        size = jnp.minimum(jnp.max(jnp.abs(removal.objective.scores(removal.full.theta))), 1)
-        size = jnp.maximum(size, int(self.learner.intercept))
-        return (
-            jnp.minimum(not_none(removal.threshold) * not_none(removal.reach), 1e-6)
-            + tie_width(size.dtype) * size
-        )
-
-
-class CountRefits(LinearModelRefits):
-    def predictions_and_changes(self, singles: Singles, i: Array, j: Array) -> tuple[Doubles, Doubles]:
-        """A mean may fall by more orders of magnitude than its change has digits."""
-        shifts, status = self.pair_shifts(singles, i, j)
-        predictions = Doubles(self._predictions(shifts, j), self._predictions(shifts, i), status)
-        return predictions, self._changes(singles, i, j, shifts, status)
+        size = jnp.clip(jnp.max(jnp.abs(removal.scores)), int(self.learner.intercept), 1)
+        unsolved = not_none(removal.threshold) * not_none(removal.reach)
+        return jnp.minimum(unsolved, 1e-6) + tie_width(size.dtype) * size
 
 
 NEGATIVE_COUNT = Kind(
@@ -181,13 +152,6 @@ NEGATIVE_COUNT = Kind(
     "y is negative in {rows}, but Poisson needs counts or rates of at least 0",
     "Correct them, or use Ridge.",
 )
-
-
-class _Fit(NamedTuple):
-    model: LinearModel
-    removal: LinearRemoval
-    centred: Array
-    coordinates: Coordinates
 
 
 def _coefficients(X: Array, alpha: Array) -> int:
@@ -205,66 +169,46 @@ def _solve(
     offset: Array | None,
     intercept: bool,
     max_iter: int,
-) -> _Fit:
+) -> tuple[LinearModel, LinearRemoval, Array, Subspace | None]:
     """Fit in coordinates that make the columns orthonormal. No fit depends on them, so they are constants."""
-    n, d = X.shape
-    centred, x_mean = centre(X, (weights > 0).astype(X.dtype), intercept)
-    span = Subspace.of(centred, alpha) if _coefficients(X, alpha) < d else None
+    # Rows of weight 0 stay in the design, since refits predict on them.
+    every_row, x_mean = centre(X, (weights > 0).astype(X.dtype), intercept, mask=False)
+    centred = jnp.where(weights[:, None] > 0, every_row, 0)
+    span = Subspace.of(centred, alpha) if _coefficients(X, alpha) < X.shape[1] else None
     if span is None:
         basis, error, dropped = whiten(*jax.lax.stop_gradient((centred, alpha, x_mean)))
     else:
         scaled = centred * span.scale
         # Rounding in the rotation is relative to whole rows, not to each column.
-        offsets = jnp.sqrt(jnp.sum(scaled**2) / n + jnp.sum((x_mean[None] * span.scale) ** 2))
+        offsets = jnp.sqrt(jnp.sum(scaled**2) / len(X) + jnp.sum((x_mean[None] * span.scale) ** 2))
         basis, error, dropped = whiten(*jax.lax.stop_gradient((scaled @ span.basis, span.penalty, offsets)))
         basis = span.scale.T * (span.basis @ basis)
-    design = centred @ basis
+    design = every_row @ basis
     penalty = (alpha.reshape(-1, 1) * basis).T @ basis + jnp.diag(dropped.astype(X.dtype))
-    column = weights[:, None]
-    mean_target = jnp.sum(column * targets, axis=0, keepdims=True) / jnp.sum(weights)
+    level: Any = jnp.zeros(targets.shape[1], X.dtype)
     if intercept:
-        design, penalty = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1), jnp.pad(penalty, (0, 1))
-        family = family.around(mean_target)
-    origin = family.origin
-    typical: Array = jnp.zeros(1, X.dtype)
-    if intercept and offset is not None:
-        typical = jax.lax.stop_gradient(family.typical_offset(offset, column))
-        offset, origin = offset - typical[None], origin - typical
-    start = jnp.zeros((len(penalty), family.contract(mean_target).shape[1]), X.dtype)
+        design = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1)
+        penalty = jnp.pad(penalty, (0, 1))
+        family, level = family.around(weights @ targets / jnp.sum(weights))
+        if offset is not None:
+            typical = jax.lax.stop_gradient(family.typical_offset(offset, weights[:, None]))
+            offset, level = offset - typical[None], level - typical
 
     objective = Objective(family, design, design.T, penalty, targets, offset)
-    full = minimize(objective, column, start, max_iter)
+    full = minimize(objective, weights, max_iter)
     width = chunk_width((targets.size + len(penalty) * targets.shape[1] ** 2) * X.dtype.itemsize)
     removal = LinearRemoval(objective, weights, full, max_iter, width, alpha).differentiable()
-    theta = family.expand(removal.full.theta)
+    theta = objective.coefficients(removal.full.theta)
     coef = basis @ theta[: basis.shape[1]]
     if span is not None:
-        coef += span.turned(centred, objective.residuals(objective.scores(removal.full.theta), column))
-    converged = full.converged & jnp.all(alpha >= 0) & jnp.all((targets >= 0) | (column == 0))
-    status = fit_status(converged, jnp.where(error < tolerance(X.dtype), 0, IMPRECISE))
-    level = theta[-1] + origin if intercept else jnp.zeros(theta.shape[1], X.dtype)
+        coef += span.turned(centred, removal.residuals)
+    if intercept:
+        level += theta[-1]
     if targets.shape[1] == 1:
         coef, level = coef[:, 0], level[0]
-    model = LinearModel(coef, x_mean, level, status)
-    return _Fit(model, removal, centred, Coordinates(x_mean, basis, span, typical))
-
-
-def _with_every_row(fit: _Fit, X: Array) -> Objective:
-    """The objective, with the rows of weight 0 restored to its design, since refits predict on them too."""
-    objective, (x_mean, basis, *_) = fit.removal.objective, fit.coordinates
-    rows = (jnp.asarray(X, basis.dtype) - x_mean[None]) @ basis
-    absent = jnp.where(fit.removal.weights[:, None] == 0, rows, 0)
-    return evolve(objective, design=jnp.asarray(objective.design).at[:, : rows.shape[1]].add(absent))
-
-
-def _read_offset(name: str, offset: Array, targets: Array) -> Array:
-    wanted = targets.shape if targets.shape[1] > 1 else targets.shape[:1]
-    if jnp.shape(offset) != wanted:
-        each = "row and class" if len(wanted) > 1 else "row"
-        raise ValueError(
-            f"{name} needs one offset for each {each}; a row's has shape {jnp.shape(offset)[1:]}."
-        )
-    return jnp.asarray(offset, targets.dtype).reshape(targets.shape)
+    converged = full.converged & jnp.all(alpha >= 0) & jnp.all((targets >= 0) | (weights[:, None] == 0))
+    status = fit_status(converged, jnp.where(error < tolerance(X.dtype), 0, IMPRECISE))
+    return LinearModel(coef, x_mean, level, status), removal, basis, span
 
 
 class _LinearModelLearner(LinearLearner):
@@ -283,41 +227,46 @@ class _LinearModelLearner(LinearLearner):
         """The family, and targets of shape (rows, outputs)."""
         raise NotImplementedError
 
-    def _read(self, X: Array, y: Array) -> tuple[Family, Array]:
-        self._require_table(X, y)
-        self._require_scalars()
-        if y.ndim != 1:
-            raise ValueError(
-                f"{type(self).__name__} needs one value of y for each row; y has shape {y.shape}."
-            )
-        return self._read_targets(y, jnp.result_type(X, 1.0))
+    def _read(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> tuple:
+        """The family, X, the targets, the rows' weights, and the offset in the targets' shape."""
+        name = type(self).__name__
+        if getattr(y, "ndim", 1) != 1:
+            raise ValueError(f"{name} needs one value of y for each row; y has shape {y.shape}.")
+        X, used = self._read_table(X, y, weights)
+        if weights is None:
+            self.require_targets(y)
+        family, targets = self._read_targets(y, X.dtype)
+        if offset is not None:
+            is_by_class = targets.shape[1] > 1
+            if jnp.shape(offset) != (targets.shape if is_by_class else y.shape):
+                each = "row and class" if is_by_class else "row"
+                raise ValueError(
+                    f"{name} needs one offset for each {each}; a row's has shape {jnp.shape(offset)[1:]}."
+                )
+            offset = jnp.asarray(offset, X.dtype).reshape(targets.shape)
+        return family, X, targets, used, offset
 
-    def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
-        family, targets = self._read(X, y)
-        name, dtype = type(self).__name__, targets.dtype
-        X = jnp.asarray(X, dtype)
+    def _fit(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> tuple:
+        family, X, targets, weights, offset = self._read(X, y, weights, offset)
         alpha = self._penalty(X)
         columns = _coefficients(X, alpha) + self.intercept
         size = columns * targets.shape[1]
         entries = 6.0 * size**2 + 3.0 * targets.size * size
         if is_large(len(X), columns, targets.shape[1]):
             entries = 2.0 * size * columns + 6.0 * (columns**2 + X.size + targets.size)
-        needed = entries * dtype.itemsize
-        Device.current().require_room(
-            f"{name} with {size:,} coefficients", needed, "Use fewer columns or rows."
-        )
-        offset = None if offset is None else _read_offset(name, offset, targets)
-        if (weights := self._row_weights(y, weights, dtype)) is not None:
-            # Tolerances and coordinates then do not depend on the weights' unit.
-            unit = jax.lax.stop_gradient(jnp.sum(weights) / jnp.sum(weights > 0, dtype=dtype))
+        what = f"{type(self).__name__} with {size:,} coefficients"
+        Device.current().require_room(what, entries * X.dtype.itemsize, "Use fewer columns or rows.")
+        if weights is None:
+            weights = unit_weights(len(X), X.dtype)
+        else:  # tolerances and coordinates must not depend on the weights' unit
+            unit = jax.lax.stop_gradient(jnp.sum(weights) / jnp.sum(weights > 0, dtype=X.dtype))
             alpha, weights = alpha / unit, weights / unit
-        used = unit_weights(len(X), dtype) if weights is None else weights
-        return _solve(family, alpha, X, targets, used, offset, self.intercept, self.max_iter)
+        return _solve(family, alpha, X, targets, weights, offset, self.intercept, self.max_iter)
 
     def fit(
         self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
     ) -> LinearModel:
-        return self._fit(X, y, weights, offset).model
+        return self._fit(X, y, weights, offset)[0]
 
     fit_weighted = fit
 
@@ -328,10 +277,8 @@ class _LinearModelLearner(LinearLearner):
         return jnp.exp((x - model.x_mean) @ model.coef + level)
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
-        fit = self._fit(X, y, weights, offset)
-        removal, class_weight = fit.removal, getattr(self, "class_weight", None)
-        if weights is not None or class_weight is not None:
-            removal = evolve(removal, objective=_with_every_row(fit, X))
+        model, removal, basis, span = self._fit(X, y, weights, offset)
+        class_weight = getattr(self, "class_weight", None)
         if class_weight == BALANCED:
             dtype = removal.weights.dtype
             own = jnp.ones(len(y), dtype) if weights is None else jnp.asarray(weights, dtype)
@@ -340,9 +287,9 @@ class _LinearModelLearner(LinearLearner):
         is_anonymous = self.classes is not None and not isinstance(class_weight, tuple)
         learner = evolve(self, classes=self.class_count(y)) if is_anonymous else self
         if not removal.has_hessian:
-            return SetRefits(learner, X, y, removal, fit.model.status, fit.coordinates)
-        kind = LogitRefits if self.output == "logits" else CountRefits
-        return kind(learner, X, y, removal.prepared(fit.centred, self.tol), fit.model.status, fit.coordinates)
+            return SetRefits(learner, X, y, model, removal, basis, span)
+        removal = removal.prepared(jnp.asarray(X, basis.dtype) - model.x_mean[None], self.tol)
+        return LinearModelRefits(learner, X, y, model, removal, basis, span)
 
 
 class Logistic(ClassWeighted, _LinearModelLearner):
@@ -378,28 +325,23 @@ class Logistic(ClassWeighted, _LinearModelLearner):
         self, X: Array, y: Array, weights: Array | None, offset: Array | None, near: Array | None
     ) -> tuple[LinearModel, Array]:
         """The fit with an L1 term, and its θ, at which `near` is a guess."""
-        family, targets = self._read(X, y)
-        X, weights = jnp.asarray(X, targets.dtype), self._row_weights(y, weights, targets.dtype)
-        offset = jnp.zeros_like(targets) if offset is None else _read_offset("Logistic", offset, targets)
+        family, X, targets, weights, offset = self._read(X, y, weights, offset)
+        offset = jnp.zeros_like(targets) if offset is None else offset
         weights = unit_weights(len(X), X.dtype) if weights is None else weights
         fit = fit_sparse(family, Penalty.mixed(self, X, self.max_iter), X, targets, weights, offset, near)
         fit = settle_intercepts(fit) if self.intercept else fit
         coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
         return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta
 
-    def fit(
-        self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None
-    ) -> LinearModel:
+    def _fit(self, X: Array, y: Array, weights: Array | None, offset: Array | None) -> tuple:
         if self.l1_ratio is None:
-            return super().fit(X, y, weights, offset)
-        return self._fit_near(X, y, weights, offset, None)[0]
-
-    fit_weighted = fit
+            return super()._fit(X, y, weights, offset)
+        return self._fit_near(X, y, weights, offset, None)
 
     def refits(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> Refits:
         if self.l1_ratio is None:
             return super().refits(X, y, weights, offset)
-        theta = jax.lax.stop_gradient(self._fit_near(X, y, weights, offset, None)[1])
+        theta = jax.lax.stop_gradient(self._fit(X, y, weights, offset)[1])
         return WarmRefits(self, X, y, weights, offset, theta)
 
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
@@ -426,11 +368,6 @@ class Poisson(_LinearModelLearner):
 
     def _read_targets(self, y: Array, dtype: Any) -> tuple[Family, Array]:
         return Counts(jnp.ones((), dtype)), y[:, None].astype(dtype)
-
-    def _fit(self, X: Array, y: Array, weights: Array | None = None, offset: Array | None = None) -> _Fit:
-        if weights is None:
-            self.require_targets(y)
-        return super()._fit(X, y, weights, offset)
 
     def input_flags(self, X: Array, y: Array) -> Flags:
         return super().input_flags(X, y).add(NEGATIVE_COUNT, y < 0)

@@ -1,16 +1,15 @@
-"""The objectives of generalised linear models, and new points in their coordinates.
+"""The objectives of generalised linear models.
 
 Scores and targets have the shape (rows, outputs, ...), where further axes run over refits.
 """
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._contracts.inputs import WithOffset
 from jaxstab._core.numerics import expand_to, safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric
 from jaxstab._runtime.linalg import one_at_a_time
@@ -49,25 +48,21 @@ class Family(Module):
         """The part of `values`, which are scores or their moves, that the loss depends on."""
         return values
 
-    def around(self, mean_target: Array) -> "Family":
-        """With scores measured from a good start for the intercept."""
-        return self
+    def around(self, mean_target: Array) -> tuple["Family", Numeric]:
+        """The family whose scores are measured from a good start for the intercept, and that start."""
+        return self, 0
 
     def typical_offset(self, offset: Array, weights: Array) -> Array:
         """What an intercept should take over from the offsets, for that start to be good."""
         return jnp.sum(weights * offset, axis=0) / jnp.sum(weights)
 
-    @property
-    def origin(self) -> Numeric:
-        """What the scores are measured from."""
-        return 0
-
     def predict(self, scores: Array) -> Array:
         """The learner's output, from scores along the last axis."""
         return scores[..., 0]
 
-    def prediction_change(self, prediction: Array, move: Array) -> Array:
-        return self.predict(move)
+    def moved(self, prediction: Array, move: Array) -> tuple[Array, Array]:
+        """A prediction after its scores move, and its change. Neither is computed from the other."""
+        return prediction + self.predict(move), self.predict(move)
 
     def expand(self, free: Array) -> Array:
         """Along axis 1, from the free outputs to all of them."""
@@ -106,21 +101,18 @@ class Counts(Family):
     def curvature_root(self, scores: Array) -> Array:
         return (self.unit**0.5 * jnp.exp(scores / 2))[..., None]
 
-    def around(self, mean_target: Array) -> Family:
-        return Counts(jax.lax.stop_gradient(jnp.where(mean_target > 0, mean_target, 1).reshape(())))
+    def around(self, mean_target: Array) -> tuple[Family, Numeric]:
+        unit = jax.lax.stop_gradient(jnp.where(mean_target > 0, mean_target, 1).reshape(()))
+        return Counts(unit), jnp.log(unit)
 
     def typical_offset(self, offset: Array, weights: Array) -> Array:
         return jax.nn.logsumexp(offset, axis=0, b=weights / jnp.sum(weights))
 
-    @property
-    def origin(self) -> Array:
-        return jnp.log(self.unit)
-
     def predict(self, scores: Array) -> Array:
         return self.unit * jnp.exp(scores[..., 0])
 
-    def prediction_change(self, prediction: Array, move: Array) -> Array:
-        return prediction * jnp.expm1(move[..., 0])
+    def moved(self, prediction: Array, move: Array) -> tuple[Array, Array]:
+        return prediction * jnp.exp(move[..., 0]), prediction * jnp.expm1(move[..., 0])
 
 
 class Softmax(Family):
@@ -174,9 +166,9 @@ class Softmax(Family):
 
 
 class Objective(Module):
-    """`Σ weight·loss(design·θ + offset) + θᵀ·penalty·θ/2`, for θ of shape (columns, free outputs, ...).
+    """`Σ weight·loss(design·θ + offset) + θᵀ·penalty·θ/2`, where θ flattens (columns, free outputs).
 
-    Further axes of θ run over refits, and `weights` then has the shape (rows, 1, refits).
+    θ and the weights are vectors, or have a column for each refit.
     """
 
     family: Family
@@ -186,46 +178,40 @@ class Objective(Module):
     targets: Array
     offset: Array | None  # of the shape of `targets`
 
+    def coefficients(self, theta: Array) -> Array:
+        """Of shape (columns, outputs, ...)."""
+        return self.family.expand(theta.reshape(len(self.penalty), -1, *theta.shape[1:]))
+
     def moves(self, step: Array) -> Array:
         """What a step in θ adds to the scores."""
-        return jnp.tensordot(self.design, self.family.expand(step), 1)
-
-    def offset_by(self, scores: Array, rows: Array | slice = slice(None)) -> Array:
-        """`scores`, whose first axis runs over `rows`, plus those rows' offsets."""
-        return scores if self.offset is None else scores + expand_to(self.offset[rows], scores)
+        return jnp.tensordot(self.design, self.coefficients(step), 1)
 
     def scores(self, theta: Array) -> Array:
-        return self.offset_by(self.moves(theta))
-
-    def penalty_gradient(self, theta: Array) -> Array:
-        return jnp.tensordot(self.penalty, theta, 1)
-
-    def loss_gradient(self, residuals: Array) -> Array:
-        return self.family.contract(jnp.tensordot(self.transposed, residuals, 1))
+        moves = self.moves(theta)
+        return moves if self.offset is None else moves + expand_to(self.offset, moves)
 
     def residuals(self, scores: Array, weights: Array) -> Array:
         # Masking first keeps a removed row's overflow out of the sum.
-        return weights * self.family.residual(
-            jnp.where(weights > 0, scores, 0), expand_to(self.targets, scores)
-        )
+        scores = jnp.where(weights[:, None] > 0, scores, 0)
+        return weights[:, None] * self.family.residual(scores, expand_to(self.targets, scores))
 
-    def gradient(self, theta: Array, weights: Array, scores: Array | None = None) -> Array:
-        residuals = self.residuals(self.scores(theta) if scores is None else scores, weights)
-        return self.loss_gradient(residuals) + self.penalty_gradient(theta)
+    def penalty_gradient(self, theta: Array) -> Array:
+        return (self.penalty @ theta.reshape(len(self.penalty), -1)).reshape(theta.shape)
 
-    def gradients(self, thetas: Array, weights: Array) -> Array:
-        """For each column of `weights`, and of `thetas`, which holds a flattened θ."""
-        shaped = thetas.reshape(len(self.penalty), -1, thetas.shape[1])
-        return self.gradient(shaped, weights[:, None]).reshape(thetas.shape)
+    def gradient_from(self, residuals: Array, theta: Array) -> Array:
+        of_loss = self.family.contract(jnp.tensordot(self.transposed, residuals, 1))
+        return of_loss.reshape(theta.shape) + self.penalty_gradient(theta)
+
+    def gradient(self, theta: Array, weights: Array) -> Array:
+        return self.gradient_from(self.residuals(self.scores(theta), weights), theta)
 
     def hessian(self, scores: Array, weights: Array) -> Array:
-        """In the flattened θ of one fit."""
-        root = self.family.curvature_root(jnp.where(weights > 0, scores, 0))
-        curvature = weights[..., None] * jnp.sum(root[..., None] * root[:, :, None], axis=1)
+        """Of one fit."""
+        root = self.family.curvature_root(jnp.where(weights[:, None] > 0, scores, 0))
+        curvature = weights[:, None, None] * jnp.sum(root[..., None] * root[:, :, None], axis=1)
         weighted = curvature[:, :, None] * self.design[:, None, :, None]
-        free = root.shape[-1]
-        hessian = jnp.tensordot(self.transposed, weighted, 1).reshape(2 * (len(self.penalty) * free,))
-        return hessian + jnp.kron(self.penalty, jnp.eye(free, dtype=hessian.dtype))
+        penalty = jnp.kron(self.penalty, jnp.eye(root.shape[-1], dtype=root.dtype))
+        return jnp.tensordot(self.transposed, weighted, 1).reshape(penalty.shape) + penalty
 
 
 def row_space(X: Array) -> Array:
@@ -264,37 +250,3 @@ class Subspace(NamedTuple):
         """
         pull = (jax.lax.stop_gradient(X * self.scale) - X * self.scale).T @ residuals
         return self.scale.T * safe_divide(pull - self.basis @ (self.basis.T @ pull), self.alpha)
-
-
-class Coordinates(NamedTuple):
-    """A row of the design is `(x − x_mean) @ basis`, followed by a 1 for an intercept."""
-
-    x_mean: Array
-    basis: Array
-    span: Subspace | None
-    typical_offset: Array  # what the intercept took over from the offsets
-
-
-class PointDesign(NamedTuple):
-    """New points as rows of the design, and their offsets, which have an axis over the outputs."""
-
-    design: Array
-    offset: Array
-    # With a `Subspace`: what each row's residual adds to each point's score, of shape (points, rows).
-    turning: Array | None
-
-    @staticmethod
-    def of(X: Any, sample: Array, coordinates: Coordinates, intercept: bool) -> "PointDesign":
-        X, offset = X if isinstance(X, WithOffset) else (X, jnp.zeros(len(X), X.dtype))
-        x_mean, basis, span, typical_offset = coordinates
-        X = X - x_mean[None]
-        design = jnp.pad(X @ basis, ((0, 0), (0, int(intercept))), constant_values=1)
-        turning = None if span is None else X @ span.turned(sample, jnp.eye(len(sample), dtype=X.dtype))
-        return PointDesign(design, offset.reshape(len(X), -1) - typical_offset[None], turning)
-
-    def scores(self, coef: Array, residuals: Array) -> Array:
-        """(fits, points, outputs), from coefficients and residuals whose last axis runs over the fits."""
-        scores = jnp.einsum("mp,pkf->fmk", self.design, coef)
-        if self.turning is None:
-            return scores
-        return scores + jnp.einsum("mn,nkf->fmk", self.turning, residuals)

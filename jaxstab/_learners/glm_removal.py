@@ -12,7 +12,7 @@ from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, evolve, not_none
 from jaxstab._learners.base import Balance
 from jaxstab._learners.glm_solver import FINE, Solution, descend, newton
-from jaxstab._learners.removal import Guess, Removal, Shifts
+from jaxstab._learners.removal import Removal
 from jaxstab._learners.smooth_solver import Operator
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 
@@ -33,16 +33,23 @@ class LinearRemoval(Removal):
     balance: Balance | None = None
     reach: Array | None = None  # the most that a score moves for a whitened shift of norm 1
 
+    @property
+    def scores(self) -> Array:
+        return self.objective.scores(self.full.theta)
+
+    @property
+    def residuals(self) -> Array:
+        return self.objective.residuals(self.scores, self.weights)
+
     def prepared(self, centred: Array, tol: float) -> "LinearRemoval":
         """For refits without one row or two, which stop once no entry of their gradient is above `tol`.
 
         A column of `centred` whose spread is above 1 is measured in units of that spread.
         """
-        fixed, squares = jax.lax.stop_gradient((self, centred**2))
+        fixed, squares = jax.lax.stop_gradient((self, jnp.where(self.weights[:, None] > 0, centred**2, 0)))
         objective, (theta, root, condition, _) = fixed.objective, fixed.full
-        eps = jnp.finfo(theta.dtype).eps
-        roots = _weighted(jnp.sqrt(fixed.weights), objective.family.curvature_root(objective.scores(theta)))
-        whitened = jnp.tensordot(objective.design, root.reshape(*theta.shape, -1), 1)
+        roots = _weighted(jnp.sqrt(fixed.weights), objective.family.curvature_root(fixed.scores))
+        whitened = jnp.tensordot(objective.design, root.reshape(len(objective.penalty), -1, len(root)), 1)
         reach = jnp.sqrt(jnp.max(jnp.sum(whitened**2, axis=(1, 2))))
 
         # Each row adds `partᵀ part` to the whitened Hessian, and Woodbury's identity takes it away.
@@ -56,13 +63,10 @@ class LinearRemoval(Removal):
         return evolve(
             self,
             threshold=tol / jnp.maximum(steepness, reach / _SCORE_TOLERANCE),
-            accuracy=eps * (64 + 8 * jnp.sqrt(condition)),
+            accuracy=jnp.finfo(theta.dtype).eps * (64 + 8 * jnp.sqrt(condition)),
             updates=gains @ parts,
             reach=reach,
         )
-
-    def unflatten(self, shifts: Array) -> Array:
-        return shifts.reshape(*self.full.theta.shape, -1)
 
     def _class_growth(self, removed: Array) -> Array:
         """With a `balance`: the relative change in each class's weight, of shape (classes, refits)."""
@@ -76,26 +80,25 @@ class LinearRemoval(Removal):
 
     def gradients(self, shifts: Array, removed: Array) -> Array:
         """The full fit's gradient is zero, so only changes are summed."""
-        objective, shifts = self.objective, self.unflatten(shifts)
-        family, scores = objective.family, objective.scores(self.full.theta)
-        residuals = _weighted(self.weights, family.residual(scores, objective.targets))[..., None]
-        changes = _weighted(self.weights, family.residual_change(scores[..., None], objective.moves(shifts)))
+        objective, residuals = self.objective, self.residuals
+        changes = objective.family.residual_change(self.scores[..., None], objective.moves(shifts))
+        changes = _weighted(self.weights, changes)
         if self.balance is not None:
-            changes += (self.balance.members @ self._class_growth(removed))[:, None] * (changes + residuals)
+            growth = self.balance.members @ self._class_growth(removed)
+            changes += growth[:, None] * (changes + residuals[..., None])
         # With several classes, a scatter is twice as fast as a mask.
         refit = jnp.arange(len(removed), dtype=removed.dtype)[:, None]
-        lost = -jnp.take(residuals[..., 0], removed, axis=0, mode="clip")
+        lost = -jnp.take(residuals, removed, axis=0, mode="clip")
         changes = jnp.asarray(changes).at[removed, :, refit].set(lost, mode="drop")
-        total = objective.loss_gradient(changes) + objective.penalty_gradient(shifts)
-        return total.reshape(-1, len(removed))
+        return objective.gradient_from(changes, shifts)
 
     def newton(self, weights: Array, start: Array) -> Solution:
-        return newton(self.objective, weights[:, None], start, jnp.int32(self.max_iter))
+        return newton(self.objective, weights, start, jnp.int32(self.max_iter))
 
     def inverse_hessian(self, removed: Array) -> Operator:
         return super().inverse_hessian(removed) if self.has_hessian else self.full.root
 
-    def certify(self, removed: Array, shifts: Array, size: Array, guess: Guess, wanted: Array) -> tuple:
+    def certify(self, removed: Array, shifts: Array, size: Array, guess: tuple, wanted: Array) -> tuple:
         """Whether a small gradient proves a minimum close by, and not just a flat region far out.
 
         The curvature has shrunk by at most the exponential of the scores' largest move, which bounds how far
@@ -103,34 +106,34 @@ class LinearRemoval(Removal):
         Self-concordant analysis for logistic regression, Electron. J. Stat. 2010).
         """
         objective, eps = self.objective, float(jnp.finfo(size.dtype).eps)
-        first, second = jnp.split(jnp.stack(self.row_updates(removed)), 2)
+        first, second = jnp.split(self.row_updates(removed), 2)
         # The true inverse Hessian is at most the preconditioner over the slack.
         slack = 1 - jnp.sqrt(jnp.sum(jnp.sum(first[:, None] * second[None], axis=2) ** 2, axis=(0, 1)))[None]
         inflation = 1 + jnp.sum(first**2 + second**2, axis=(0, 1))[None]
         if self.balance is not None:
             inflation /= 1 + jnp.min(self._class_growth(removed), axis=0, initial=0, keepdims=True)
-        moves = jnp.max(jnp.abs(objective.moves(self.unflatten(self.full.root @ shifts))), axis=(0, 1))[None]
+        moves = jnp.max(jnp.abs(objective.moves(self.full.root @ shifts)), axis=(0, 1))[None]
         # A gradient that happens to round to zero proves no more than one at the rounding level.
         step = (size * not_none(self.reach) + eps * moves) * jnp.sqrt(inflation)
         is_near = step * jnp.exp(objective.family.volatility * moves) < eps**0.2 * slack
         is_resolved = inflation * self.full.condition * eps < 0.01 * slack
         return jnp.where(is_near & is_resolved, jnp.zeros_like(size), jnp.inf), None
 
-    def iterate(self, removed: Array, guess: Guess, wanted: Array) -> Shifts:
+    def iterate(self, removed: Array, start: Array, rate: Array, wanted: Array) -> tuple:
         if self.has_hessian and removed.shape[1] == 2:
-            return super().iterate(removed, guess, wanted)
+            return super().iterate(removed, start, rate, wanted)
         limit, most = FINE, self.max_iter
         if self.has_hessian:
+            most = min(most, 10)
             # Without a penalty, Newton's method is the surer judge of whether the minimum is unique.
-            most, wanted = min(most, 10), wanted & jnp.all(self.alpha > 0)
+            wanted &= jnp.all(self.alpha > 0)
         elif removed.shape[1] > 2:
             # Many rows move the scores far, so fewer digits will do.
-            limit = tolerance(guess.shift.dtype) / 4
-        start = jnp.repeat(self.full.theta[..., None], len(removed), axis=-1)
-        problem = (self.objective, self.weights_without(removed)[:, None], start)
-        found, solved = descend(*problem, self.inverse_hessian(removed), limit, most, wanted[None, None])
-        shifts = jnp.where(solved[None, None], found - start, 0).reshape(-1, len(removed)).T
-        return Shifts(shifts, solved, guess, None)
+            limit = tolerance(start.dtype) / 4
+        full = jnp.repeat(self.full.theta[:, None], len(removed), axis=1)
+        weights, inverse = self.weights_without(removed), self.inverse_hessian(removed)
+        found, solved = descend(self.objective, weights, full, inverse, limit, most, wanted[None])
+        return jnp.where(solved[None], found - full, 0).T, start, jnp.where(solved, 0, jnp.inf), None
 
     def rescue(self, removed: Array, shifts: Array, pending: Array) -> tuple[Array, Array]:
         return super().rescue(removed, shifts, pending) if self.has_hessian else (shifts, pending)

@@ -1,7 +1,4 @@
-"""Fits of a generalised linear model: one by Newton's method, or many at once by conjugate gradients.
-
-θ has the shape (columns, free outputs, fits), and `weights` the shape (rows, 1, fits).
-"""
+"""Fits of a generalised linear model: one by Newton's method, or many at once by conjugate gradients."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +8,7 @@ import jax.numpy as jnp
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.glm_families import Family, Objective
-from jaxstab._learners.smooth_solver import Operator
+from jaxstab._learners.smooth_solver import Operator, dot
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky, tolerance
 
@@ -39,16 +36,12 @@ class ClassBlocks(Module):
             root = inverse_cholesky(block + jnp.diag(eps**0.5 * diagonal(block)))
             return root.T @ root
 
-        return ClassBlocks(objective.family, jax.lax.map(invert, (weights * (p * (1 - p) + eps)).T))
+        return ClassBlocks(objective.family, jax.lax.map(invert, (weights[:, None] * (p * (1 - p) + eps)).T))
 
     def __call__(self, vectors: Array) -> Array:
         by_class = self.family.expand(vectors.reshape(self.inverses.shape[1], -1, vectors.shape[1]))
         solved = self.inverses @ by_class.swapaxes(0, 1)
         return self.family.contract(solved.swapaxes(0, 1)).reshape(vectors.shape)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    return jnp.sum(a * b, axis=(0, 1), keepdims=True)
 
 
 def _run(
@@ -63,38 +56,38 @@ def _run(
 ) -> tuple[Array, Array, Array]:
     """Descend until no score moves by more than `limit`, or all are at `goal`.
 
-    Returns θ, its scores, and which of the `active` fits ran out of rounds first.
+    θ, `weights` and `active` have a column for each fit. Returns θ, its scores, and what is still active.
     """
-    family, is_kept = objective.family, weights > 0
+    family, is_kept = objective.family, weights[:, None] > 0
 
     def advance(state: tuple) -> tuple:
         count, theta, scores, active, direction, old_gradient, old_size = state
-        gradient = objective.gradient(theta, weights, scores)
-        scaled = inverse(gradient.reshape(-1, theta.shape[-1])).reshape(theta.shape)
+        gradient = objective.gradient_from(objective.residuals(scores, weights), theta)
+        scaled = inverse(gradient)
         # Polak and Ribière's direction.
-        inertia = jnp.maximum(safe_divide(_dot(scaled, gradient - old_gradient), old_size), 0)
+        inertia = jnp.maximum(safe_divide(dot(scaled, gradient - old_gradient), old_size), 0)
         direction = inertia * direction - scaled
         move = objective.moves(direction)
-        bend = _dot(weights, jnp.where(is_kept, family.bend(scores, move), 0))
-        bend += _dot(direction, objective.penalty_gradient(direction))
-        length = jnp.where(active, -safe_divide(_dot(direction, gradient), bend), 0)
+        bend = dot(weights, jnp.where(is_kept, family.bend(scores, move), 0)[:, 0])
+        bend += dot(direction, objective.penalty_gradient(direction))
+        length = jnp.where(active, -safe_divide(dot(direction, gradient), bend), 0)
         # Newton's step along the line, shortened so that the objective falls however the curvature grows.
-        farthest = jnp.max(jnp.where(is_kept, jnp.abs(move), 0), axis=(0, 1), keepdims=True)
+        farthest = jnp.max(jnp.where(is_kept, jnp.abs(move), 0), axis=(0, 1))[None]
         reach = jnp.maximum(family.volatility * jnp.abs(length) * farthest, 1)
         length *= (1 + jnp.log(reach)) / reach
         theta += length * direction
-        scores += length * move
-        active = ~_is_within(limit, length * move, scores) & ~_is_at(goal, scores) & jnp.isfinite(length)
-        return count + 1, theta, scores, active, direction, gradient, _dot(scaled, gradient)
+        move *= length[None]
+        scores += move
+        active = ~_is_within(limit, move, scores) & ~_is_at(goal, scores) & jnp.isfinite(length)
+        return count + 1, theta, scores, active, direction, gradient, dot(scaled, gradient)
 
     zero, rounds = jnp.zeros_like(theta), _ROUNDS_PER_ITERATION * max_iter
-    state = (0, theta, objective.scores(theta), active, zero, zero, zero[:1, :1])
-    state = jax.lax.while_loop(lambda state: (state[0] < rounds) & jnp.any(state[3]), advance, state)
-    return state[1:4]
+    state = (0, theta, objective.scores(theta), active, zero, zero, zero[:1])
+    return jax.lax.while_loop(lambda state: (state[0] < rounds) & jnp.any(state[3]), advance, state)[1:4]
 
 
 def _is_within(limit: Array | float, move: Array, scores: Array) -> Array:
-    return jnp.all(jnp.abs(move) <= limit * (1 + jnp.abs(scores)), axis=(0, 1), keepdims=True)
+    return jnp.all(jnp.abs(move) <= limit * (1 + jnp.abs(scores)), axis=(0, 1))[None]
 
 
 def _is_at(goal: Array | float, scores: Array) -> Array:
@@ -109,7 +102,7 @@ def descend(
     limit: float,
     max_iter: int,
     wanted: Array | bool = True,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[Array, Array]:
     """The minima, and whether each was reached. Those not `wanted` are not tried.
 
     Small steps prove little: along a flat direction a fit stays at its start, which may have seen the rows
@@ -130,7 +123,7 @@ def descend(
     unknown = jnp.full((*objective.targets.shape, start.shape[-1]), jnp.nan, start.dtype)
     state = (0, start, unknown, pending, jnp.zeros_like(pending), jnp.asarray(limit, start.dtype))
     state = jax.lax.while_loop(lambda state: (state[0] < _MOST_RUNS) & jnp.any(state[3]), again, state)
-    return jnp.asarray(state[1]), state[4].ravel()
+    return state[1], state[4][0]
 
 
 class Solution(NamedTuple):
@@ -140,17 +133,6 @@ class Solution(NamedTuple):
     root: Any
     condition: Array
     converged: Array
-
-
-def fit_by_blocks(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
-    """One fit of many classes."""
-    even = jnp.full((1, 1), 1 / objective.targets.shape[1], start.dtype)
-    blocks = ClassBlocks.at(objective, even, weights)
-    each = weights[..., None]
-    rough = _run(objective, each, start[..., None], blocks, _ROUGH, max_iter, jnp.ones((1, 1, 1), bool))
-    blocks = ClassBlocks.at(objective, jax.nn.softmax(rough[1][..., 0]), weights)
-    theta, reached = descend(objective, each, rough[0], blocks, FINE, max_iter)
-    return Solution(theta[..., 0], blocks, jnp.ones(()), reached[0])
 
 
 # The operations in a Newton step, from which a fit of many classes forms no Hessian.
@@ -163,19 +145,6 @@ def is_large(rows: int, columns: int, outputs: int) -> bool:
     return size**2 * (2 * rows + size) > _LARGE_STEP
 
 
-def _step_length(objective: Objective, weights: Array, theta: Array, step: Array, *along: Array) -> Array:
-    """Halve until the objective still falls there, or no score moves enough for it to have risen."""
-    scores, move = along
-    reach = objective.family.volatility * jnp.max(jnp.abs(move))
-    pull = objective.penalty_gradient(step)
-
-    def too_long(length: Array) -> Array:
-        slope = jnp.sum(objective.residuals(scores + length * move, weights) * move)
-        return (length * reach > 1) & ~(slope + jnp.sum(pull * (theta + length * step)) <= 0)
-
-    return jax.lax.while_loop(too_long, lambda length: length / 2, jnp.ones((), theta.dtype))
-
-
 @cached_jit
 def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) -> Solution:
     """The minimum, to rounding.
@@ -184,33 +153,46 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
     far out, but the steps do not shrink. It takes two small steps in a row, from a Hessian that has not
     been lost in rounding.
     """
-    dtype = start.dtype
+    dtype, family = start.dtype, objective.family
 
-    def advance(state: tuple[Solution, jax.Array, jax.Array]) -> tuple[Solution, jax.Array, jax.Array]:
+    def advance(state: tuple) -> tuple:
         (theta, *_), was_small, remaining = state
         scores = objective.scores(theta)
         hessian = objective.hessian(scores, weights)
         root = inverse_cholesky(hessian)
-        inverse = root.T @ root
-        step = -(inverse @ objective.gradient(theta, weights, scores).ravel()).reshape(theta.shape)
-        move = jnp.where(weights > 0, objective.moves(step), 0)
-        condition = jnp.sum(hessian * inverse * jnp.eye(theta.size, dtype=dtype)) / theta.size
-        resolved = condition * (4 * theta.size * jnp.finfo(dtype).eps) < 1
+        step = -(root @ objective.gradient(theta, weights)) @ root
+        move = jnp.where(weights[:, None] > 0, objective.moves(step), 0)
+        condition = jnp.sum(diagonal(hessian)[None] * root**2) / len(theta)
+        resolved = condition * (4 * len(theta) * jnp.finfo(dtype).eps) < 1
         # Two huge scores may still be close to each other, and then a small step matters.
-        sizes, moves = (jnp.abs(objective.family.gaps(scores, each)) for each in (scores, move))
+        sizes, moves = (jnp.abs(family.gaps(scores, each)) for each in (scores, move))
         small = jnp.all(moves <= tolerance(dtype) * (1 + sizes)) & resolved
-        moved = theta + _step_length(objective, weights, theta, step, scores, move) * step
-        solution = Solution(jnp.where(resolved, moved, theta), root.T, condition, small & was_small)
+        reach, pull = family.volatility * jnp.max(jnp.abs(move)), objective.penalty_gradient(step)
+
+        def is_too_long(length: Array) -> Array:
+            """Unless the objective still falls there, or no score moves enough for it to have risen."""
+            slope = jnp.sum(objective.residuals(scores + length * move, weights) * move)
+            return (length * reach > 1) & ~(slope + jnp.sum(pull * (theta + length * step)) <= 0)
+
+        step *= jax.lax.while_loop(is_too_long, lambda length: length / 2, jnp.ones((), dtype))
+        solution = Solution(jnp.where(resolved, theta + step, theta), root.T, condition, small & was_small)
         return solution, small, jnp.where(resolved & ~solution.converged, remaining - 1, 0)
 
-    first = Solution(start, jnp.zeros((start.size, start.size), dtype), jnp.ones((), dtype), jnp.bool_(False))
-    state = (first, jnp.bool_(False), jnp.asarray(max_iter, jnp.int32))
-    return jax.lax.while_loop(lambda state: state[2] > 0, advance, state)[0]
+    first = Solution(start, jnp.eye(len(start), dtype=dtype), jnp.ones((), dtype), jnp.bool_(False))
+    return jax.lax.while_loop(lambda state: state[2] > 0, advance, (first, False, max_iter))[0]
 
 
-def minimize(objective: Objective, weights: Array, start: Array, max_iter: int) -> Solution:
+def minimize(objective: Objective, weights: Array, max_iter: int) -> Solution:
     """The minimum, as a constant."""
-    fixed = jax.lax.stop_gradient((objective, weights, start))
-    if is_large(len(weights), len(start), objective.targets.shape[1]):
-        return fit_by_blocks(*fixed, max_iter)
-    return newton(*fixed, jnp.int32(max_iter))
+    objective, weights = jax.lax.stop_gradient((objective, weights))
+    columns, outputs = len(objective.penalty), objective.targets.shape[1]
+    start = jnp.zeros(columns * max(outputs - 1, 1), weights.dtype)
+    if not is_large(len(weights), columns, outputs):
+        return newton(objective, weights, start, jnp.int32(max_iter))
+    # A rough fit, under even probabilities, gives the blocks for a fine one.
+    blocks = ClassBlocks.at(objective, jnp.full((1, 1), 1 / outputs, start.dtype), weights)
+    column, active = weights[:, None], jnp.ones((1, 1), bool)
+    theta, scores, _ = _run(objective, column, start[:, None], blocks, _ROUGH, max_iter, active)
+    blocks = ClassBlocks.at(objective, jax.nn.softmax(scores[..., 0]), weights)
+    theta, reached = descend(objective, column, theta, blocks, FINE, max_iter)
+    return Solution(theta[:, 0], blocks, jnp.ones(()), reached[0])

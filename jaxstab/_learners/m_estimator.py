@@ -21,9 +21,9 @@ from jaxstab._contracts.learner import (
 from jaxstab._core.flags import Kind
 from jaxstab._core.hyperparameters import COUNT, Constrained
 from jaxstab._core.numerics import read_weights, unit_weights
-from jaxstab._core.pytree import Array, PyTree, evolve, field, not_none, row_count, take
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, not_none, row_count, take, undefined
 from jaxstab._learners.removal import Removal, Shifts, chunk_width, fit_status
-from jaxstab._learners.smooth_solver import Objective, Solution, minimize, probes, times
+from jaxstab._learners.smooth_solver import Solution, minimize, probes, times
 from jaxstab._runtime.device import cost_of
 from jaxstab._runtime.linalg import tolerance
 
@@ -74,11 +74,11 @@ class MEstimator(Constrained, Learner):
 
     def init(self, X: PyTree, y: PyTree) -> PyTree:
         """The parameters that a fit starts from. They take the data's precision."""
-        raise NotImplementedError(f"{type(self).__name__} must define init(self, X, y).")
+        raise undefined(self, "init(self, X, y)")
 
     def row_loss(self, params: PyTree, x: PyTree, y: PyTree) -> Array:
         """One row's loss. It gets that row's `offset=` too, if `fit_metadata` lists "offset"."""
-        raise NotImplementedError(f"{type(self).__name__} must define row_loss or objective.")
+        raise undefined(self, "row_loss or objective")
 
     def penalty(self, params: PyTree) -> Array | float:
         """Optional: what is added to the summed loss."""
@@ -102,9 +102,8 @@ class MEstimator(Constrained, Learner):
     def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> "_Removal":
         n, dtype = row_count(X), float_dtype(X, y, self)
         weights = unit_weights(n, dtype) if weights is None else read_weights(self, weights, dtype)
-        objective = _Objective(
-            self, *jax.tree.map(jnp.asarray, (X, y, {} if offset is None else {"offset": offset}))
-        )
+        keywords = {} if offset is None else {"offset": offset}
+        objective = _Objective(self, *jax.tree.map(jnp.asarray, (X, y, keywords)))
         fixed, fixed_weights = jax.lax.stop_gradient((objective, weights))
         start = fixed.start(fixed_weights, n)
         full = minimize(fixed, fixed_weights, start, jnp.int32(self.max_iter))
@@ -127,12 +126,12 @@ class MEstimator(Constrained, Learner):
     ) -> Refits:
         removal = self._minimize(X, y, weights, offset)
         theta, _, noise, _ = removal.full
-        stops = {"threshold": 4 * noise, "accuracy": jnp.asarray(tolerance(theta.dtype), theta.dtype)}
+        accuracy = jnp.asarray(tolerance(theta.dtype), theta.dtype)
         convex = jax.lax.stop_gradient(removal).looks_convex()
-        return _Refits(self, X, y, evolve(removal, convex=convex, **stops))
+        return _Refits(self, X, y, evolve(removal, convex=convex, threshold=4 * noise, accuracy=accuracy))
 
 
-class _Objective(Objective):
+class _Objective(Module):
     learner: MEstimator
     X: PyTree
     y: PyTree
@@ -157,8 +156,9 @@ class _Objective(Objective):
         value = self.learner.objective(self.params(theta), self.X, self.y, weights, **self.offset)
         return jnp.asarray(value, theta.dtype)
 
-    def value_and_gradient(self, theta: Array, weights: Array) -> tuple[Array, Array]:
-        return jax.value_and_grad(self.value)(theta, weights)
+    def gradient(self, thetas: Array, weights: Array) -> Array:
+        # With the batch first, XLA:CPU transposes no data, and runs twice as fast.
+        return jax.vmap(jax.grad(self.value))(thetas.T, weights.T).T
 
     def terms(self, theta: Array, weights: Array) -> Array:
         """The objective's finest parts that are known."""
@@ -204,41 +204,39 @@ class _Refits(Refits):
 
     removal: _Removal
 
+    def _shifts(self, removed: RowSets, is_slight: Any = False, alone: Shifts | None = None) -> Shifts:
+        removal = evolve(self.removal, size=self.n - removed.sizes[0], updates=alone and alone.update)
+        status = fit_status(removal.full.converged)
+        return removal.without(removed.rows, status, removal.convex | is_slight, alone)
+
     def _predicted(self, found: Shifts, removed: RowSets, at: Points | None = None) -> Predicted:
         thetas = self.removal.full.theta[None] + found.shift
         models = jax.vmap(self.removal.objective.model)(thetas, self.removal.weights_without(removed.rows).T)
-        return self.predictions_of(models, removed, at)._replace(status=fit_status(found.solved))
-
-    def _shifts(self, removed: RowSets) -> Shifts:
-        removal = evolve(self.removal, size=self.n - removed.sizes[0])
-        return removal.without(removed.rows, removal.full.converged, removal.convex)
+        return self.predictions_of(models, removed, at)._replace(status=found.status)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         return self._predicted(self._shifts(removed), removed, at)
 
     def without_one(self, i: Array) -> Singles:
-        removed, (_, root, noise, _) = RowSets.of(i[:, None], self.n), self.removal.full
+        removed = RowSets.of(i[:, None], self.n)
         found = self._shifts(removed)
         held_out, status, *_ = self._predicted(found, removed)
+        _, root, noise, _ = self.removal.full
         # Whether Newton's method, from `init`, ended elsewhere than L-BFGS from the full fit.
-        near = found.guess.shift.T
-        gaps = jnp.abs(found.shift.T - times(root, near))
-        strayed = (found.guess.rate < 1) & jnp.any(
-            gaps > times(jnp.abs(root), jnp.abs(near) / 100 + 100 * noise), axis=0
-        )
-        state = (found.guess, found.update, strayed.astype(jnp.int32))
-        return Singles(take(held_out, np.s_[:, 0]), status, state)
+        near = found.whitened.T
+        allowed = times(jnp.abs(root), jnp.abs(near) / 100 + 100 * noise)
+        strayed = (found.rate < 1) & jnp.any(jnp.abs(found.shift.T - times(root, near)) > allowed, axis=0)
+        return Singles(held_out[:, 0], status, (found, strayed.astype(jnp.int32)))
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        (alone, updates, strayed), removed = singles.state, RowSets.of(jnp.stack([j, i], axis=1), self.n)
-        removal = evolve(self.removal, size=self.n - 2, updates=updates)
-        is_trusted = removal.convex | (~jnp.any(strayed) & (alone.rate[i] + alone.rate[j] < _SLIGHT))
+        alone, strayed = singles.state
+        is_slight = ~jnp.any(strayed) & (alone.rate[i] + alone.rate[j] < _SLIGHT)
         # Where a few rows give a direction its curvature, any pair may push them to where it ends.
         least = jnp.where(jnp.max(alone.rate) < 1 / 3, 0, 0.5)
         alone = alone._replace(rate=jnp.maximum(alone.rate, least))
-        found = removal.without_pairs(alone, removed.rows, removal.full.converged, is_trusted)
-        held_out, status, *_ = self._predicted(found, removed)
-        return Doubles(take(held_out, np.s_[:, 0]), take(held_out, np.s_[:, 1]), status)
+        removed = RowSets.of(jnp.stack([j, i], axis=1), self.n)
+        held_out, status, *_ = self._predicted(self._shifts(removed, is_slight, alone), removed)
+        return Doubles(held_out[:, 0], held_out[:, 1], status)
 
     def read_points(self, X: PyTree, sizes: tuple[int, ...]) -> Points:
         theta, *_, converged = self.removal.full
@@ -251,5 +249,5 @@ class _Refits(Refits):
     def refit_cost(self, width: int) -> Work:
         removal = self.removal
         gradients = _TYPICAL_GRADIENTS * min(width, 5) if removal.has_hessian else _TYPICAL_NEWTON_GRADIENTS
-        gradient = cost_of(_Objective.gradient, removal.objective, removal.full.theta, removal.weights)
-        return removal.work(gradients * gradient.flops, width)
+        one = removal.full.theta[:, None], removal.weights[:, None]
+        return removal.work(gradients * cost_of(_Objective.gradient, removal.objective, *one).flops, width)

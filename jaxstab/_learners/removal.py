@@ -19,6 +19,7 @@ from jaxstab._learners.smooth_solver import (
     Operator,
     conjugate_gradients,
     contraction,
+    dot,
     implicit_tangent,
     norm,
     quasi_newton,
@@ -48,19 +49,16 @@ def fit_status(solved: Array, earlier: Any = 0) -> Array:
     return jnp.where(solved | (earlier != 0), earlier, NOT_CONVERGED).astype(jnp.int32)
 
 
-class Guess(NamedTuple):
-    """For each refit: L-BFGS's shift, whitened, and the `contraction` there, infinite if it is no minimum."""
-
-    shift: Array
-    rate: Array
-
-
 class Shifts(NamedTuple):
-    """For each refit: the shift of θ, whether it was `solved`, and a line for `Removal.updates` or None."""
+    """For each refit: the `shift` of θ and its `status`, and then what L-BFGS alone found.
+
+    That is a `whitened` shift, the `rate` of `contraction` there, and an entry of `Removal.updates` or None.
+    """
 
     shift: Array
-    solved: Array
-    guess: Guess
+    status: Array
+    whitened: Array
+    rate: Array
     update: Array | None
 
 
@@ -90,25 +88,23 @@ class Removal(Module):
 
     def gradients(self, shifts: Array, removed: Array) -> Array:
         """Of each refit's objective, at the full fit plus that refit's column of `shifts`."""
-        return self.objective.gradients(
-            self.full.theta.reshape(-1, 1) + shifts, self.weights_without(removed)
-        )
+        return self.objective.gradient(self.full.theta[:, None] + shifts, self.weights_without(removed))
 
     def newton(self, weights: Array, start: Array) -> Any:
         """One careful fit, for which `start` is a guess."""
         raise NotImplementedError
 
-    def row_updates(self, removed: Array) -> list[Array]:
-        """The removed rows' `updates`, each with a column for each refit."""
-        if self.updates is None or removed.shape[1] != 2:
-            return []
-        updates = jnp.take(self.updates, removed, axis=0, fill_value=0)
-        return list(jnp.moveaxis(updates.reshape(len(removed), -1, updates.shape[-1]), 0, -1))
+    def row_updates(self, removed: Array) -> Array:
+        """The removed rows' `updates`, stacked, each with a column for each refit."""
+        updates = jnp.take(not_none(self.updates), removed, axis=0, fill_value=0)
+        return jnp.moveaxis(updates.reshape(len(removed), -1, updates.shape[-1]), 0, -1)
 
     def preconditioner(self, removed: Array) -> Operator:
         """In the whitened coordinates. It leaves out the coupling of the rows."""
-        updates = self.row_updates(removed)
-        return lambda vectors: vectors + sum(u * jnp.sum(u * vectors, axis=0, keepdims=True) for u in updates)
+        if self.updates is None or removed.shape[1] != 2:
+            return lambda vectors: vectors
+        updates = list(self.row_updates(removed))
+        return lambda vectors: vectors + sum(u * dot(u, vectors) for u in updates)
 
     def inverse_hessian(self, removed: Array) -> Operator:
         """An approximation, in θ."""
@@ -121,39 +117,38 @@ class Removal(Module):
     def _limit(self, shifts: Array) -> Array:
         return jnp.maximum(not_none(self.threshold), not_none(self.accuracy) * norm(shifts))
 
-    def certify(self, removed: Array, shifts: Array, size: Array, guess: Guess, wanted: Array) -> tuple:
+    def certify(self, removed: Array, shifts: Array, size: Array, guess: tuple, wanted: Array) -> tuple:
         """The rates and updates at these whitened `shifts`, whose gradients have this `size`.
 
         Two rows take no more curvature than the sum of their rates. If that leaves half, and the guess was
         about right, the minimum is isolated.
         """
-        start, limit = guess.shift.T, self._limit(shifts)
-        as_expected = (guess.rate[None] < 0.5) & (norm(shifts - start) <= norm(start))
+        start, summed = guess
+        as_expected = (summed < 0.5) & (norm(shifts - start) <= norm(start))
         rate, update = contraction(
             lambda move: self._whitened_gradients(removed, shifts + move),
             shifts,
-            limit,
+            self._limit(shifts),
             wanted & ~as_expected,
         )
-        return jnp.where(as_expected, guess.rate[None], rate), update.T[:, None]
+        return jnp.where(as_expected, summed, rate), update.T[:, None]
 
-    def iterate(self, removed: Array, guess: Guess, wanted: Array) -> Shifts:
-        """L-BFGS from the guess."""
+    def iterate(self, removed: Array, start: Array, rate: Array, wanted: Array) -> tuple:
+        """`Shifts` less the status, from a guess at the whitened ones. A rate below 1 means success."""
         if not self.has_hessian:
-            return Shifts(guess.shift, jnp.zeros_like(wanted), guess, None)
+            return start, start, rate, None
         shifts, size = quasi_newton(
             functools.partial(self._whitened_gradients, removed),
             self.preconditioner(removed),
-            guess.shift.T,
+            start.T,
             lambda shifts: jnp.where(wanted[None], self._limit(shifts), jnp.inf),
             min(self.max_iter, _QUASI_NEWTON_ROUNDS),
         )
         is_small = wanted[None] & (size <= 1.1 * self._limit(shifts))  # which the last step moved
-        rate, update = self.certify(removed, shifts, size, guess, is_small)
-        rate = jnp.where(is_small, rate, jnp.inf)[0]
+        rate, update = self.certify(removed, shifts, size, (start.T, rate[None]), is_small)
         # What came close is still a good start.
         shifts = jnp.where(size <= 1e3 * self._limit(shifts), shifts, 0)
-        return Shifts((self.full.root @ shifts).T, rate < 1, Guess(shifts.T, rate), update)
+        return (self.full.root @ shifts).T, shifts.T, jnp.where(is_small, rate, jnp.inf)[0], update
 
     def rescue(self, removed: Array, shifts: Array, pending: Array) -> tuple[Array, Array]:
         """`shifts`, with Newton's method for those `pending`, and where that failed."""
@@ -162,8 +157,8 @@ class Removal(Module):
             width = 1 if Device.current().is_cpu else max(1, min(width, self.width // theta.size))
 
         def refit(rows: Array, shift: Array) -> tuple[Array, Array]:
-            solution = self.newton(self.weights_without(rows[None])[:, 0], theta + shift.reshape(theta.shape))
-            return (solution.theta - theta).ravel(), ~solution.converged
+            solution = self.newton(self.weights_without(rows[None])[:, 0], theta + shift)
+            return solution.theta - theta, ~solution.converged
 
         def advance(state: tuple) -> tuple:
             shifts, failed, pending = state
@@ -179,40 +174,35 @@ class Removal(Module):
         return jax.lax.while_loop(lambda state: jnp.any(state[2]), advance, (shifts, pending, pending))[:2]
 
     @cached_jit
-    def _chunk(self, removed: Array, start: Array, rate: Array, wanted: Array, is_trusted: Array) -> Shifts:
-        fixed = jax.lax.stop_gradient(self)
-        found = fixed.iterate(removed, Guess(start, rate), wanted)
-        shifts, failed = fixed.rescue(removed, found.shift, wanted & ~(found.solved & is_trusted))
+    def _chunk(self, removed: Array, start: Array, rate: Array, status: Array, is_trusted: Array) -> Shifts:
+        fixed, wanted = jax.lax.stop_gradient(self), status == 0
+        shifts, whitened, rate, update = fixed.iterate(removed, start, rate, wanted)
+        shifts, failed = fixed.rescue(removed, shifts, wanted & ~((rate < 1) & is_trusted))
         solved = wanted & ~failed
         shifts = _differentiable(self, removed, jnp.where(solved[:, None], shifts, 0), solved)
-        return found._replace(shift=shifts, solved=solved)
+        return Shifts(shifts, fit_status(solved, status), whitened, rate, update)
 
-    def without(self, removed: Array, wanted: Array, is_trusted: Any = True) -> Shifts:
-        """The refits that are `wanted`. Newton's method repeats those for which L-BFGS is not trusted."""
+    def without(self, removed: Array, status: Array, is_trusted: Any = True, alone: Any = None) -> Shifts:
+        """The refits whose `status` is 0 so far. Newton's method repeats any for which L-BFGS is not trusted.
+
+        Given `alone`, the `Shifts` of single rows, a pair starts from the sum of its rows'.
+        """
         if removed.shape[1] == 1:  # rows and pairs then compile to the same kernels
             removed = jnp.pad(removed, ((0, 0), (0, 1)), constant_values=len(self.weights))
-        start = jnp.zeros((len(removed), self.full.theta.size), self.weights.dtype)
-        masks = (jnp.broadcast_to(mask, len(removed)) for mask in (wanted, is_trusted))
-        return in_chunks(self._chunk, self.width, removed, start, jnp.ones_like(start[:, 0]), *masks)
-
-    def without_pairs(self, alone: Guess, removed: Array, wanted: Array, is_trusted: Any = True) -> Shifts:
-        """The same for pairs, which start from the sum of their rows' own shifts."""
-        order: Any = slice(None)
-        back: Any = slice(None)
-        if len(removed) >= _FEWEST_CHUNKS_SORTED * self.width and alone.shift.size >= _LEAST_SIZE_SORTED:
-            # A chunk iterates until its hardest refit is done, so like goes with like.
-            sizes = jnp.where(alone.rate < 1, norm(alone.shift.T)[0], jnp.inf)[removed]
-            difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
-            order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
-            back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
-        masks = (jnp.broadcast_to(mask, len(removed))[order] for mask in (wanted, is_trusted))
-
-        def chunk(removed: Array, *masks: Array) -> Shifts:
-            return self._chunk(
-                removed, *(each[removed[:, 0]] + each[removed[:, 1]] for each in alone), *masks
-            )
-
-        return take(in_chunks(chunk, self.width, removed[order], *masks), back)
+        count, theta = len(removed), self.full.theta
+        guess = [jnp.zeros((count, len(theta)), theta.dtype), jnp.ones(count, theta.dtype)]
+        if alone is not None:
+            guess = [each[removed[:, 0]] + each[removed[:, 1]] for each in (alone.whitened, alone.rate)]
+        operands = (removed, *guess, jnp.broadcast_to(status, count), jnp.broadcast_to(is_trusted, count))
+        is_few = count < _FEWEST_CHUNKS_SORTED * self.width
+        if alone is None or is_few or alone.shift.size < _LEAST_SIZE_SORTED:
+            return in_chunks(self._chunk, self.width, *operands)
+        # A chunk iterates until its hardest refit is done, so like goes with like.
+        sizes = jnp.where(alone.rate < 1, norm(alone.whitened.T)[0], jnp.inf)[removed]
+        difficulty = jnp.prod(sizes, axis=1) * jnp.max(sizes, axis=1)
+        order = jnp.argsort(difficulty.astype(jnp.float32), stable=False)
+        back = jnp.zeros_like(order).at[order].set(jnp.arange(count, dtype=order.dtype))
+        return take(in_chunks(self._chunk, self.width, *take(operands, order)), back)
 
     def work(self, flops: float, width: int, **options: Any) -> Work:
         """For refits of so many operations, which each lack `width` rows."""
@@ -226,10 +216,8 @@ class Removal(Module):
     def differentiable(self) -> Self:
         """With a full fit that is a function of the objective and the weights."""
         theta, no_rows = self.full.theta, jnp.zeros((1, 0), jnp.int32)
-        shift = _differentiable(
-            self, no_rows, jnp.zeros_like(theta).reshape(1, -1), self.full.converged[None]
-        )
-        return evolve(self, full=self.full._replace(theta=theta + shift.reshape(theta.shape)))
+        shift = _differentiable(self, no_rows, jnp.zeros_like(theta)[None], self.full.converged[None])
+        return evolve(self, full=self.full._replace(theta=theta + shift[0]))
 
 
 @jax.custom_jvp

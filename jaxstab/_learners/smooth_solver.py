@@ -5,45 +5,26 @@ found curvature in every direction. Several vectors at once are the columns of a
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import safe_divide
-from jaxstab._core.pytree import Array, Module
+from jaxstab._core.pytree import Array
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.linalg import diagonal, one_at_a_time
 
 Operator = Callable[[Array], Array]
 
 _MOST_FOR_HESSIAN = 500  # parameters
-_MEMORY = 2
 _MOST_TRIALS = 60
 _INEXACT = 1e-3  # the relative residual of a Newton step without a Hessian
 _SLOWEST_RATE = 0.7
 # A flat direction goes unseen if its share of a random vector is below this.
 _UNSEEN = 1e-6
 _PROBE_RADIUS = 64  # in gradients at the minimum
-
-
-class Objective(Module):
-    """A smooth function of a vector θ and of a weight for each row."""
-
-    def value_and_gradient(self, theta: Array, weights: Array) -> tuple[Array, Array]:
-        raise NotImplementedError
-
-    def gradient(self, theta: Array, weights: Array) -> Array:
-        return self.value_and_gradient(theta, weights)[1]
-
-    def gradients(self, thetas: Array, weights: Array) -> Array:
-        """For each column of `thetas` and of `weights`."""
-        # With the batch first, XLA:CPU transposes no data, and runs twice as fast.
-        return jax.vmap(self.gradient)(thetas.T, weights.T).T
-
-    def hessian(self, theta: Array, weights: Array) -> Array:
-        return jax.jacfwd(self.gradient)(theta, weights)
 
 
 def dot(a: Array, b: Array) -> Array:
@@ -92,24 +73,23 @@ def quasi_newton(
     """
 
     def advance(state: tuple) -> tuple:
-        count, point, step, old_gradient, old_scaled, _, active, secants = state
+        count, point, step, old_gradient, old_scaled, _, active, older = state
         taken = jnp.where(active, step, 0)
         point += taken
         gradient = gradient_at(point)
         scaled = precondition(gradient)
         size = jnp.sqrt(jnp.abs(dot(gradient, scaled)))
-        bend = dot(taken, gradient - old_gradient)
-        newest = _Secant(
-            taken, gradient - old_gradient, scaled - old_scaled, jnp.where(bend > 0, 1 / bend, 0)
-        )
-        step = jnp.where(active, _direction(gradient, scaled, (newest, *secants)), step)
+        change = gradient - old_gradient
+        bend = dot(taken, change)
+        newest = _Secant(taken, change, scaled - old_scaled, jnp.where(bend > 0, 1 / bend, 0))
+        step = jnp.where(active, _direction(gradient, scaled, (newest, older)), step)
         active &= size > threshold(point)
-        return count + 1, point, step, gradient, scaled, size, active, (newest, *secants)[:-1]
+        return count + 1, point, step, gradient, scaled, size, active, newest
 
     # The first round takes a step of zero, so that the gradient is compiled only once.
     zero = jnp.zeros_like(start)
-    secants = (_Secant(zero, zero, zero, zero[:1]),) * (_MEMORY - 1)
-    first = (jnp.int32(0), start, zero, zero, zero, zero[:1], jnp.ones_like(zero[:1], bool), secants)
+    none = _Secant(zero, zero, zero, zero[:1])
+    first = (jnp.int32(0), start, zero, zero, zero, zero[:1], jnp.ones_like(zero[:1], bool), none)
     _, point, step, _, _, size, _, _ = jax.lax.while_loop(
         lambda state: (state[0] <= most) & jnp.any(state[6]), advance, first
     )
@@ -137,13 +117,8 @@ def conjugate_gradients(
         x, residual = x + length * direction, residual - length * bent
         scaled = precondition(residual)
         new_size = jnp.where(size > goal, jnp.where(bend > 0, dot(residual, scaled), jnp.nan), size)
-        return (
-            count + 1,
-            x,
-            residual,
-            jnp.where(new_size > goal, scaled + new_size / size * direction, 0),
-            new_size,
-        )
+        direction = jnp.where(new_size > goal, scaled + new_size / size * direction, 0)
+        return count + 1, x, residual, direction, new_size
 
     _, x, _, _, size = jax.lax.while_loop(
         lambda state: (state[0] < 50 + 10 * len(b)) & jnp.any(state[4] > goal),
@@ -221,15 +196,16 @@ def _inverse_root(hessian: Array, scales: Array) -> tuple[Array, Array]:
 
 
 @cached_jit
-def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array) -> Solution:
-    """The minimum that Newton's method finds from `start`, to rounding. It is not to be differentiated."""
+def minimize(objective: Any, weights: Array, start: Array, max_iter: Array) -> Solution:
+    """The minimum of `objective.value(θ, weights)` that Newton's method finds from `start`, as a constant."""
     eps, has_hessian = float(jnp.finfo(start.dtype).eps), len(start) <= _MOST_FOR_HESSIAN
+    value_and_gradient = jax.value_and_grad(lambda theta: objective.value(theta, weights))
 
-    def gradients(thetas: Array) -> Array:
-        return jax.vmap(objective.gradient, (0, None))(thetas.T, weights).T
+    def gradient_at(theta: Array) -> Array:
+        return value_and_gradient(theta)[1]
 
     def whitened_hessian(theta: Array, root: Array) -> Operator:
-        product = jax.vmap(jax.linearize(lambda theta: objective.gradient(theta, weights), theta)[1], 1, 1)
+        product = jax.vmap(jax.linearize(gradient_at, theta)[1], 1, 1)
         return lambda vectors: times(root.T, product(times(root, vectors)))
 
     def solve(theta: Array, root: Array, b: Array) -> Array:
@@ -240,12 +216,12 @@ def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array
     def advance(state: tuple) -> tuple:
         (theta, root, *_), scales, previous, left = state
         if has_hessian:
-            root, scales = _inverse_root(objective.hessian(theta, weights), scales)
+            root, scales = _inverse_root(jax.jacfwd(gradient_at)(theta), scales)
         else:
             # Each round brings the norms of the scaled Hessian's rows nearer to 1.
             squares = len(theta) * jnp.mean(whitened_hessian(theta, root)(probes(theta, 8)) ** 2, axis=1)
             root = scales = jnp.where(squares > 0, scales / squares**0.25, scales)
-        value, gradient = objective.value_and_gradient(theta, weights)
+        value, gradient = value_and_gradient(theta)
         pull = times(root.T, gradient[:, None])
         step = -times(root, solve(theta, root, pull))[:, 0]
         decrement = jnp.sqrt(jnp.abs(step @ gradient))
@@ -256,7 +232,7 @@ def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array
         done = is_near & ((decrement >= previous / 2) | (decrement <= rounding))
 
         def along(length: Array) -> tuple[Array, Array]:
-            value, gradient = objective.value_and_gradient(theta + length * step, weights)
+            value, gradient = value_and_gradient(theta + length * step)
             return value, gradient @ step
 
         ceiling = value + eps**0.5 * jnp.abs(value)
@@ -271,11 +247,11 @@ def minimize(objective: Objective, weights: Array, start: Array, max_iter: Array
     theta, root, noise, done = last[0]
 
     # The objective may be flat on one side only, so the two columns look both ways.
-    gradient, sides = gradients(theta[:, None]), np.array([[1, -1]], start.dtype)
+    gradient, sides = gradient_at(theta)[:, None], np.array([[1, -1]], start.dtype)
 
     def change(wanted: Array) -> Array:
         moved = theta[:, None] + sides * times(root, solve(theta, root, wanted))
-        return sides * times(root.T, gradients(moved) - gradient)
+        return sides * times(root.T, jax.vmap(gradient_at)(moved.T).T - gradient)
 
     suspect = jnp.tile(times(root.T, gradient), (1, 2))
     rates = contraction(change, suspect, jnp.full((1, 2), noise), jnp.full((1, 2), done))[0]

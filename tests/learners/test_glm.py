@@ -194,8 +194,8 @@ PAIRS = np.c_[
 def _cancer_refits(alpha, X, y, rows, pairs):
     refits = js.Logistic(alpha, classes=2).refits(X, y)
     singles, removal = refits.without_one(rows), refits.removal
-    shifts, status = refits.pair_shifts(singles, *pairs)
-    doubles = (removal.full.theta.T + shifts) @ removal.objective.design.T
+    shifts, status, *_ = refits.pair_shifts(singles, *pairs)
+    doubles = (removal.full.theta[None] + shifts) @ removal.objective.design.T
     scores = jnp.vstack([refits.fitted(), refits.predict_without(singles, rows, rows), doubles])
     return singles.prediction, scores, status
 
