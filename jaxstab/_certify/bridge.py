@@ -1,5 +1,6 @@
 """From the ladder's last model to the full fit, by how far apart two linear models can predict in a box."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -43,10 +44,13 @@ TOO_STEEP = Kind(
 
 
 class Box(Module):
-    """The stated range of each column."""
+    """The stated range of each column, the shuffled rows that lie in it, and the loss's `slope`."""
 
     low: Array
     high: Array
+    table: Array
+    grouping: Grouping | None
+    slope: Array
 
     @property
     def centre(self) -> Array:
@@ -57,16 +61,63 @@ class Box(Module):
         """What brings each centred column into [−1, 1]; 0 for one whose range is a point."""
         return safe_divide(2, self.high - self.low)
 
-    def outputs(self, X: Array, weights: Array) -> Array:
-        """Of the model with this level and these weights on the features, without a copy of X."""
+    def outputs(self, weights: Array) -> Array:
+        """Of the model with this level and these weights on the features, without a copy of the rows."""
         slopes = weights[1:] * self.scale
-        return X @ slopes + (weights[0] - self.centre @ slopes)
+        return self.table @ slopes + (weights[0] - self.centre @ slopes)
 
     def rounding(self, weights: Array) -> Array:
         """How far rounding may move those outputs."""
         eps = jnp.finfo(weights.dtype).eps
         offsets = jnp.abs(self.centre) * self.scale
         return eps**0.5 * jnp.sum(jnp.abs(weights), axis=-1) + 16 * eps * jnp.abs(weights[..., 1:]) @ offsets
+
+    def probes(self, X: PyTree) -> PyTree:
+        """The centre, and the centre with each column in turn at its top, in the form of X."""
+        at_top = np.eye(len(self.low) + 1, len(self.low), -1, bool)
+        points = namespace(self.low, self.high).where(at_top, self.high[None], self.centre[None])
+        if not isinstance(X, HostData):
+            return points
+        if isinstance(frame := as_narwhals(X.table), nw.DataFrame):
+            columns = dict(zip(frame.columns, points.T, strict=True))
+            points = nw.from_dict(columns, backend=frame.implementation).to_native()
+        return HostData(points)
+
+    @cached_jit
+    def read(self, outputs: Array, probed: Array) -> tuple[Array, Array]:
+        """A model's weights, from its outputs at the `probes`, and whether they give those on the rows."""
+        if outputs.size != len(outputs):
+            raise ValueError(
+                f"The bridge needs one output for a row, but this model gives shape {outputs.shape[1:]}. "
+                'It covers one target or two classes; otherwise use method="ladder".'
+            )
+        probed = probed.ravel().astype(outputs.dtype)
+        weights = jnp.concatenate([probed[:1], probed[1:] - probed[0]])
+        return weights, jnp.all(jnp.abs(outputs.ravel() - self.outputs(weights)) <= self.rounding(weights))
+
+    def distances(self, weights: Array, failure: Array) -> Distances:
+        """Bounds for the whole population. They fail, all together, with probability `failure`."""
+        features = (self.table - self.centre[None]) * self.scale[None]
+        weighted = features = jnp.pad(features, ((0, 0), (1, 0)), constant_values=1)
+        count, d = features.shape
+        if self.grouping is not None:
+            count = self.grouping.count
+            weighted /= self.grouping.counts[self.grouping.codes, None].astype(features.dtype)
+        # By the matrix Chernoff bound, this is above the population's second moments.
+        margin = d * jnp.log(d / failure) * jnp.eye(d, dtype=features.dtype)
+        moments = (weighted.T @ features + margin) / (count * (1 - math.exp(-1)))
+        gaps = weights[:, None] - weights[None]
+        largest = jnp.minimum(1, self.slope * jnp.sum(jnp.abs(gaps), axis=-1))
+        typical = self.slope * safe_sqrt(jnp.sum(gaps @ moments * gaps, axis=-1))
+        return Distances(largest, jnp.minimum(largest, typical))
+
+    def is_too_steep(self, weights: Array, losses: Array) -> Array:
+        """Checks the slope on every row, between each model and the next."""
+        moved: Array = jnp.abs(jax.vmap(self.outputs)(jnp.diff(weights, axis=0)))
+        if self.grouping is not None:
+            moved = jax.vmap(self.grouping.mean)(moved)
+        allowed = self.slope * (moved + 2 * jnp.max(self.rounding(weights))) + 16 * jnp.finfo(moved.dtype).eps
+        return ~jnp.all(allowed >= jnp.abs(jnp.diff(losses, axis=0)))
 
 
 def require_premises(method: str, premises: Any) -> None:
@@ -89,7 +140,7 @@ def in_words(premises: Premises | None) -> dict[str, Any]:
     return stated
 
 
-def numeric_table(problem: Problem) -> Array:
+def _numeric_table(problem: Problem) -> Array:
     """X as a matrix, also for a learner that runs on the host."""
     X = problem.X
     table = as_inputs(X.table).astype(problem.dtype) if isinstance(X, HostData) else X
@@ -101,7 +152,8 @@ def numeric_table(problem: Problem) -> Array:
     return table
 
 
-def box_of(stated: Any, table: Array, names: Sequence[Any]) -> Box:
+def _ranges(stated: Any, names: Sequence[Any]) -> list[Array]:
+    """The low ends and the high ends."""
     count = len(names)
     if isinstance(stated, Mapping):
         if lacking := [name for name in names if name not in stated]:
@@ -114,12 +166,12 @@ def box_of(stated: Any, table: Array, names: Sequence[Any]) -> Box:
             f"X has {count} columns, so each end of x_range must be one number or {count}; got the shapes "
             f"{low.shape} and {high.shape}."
         )
-    return cast(Box(xp.broadcast_to(low, (count,)), xp.broadcast_to(high, (count,))), table.dtype)
+    return [xp.broadcast_to(end, (count,)) for end in (low, high)]
 
 
-def box_flags(problem: Problem, box: Box, table: Array, names: Sequence[Any]) -> Flags:
+def _range_flags(problem: Problem, table: Array, low: Array, high: Array, names: Sequence[Any]) -> Flags:
     """Raises for a row outside the box, or flags it when traced."""
-    inside = (table >= box.low[None]) & (table <= box.high[None])
+    inside = (table >= low[None]) & (table <= high[None])
     if not is_concrete(inside):
         flags = Flags().add(OUTSIDE_BOX, ~inside.all(axis=1))
         return flags if problem.grouping is None else per_group(flags, problem.grouping)
@@ -127,7 +179,7 @@ def box_flags(problem: Problem, box: Box, table: Array, names: Sequence[Any]) ->
         column = int(np.argmin(inside.all(axis=0)))
         message = (
             f"Column {names[column]!r} of X is outside its x_range "
-            f"[{box.low[column]:g}, {box.high[column]:g}] in {{rows}}. {OUTSIDE_BOX.remedy}"
+            f"[{low[column]:g}, {high[column]:g}] in {{rows}}. {OUTSIDE_BOX.remedy}"
         )
         labels = problem.labels if problem.grouping is None else None
         raise RowsError(message, np.flatnonzero(~inside[:, column]), labels)
@@ -165,87 +217,25 @@ def lipschitz_constant(loss: Any, premises: Premises) -> Array:
     return slope / (high - low)
 
 
-class Probe(Module):
-    """Reads a model's weights from its outputs at `points`, and checks them on all rows of `table`."""
-
-    box: Box
-    table: Array
-    points: PyTree
-
-    @staticmethod
-    def of(box: Box, table: Array, X: PyTree) -> "Probe":
-        """The points are the centre, and the centre with each column in turn at its top, in the form of X."""
-        at_top = np.eye(len(box.low) + 1, len(box.low), -1, bool)
-        points = namespace(box).where(at_top, box.high[None], box.centre[None])
-        if not isinstance(X, HostData):
-            return Probe(box, table, points)
-        if isinstance(frame := as_narwhals(X.table), nw.DataFrame):
-            columns = dict(zip(frame.columns, points.T, strict=True))
-            points = nw.from_dict(columns, backend=frame.implementation).to_native()
-        return Probe(box, table, HostData(points))
-
-    def read(self, outputs: Array, probed: Array) -> tuple[Array, Array]:
-        """The level and the weights on the features, and whether they give the `outputs`."""
-        if math.prod(outputs.shape[1:]) != 1:
-            raise ValueError(
-                f"The bridge needs one output for a row, but this model gives shape {outputs.shape[1:]}. "
-                'It covers one target or two classes; otherwise use method="ladder".'
-            )
-        return _weights(self.box, self.table, outputs.ravel(), probed.ravel().astype(outputs.dtype))
-
-
-@cached_jit
-def _weights(box: Box, table: Array, outputs: Array, probed: Array) -> tuple[Array, Array]:
-    weights = jnp.concatenate([probed[:1], probed[1:] - probed[0]])
-    return weights, jnp.all(jnp.abs(outputs - box.outputs(table, weights)) <= box.rounding(weights))
-
-
-@cached_jit
-def distances_of(
-    weights: Array, box: Box, table: Array, grouping: Grouping | None, slope: Array, failure: Array
-) -> Distances:
-    """Bounds for the whole population. They fail, all together, with probability `failure`."""
-    features = jnp.pad((table - box.centre[None]) * box.scale[None], ((0, 0), (1, 0)), constant_values=1)
-    count, d = features.shape
-    weighted = features
-    if grouping is not None:
-        count = grouping.count
-        weighted /= grouping.counts[grouping.codes, None].astype(table.dtype)
-    # By the matrix Chernoff bound, this is above the population's second moments.
-    margin = d * jnp.log(d / failure) * jnp.eye(d, dtype=table.dtype)
-    moments = (weighted.T @ features + margin) / (count * (1 - math.exp(-1)))
-    gaps = weights[:, None] - weights[None]
-    largest = jnp.minimum(1, slope * jnp.sum(jnp.abs(gaps), axis=-1))
-    return Distances(
-        largest, jnp.minimum(largest, slope * safe_sqrt(jnp.sum(gaps @ moments * gaps, axis=-1)))
-    )
-
-
-@cached_jit
-def _is_too_steep(scores: Scores, box: Box, table: Array, grouping: Grouping | None, slope: Array) -> Array:
-    """Checks a stated Lipschitz constant on every row, between each model and the next."""
-    weights = scores.linear[0]
-    moved: Array = jnp.abs(jax.vmap(box.outputs, (None, 0))(table, jnp.diff(weights, axis=0)))
-    if grouping is not None:
-        moved = jax.vmap(grouping.mean)(moved)
-    allowed = slope * (moved + 2 * jnp.max(box.rounding(weights))) + 16 * jnp.finfo(moved.dtype).eps
-    return ~jnp.all(allowed >= jnp.abs(jnp.diff(scores.losses, axis=0)))
+@functools.partial(cached_jit, static_argnames=("is_stated",))
+def _compare(box: Box, found: list[Scores], failure: Array, is_stated: bool) -> tuple[Distances, Flags]:
+    losses, status, (weights, is_linear) = jax.tree.map(lambda *each: jnp.stack(each), *found)
+    flags = Flags().add(NOT_LINEAR, jnp.any(~is_linear & (status & NOT_FINITE == 0)))
+    if is_stated:
+        flags = flags.add(TOO_STEEP, box.is_too_steep(weights, losses))
+    return box.distances(weights, failure), flags
 
 
 def gather_for_bridge(
     problem: Problem, order: Order, plan: Plan, progress: bool | None, premises: Premises, failure: Array
-) -> tuple[Evidence, Distances]:
+) -> Evidence:
     """`gather`, with the premises checked, and the distances between the models."""
-    slope = cast(lipschitz_constant(problem.loss, premises), problem.dtype)
-    table = numeric_table(problem)
+    slope = lipschitz_constant(problem.loss, premises)
+    table = _numeric_table(problem)
     names = problem.schema.names or range(table.shape[1])
-    box = box_of(premises.x_range, table, names)
-    flags = box_flags(problem, box, table, names)
-    table, grouping = jax.device_put((order.pick(table), order.grouping(0)))
-    found = gather(problem, order, plan, progress, Probe.of(box, table, problem.X))
-    weights, is_linear = found.scores.linear
-    flags = flags.add(NOT_LINEAR, (~is_linear & (found.scores.status & NOT_FINITE == 0)).any())
-    if premises.lipschitz is not None:
-        flags = flags.add(TOO_STEEP, _is_too_steep(found.scores, box, table, grouping, slope))
-    distances = distances_of(weights, box, table, grouping, slope, failure)
-    return found._replace(flags=found.flags | to_host(flags)), distances
+    slope, low, high = cast((slope, *_ranges(premises.x_range, names)), problem.dtype)
+    flags = _range_flags(problem, table, low, high, names)
+    box = Box(low, high, jax.device_put(order.pick(table)), order.grouping(0), slope)
+    found = gather(problem, order, plan, progress, box)
+    distances, faults = _compare(box, found.scores, failure, premises.lipschitz is not None)
+    return found._replace(flags=found.flags | flags | to_host(faults), distances=distances)

@@ -277,21 +277,18 @@ class _Sample:
         zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and first.grouping is None
         plan = plan_for(self.method, first.units, self.side, zero_one and is_single)
         delta = cast(delta, first.dtype)
-        flags, found, distances = Flags(), [], []
+        failure = MOMENTS_SHARE * delta / len(members)
+        flags, found = Flags(), []
         for k, problem in zip(members, problems, strict=True):
             if not self.classes_stated[k]:
                 flags |= late_class_flags(problem, order.rows[: order.row_count(plan.sizes[0])])
             if self.premises is None:
-                evidence = gather(problem, order, plan, self.progress)
+                found.append(gather(problem, order, plan, self.progress))
             else:
-                failure = MOMENTS_SHARE * delta / len(members)
-                evidence, apart = gather_for_bridge(
-                    problem, order, plan, self.progress, self.premises, failure
-                )
-                distances.append(apart)
-            found.append(evidence)
-            flags = to_host(evidence.flags | flags)
-        conclusion = to_host(conclude([each.scores.losses for each in found], distances, delta, plan))
+                found.append(gather_for_bridge(problem, order, plan, self.progress, self.premises, failure))
+            flags = to_host(found[-1].flags | flags)
+        tables = [[own.losses for own in each.scores] for each in found]
+        conclusion = to_host(conclude(tables, [each.distances for each in found], delta, plan))
         if not is_single:
             low, high = low - high, high - low
         interval = _interval(plan.method, conclusion, low, high, delta, self.side, flags)

@@ -3,10 +3,10 @@
 docs/certificates.md has the proofs.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -36,50 +36,47 @@ class Limits(NamedTuple):
     upper: Array
 
 
-class Rungs(NamedTuple):
-    """Model k is fitted on the first `ends[k]` of `n` rows. Its block runs from there to the next end."""
-
-    n: int
-    ends: tuple[int, ...]
-
-    @property
-    def blocks(self) -> list[slice]:
-        """Where each block lies among the rows after the first end."""
-        edges = [end - self.ends[0] for end in (*self.ends, self.n)]
-        return [slice(*pair) for pair in itertools.pairwise(edges)]
-
-
 def holdout_end(n: int) -> int:
     return 8 * n // 10
 
 
 class Plan(NamedTuple):
-    """What is fixed before any fit. `zero_one` says that every loss is 0 or 1."""
+    """What is fixed before any fit. `zero_one` says that every loss is 0 or 1.
+
+    Model k is fitted on the first `ends[k]` of `n` rows or groups. Its block runs from there to the next end.
+    """
 
     method: str
-    rungs: Rungs
+    n: int
+    ends: tuple[int, ...]
     side: str
     zero_one: bool
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """How many rows or groups each fit takes."""
-        return (*self.rungs.ends, self.rungs.n) if self.method == "bridge" else self.rungs.ends
+        """Of all fits."""
+        return (*self.ends, self.n) if self.method == "bridge" else self.ends
 
     @property
     def covered(self) -> int:
         """The interval is about this many of the last fits."""
-        return len(self.rungs.ends) if self.method == "progressive" else 1
+        return len(self.ends) if self.method == "progressive" else 1
+
+    @property
+    def cap(self) -> float:
+        """The largest stake. The moves of a ladder that stops at the hold-out then need no clipping."""
+        if self.method == "progressive":
+            return MOST_AT_RISK
+        return MOST_AT_RISK * (self.n - holdout_end(self.n)) / (self.n - self.ends[0])
 
 
 def plan_for(method: str, n: int, side: str, zero_one: bool) -> Plan:
-    ends = {k * n // 10 for k in range(1, 9)} - {0}
+    if method == "ladder" and n < (_FEWEST_FOR_ZERO_ONE if zero_one else _FEWEST):
+        method = "holdout"
+    ends = {holdout_end(n)} if method == "holdout" else {k * n // 10 for k in range(1, 9)} - {0}
     if method == "bridge":  # each further model takes half of the rows left
         ends |= {n - ((n - holdout_end(n)) >> j) for j in range(1, 9)} - {n}
-    elif method == "holdout" or (method == "ladder" and n < (_FEWEST_FOR_ZERO_ONE if zero_one else _FEWEST)):
-        method = "holdout"
-        ends = {holdout_end(n)}
-    return Plan(method, Rungs(n, tuple(sorted(ends))), side, zero_one)
+    return Plan(method, n, tuple(sorted(ends)), side, zero_one)
 
 
 def forecasts(losses: Array) -> tuple[Array, Array]:
@@ -101,50 +98,42 @@ class Distances(NamedTuple):
     typical: Array
 
 
-def bet(
-    table: Array, rungs: Rungs, tail: Array, cap: float, *, is_ladder: bool
-) -> tuple[Limits, Array, Array]:
+def bet(table: Array, plan: Plan, tail: Array) -> tuple[Limits, Array, Array]:
     """Limits that each fail with probability at most `tail`; each block's stakes; and the ladder's rates.
 
     `table[k]` holds model k's losses on the rows after the first end. Those on its own rows are never read.
     The limits are on the mean of the models' risks, weighted by their blocks' stakes. The ladder moves those
-    stakes to the last model, each at its rate, and clips the moves to what stakes of `cap` leave at risk.
+    stakes to the last model, each at its rate, and clips the moves to what the stakes leave at risk.
     """
-    losses = jnp.concatenate([table[k, block] for k, block in enumerate(rungs.blocks)])
+    edges = np.array([*plan.ends, plan.n]) - plan.ends[0]
+    blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
+    losses = jnp.concatenate([table[k, block] for k, block in enumerate(blocks)])
     means, variances = forecasts(losses)
-    price, inflation = -jnp.log(tail), _LADDER_VARIANCE if is_ladder else 1
-    stakes = jnp.minimum(cap, jnp.sqrt(2 * price / (inflation * len(losses) * variances)))
-    totals = jnp.stack([jnp.sum(stakes[block]) for block in rungs.blocks])
+    price, is_ladder = -jnp.log(tail), plan.method != "progressive"
+    inflation = _LADDER_VARIANCE if is_ladder else 1
+    stakes = jnp.minimum(plan.cap, jnp.sqrt(2 * price / (inflation * len(losses) * variances)))
+    totals = jnp.stack([jnp.sum(stakes[block]) for block in blocks])
     gains = stakes * (losses - means)
     # All that was staked before a block moves evenly over the rows left. Each model adds its share to that.
-    moving = jnp.cumsum(totals)[:-1] / (rungs.n - np.array(rungs.ends[1:], table.dtype))
+    moving = jnp.cumsum(totals)[:-1] / (plan.n - np.array(plan.ends[1:], table.dtype))
     rates = jnp.diff(moving, prepend=jnp.zeros(1, table.dtype))
     if is_ladder:
-        moves = [
-            rates[:k] @ (table[k, block][None] - table[:k, block]) for k, block in enumerate(rungs.blocks)
-        ]
-        gains += jnp.clip(jnp.concatenate(moves), cap - MOST_AT_RISK, MOST_AT_RISK - cap)
-    won = (jnp.sum(gains), jnp.sum(jnp.log1p(gains)) - price, price - jnp.sum(jnp.log1p(-gains)))
+        moves = [rates[:k] @ (table[k, block][None] - table[:k, block]) for k, block in enumerate(blocks)]
+        gains += jnp.clip(jnp.concatenate(moves), plan.cap - MOST_AT_RISK, MOST_AT_RISK - plan.cap)
+    won = Limits(jnp.sum(gains), jnp.sum(jnp.log1p(gains)) - price, price - jnp.sum(jnp.log1p(-gains)))
     return Limits(*((jnp.sum(stakes * means) + each) / jnp.sum(totals) for each in won)), totals, rates
 
 
-def largest_stake(rungs: Rungs) -> float:
-    """With stakes up to this, the moves of a ladder that stops at the hold-out's end need no clipping."""
-    return MOST_AT_RISK * (rungs.n - holdout_end(rungs.n)) / (rungs.n - rungs.ends[0])
-
-
-def _bridge(table: Array, rungs: Rungs, tail: Array, distances: Distances) -> tuple[Limits, Array]:
+def _bridge(table: Array, plan: Plan, tail: Array, distances: Distances) -> tuple[Limits, Array]:
     """Limits on the full fit's risk, and the pad that they include. `distances` ends with the full fit."""
-    cap, count = largest_stake(rungs), len(rungs.ends)
-    limits, totals, rates = bet(table, rungs, tail, cap, is_ladder=True)
-    earlier = np.tri(count, count - 1, -1, bool)
-    largest, typical = (jnp.where(earlier, each[:count, : count - 1], 0) @ rates for each in distances)
+    limits, totals, rates = bet(table, plan, tail)
+    earlier = np.tri(len(totals), len(rates), -1, bool)
+    largest, typical = (jnp.where(earlier, each[:-1, :-2], 0) @ rates for each in distances)
     # A move is clipped only beyond `room`, and loses most against its square at twice that.
-    room = MOST_AT_RISK - cap
+    room = MOST_AT_RISK - plan.cap
     worst = jnp.clip(largest, room, 2 * room)
-    rows = np.array([block.stop - block.start for block in rungs.blocks], table.dtype)
-    clipped = rows @ (typical**2 * safe_divide(worst - room, worst**2))
-    pad = clipped / jnp.sum(totals) + distances.typical[count, count - 1]
+    clipped = np.diff(plan.sizes).astype(table.dtype) @ (typical**2 * safe_divide(worst - room, worst**2))
+    pad = clipped / jnp.sum(totals) + distances.typical[-1, -2]
     return Limits(limits.estimate, limits.lower - pad, limits.upper + pad), pad
 
 
@@ -169,9 +158,7 @@ def _largest_refuted(evidence: Callable[[Array], Array], losses: Array) -> Array
         places = refuted[0] + step * jnp.arange(1, _MEANS_TRIED + 1, dtype=dtype)
         means = centre + unit * jnp.sinh(places)
         holds = (jax.vmap(evidence)(means) >= 0) & (means > 0) & (means < 1)
-        return jax.tree.map(
-            lambda new, old: jnp.max(jnp.where(holds, new, old)), (places, means), refuted
-        ), None
+        return jax.tree.map(lambda new, old: jnp.where(holds, new, old).max(), (places, means), refuted), None
 
     def search(_: object, zero: Array) -> Array:
         steps = (last - first) * ((_MEANS_TRIED + 1.0) ** -rounds).astype(dtype)
@@ -180,9 +167,8 @@ def _largest_refuted(evidence: Callable[[Array], Array], losses: Array) -> Array
     def residual(mean: Array) -> Array:
         return jnp.where(mean > 0, evidence(jnp.where(mean > 0, mean, 0.5)), mean)
 
-    return jax.lax.custom_root(
-        residual, jnp.zeros((), dtype), search, lambda slope, y: y / slope(jnp.ones_like(y))
-    )
+    zero = jnp.zeros((), dtype)
+    return jax.lax.custom_root(residual, zero, search, lambda slope, y: y / slope(jnp.ones_like(y)))
 
 
 def _binomial_lower(losses: Array, tail: Array) -> Array:
@@ -218,7 +204,7 @@ def peak_capital(losses: Array, tail: Array) -> Callable[[Array], Array]:
     def peak(mean: Array) -> Array:
         leverage = MOST_AT_RISK / mean
 
-        def play(state: tuple[Array, Array], row: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
+        def play(state: tuple, row: tuple) -> tuple[tuple, None]:
             (capital, most), (loss, urgency) = state, row
             root = jnp.sqrt(jnp.maximum(capital * (1 - capital), least))
             stake = jnp.minimum(urgency * root * jnp.sqrt(root), capital * leverage)
@@ -239,9 +225,8 @@ def _betting_lower(losses: Array, tail: Array) -> Array:
 def holdout(losses: Array, tails: Array, zero_one: bool) -> Limits:
     """Limits for each of `tails`, the probability with which one limit may fail."""
     lower_limit = _binomial_lower if zero_one else _betting_lower
-    lower, mirrored = jax.vmap(lambda each: jax.vmap(functools.partial(lower_limit, each))(tails))(
-        jnp.stack([losses, 1 - losses])
-    )
+    for_each_tail = jax.vmap(lower_limit, (None, 0))
+    lower, mirrored = jax.vmap(for_each_tail, (0, None))(jnp.stack([losses, 1 - losses]), tails)
     return Limits(jnp.broadcast_to(jnp.mean(losses), tails.shape), lower, 1 - mirrored)
 
 
@@ -273,30 +258,27 @@ def _settled(limits: Limits, side: str) -> Limits:
 def _intersected(first: Limits, second: Limits) -> Limits:
     """The second, if they do not meet."""
     lower, upper = jnp.maximum(first.lower, second.lower), jnp.minimum(first.upper, second.upper)
-    return jax.tree.map(
-        functools.partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second
-    )
+    return jax.tree.map(partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second)
 
 
-@functools.partial(cached_jit, static_argnames=("plan",))
-def conclude(tables: list[Array], distances: list[Distances], delta: Array, plan: Plan) -> Conclusion:
+@partial(cached_jit, static_argnames=("plan",))
+def conclude(tables: list, distances: list, delta: Array, plan: Plan) -> Conclusion:
     """From one learner's losses for each fit, or from two learners' for their difference."""
-    method, rungs, side, zero_one = plan
-    table = tables[0] if len(tables) == 1 else (1 + tables[0] - tables[1]) / 2
-    table = table[: len(rungs.ends), rungs.ends[0] - rungs.n :]
+    method, n, ends, side, zero_one = plan
+    first, *second = (jnp.stack(each)[: len(ends), ends[0] - n :] for each in tables)
+    table = (1 + first - second[0]) / 2 if second else first
     tail = delta / 2 if side == "both" else delta
     tails = jnp.stack([tail, _HOLDOUT_SHARE * tail] if method == "ladder" else [tail])
-    end = holdout_end(rungs.n)
-    exact = holdout(table[rungs.ends.index(end), end - rungs.n :], tails, zero_one)
-    limits = plain = _settled(take(exact, 0), side)
+    exact = _settled(holdout(table[ends.index(holdout_end(n)), holdout_end(n) - n :], tails, zero_one), side)
+    limits = plain = take(exact, 0)
     weights = pad = None
     if method == "progressive":
-        limits, totals, _ = bet(table, rungs, tail, MOST_AT_RISK, is_ladder=False)
+        limits, totals, _ = bet(table, plan, tail)
         weights = totals / jnp.sum(totals)
     elif method == "ladder":
-        limits = bet(table, rungs, (1 - _HOLDOUT_SHARE) * tail, largest_stake(rungs), is_ladder=True)[0]
-        limits = _intersected(_settled(limits, side), _settled(take(exact, 1), side))
+        limits = bet(table, plan, (1 - _HOLDOUT_SHARE) * tail)[0]
+        limits = _intersected(_settled(limits, side), take(exact, 1))
     elif method == "bridge":
         apart = jax.tree.map(lambda *each: sum(each) / len(each), *distances)
-        limits, pad = _bridge(table, rungs, (1 - MOMENTS_SHARE) * tail, apart)
+        limits, pad = _bridge(table, plan, (1 - MOMENTS_SHARE) * tail, apart)
     return Conclusion(_settled(limits, side), width_of(plain, side), weights, pad)

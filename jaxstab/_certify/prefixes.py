@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import operator
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -114,22 +115,23 @@ class Scores(NamedTuple):
 
     losses: Array
     status: Array
-    linear: Any = None
+    linear: Any
 
 
 class _Scorer(Module):
-    """Scores models on the rows that have the targets `y`. `probe` is the bridge's, or None."""
+    """Scores models on the rows that have the targets `y`. `box` and its `probes` are the bridge's."""
 
     loss: Loss
     y: PyTree
     grouping: Grouping | None
-    probe: Any
     dtype: str
+    box: Any
+    probes: PyTree
 
     def __call__(self, learner: Learner, model: PyTree, X: PyTree, predict: Callable[..., Array]) -> Scores:
         outputs = predict(learner, model, X).astype(self.dtype)
         require_class_scores(learner, outputs.shape[1:])
-        linear = self.probe and self.probe.read(outputs, predict(learner, model, self.probe.points))
+        linear = self.box and self.box.read(outputs, predict(learner, model, self.probes))
         losses, status = _losses(self.loss, outputs, self.y, self.grouping)
         return Scores(losses, status | learner.fit_status(model), linear)
 
@@ -148,19 +150,14 @@ def _losses(loss: Loss, outputs: Array, y: PyTree, grouping: Grouping | None) ->
     return scaled if grouping is None else grouping.mean(scaled), status.astype(jnp.int32)
 
 
-# Each fit's learner, with its model and `Scores`.
-_Fits = Iterator[tuple[Learner, PyTree]]
-
-
 def _host_fits(
     problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer, kept: int
-) -> _Fits:
+) -> Iterator:
     """In rising order and on copies, so that a learner with state, or one that writes, leaks nothing.
 
     A fit that raises has no scores, unless it is one of the last `kept`, which must succeed.
     """
-    learner: Any = problem.learner
-    learner = learner.for_loss(problem.loss)
+    learner = problem.learner.for_loss(problem.loss)  # type: ignore[attr-defined]
     for end in ends:
         rows = np.asarray(order.rows[:end])
         train, test = learner.split_table(problem.X.table, rows, order.rows[start:])
@@ -172,10 +169,10 @@ def _host_fits(
                 raise
             message = f"The fit to the first {end:,} rows raised {type(error).__name__}: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-            yield problem.learner, (None, None)
+            yield problem.learner, None, None
             continue
         predict = functools.partial(_host_outputs, end)
-        yield problem.learner, (model, scorer(learner, model, HostData(test), predict))
+        yield problem.learner, model, scorer(learner, model, HostData(test), predict)
 
 
 def _host_outputs(end: int, learner: Any, model: PyTree, X: HostData) -> Array:
@@ -192,8 +189,8 @@ def _host_outputs(end: int, learner: Any, model: PyTree, X: HostData) -> Array:
 
 @cached_jit
 def _fit(
-    learner: Learner, train: PyTree, test: PyTree, scorer: _Scorer, metadata: Metadata, end: Any
-) -> PyTree:
+    learner: Learner, train: tuple, test: PyTree, scorer: _Scorer, metadata: Metadata, end: Any
+) -> tuple:
     """The model and its scores: of all rows of `train`, or by weights, of those before `end`."""
     X, y = train
     if end is None:
@@ -206,11 +203,7 @@ def _fit(
     return model, scorer(learner, model, test, predict_in_batches)
 
 
-def _fit_compiled(learner: Learner, *operands: PyTree) -> PyTree:
-    return _fit.program((learner, *operands), options=learner.compiler_options)(learner, *operands)
-
-
-def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer) -> _Fits:
+def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer) -> Iterator:
     """Each fit knows only the categories, groups and offsets of its own rows."""
     X, y, offset = order.pick((problem.X, problem.y, problem.metadata.get("offset")))
     unlisted = unlisted_columns(problem)
@@ -224,6 +217,9 @@ def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, score
     def layout_at(end: int) -> Any:
         return problem.learner._layout if unlisted is None else layout_before(X, end, unlisted)
 
+    def fit(*operands: PyTree) -> tuple:
+        return _fit.program(operands, runs=len(ends), options=problem.learner.compiler_options)(*operands)
+
     for layout, group in itertools.groupby(ends, layout_at):
         own = list(group)
         learner = evolve(problem.learner, _layout=layout)
@@ -233,24 +229,25 @@ def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, score
         if len(own) == 1 or problem.metadata or not learner.has_fit_weighted:
             for end in own:
                 train = take((table, y), slice(end))
-                yield learner, _fit_compiled(learner, train, test, scorer, metadata_before(end), None)
+                yield learner, *fit(learner, train, test, scorer, metadata_before(end), None)
             continue
         # By weights, one program serves every end.
         train = jax.device_put(take((table, y), slice(own[-1])))
-        fit = functools.partial(_fit_compiled, learner, train, test, scorer, {})
+        fit_before = functools.partial(fit, learner, train, test, scorer, {})
         if is_tracing():
-            stacked = jax.lax.map(jax.checkpoint(fit, prevent_cse=False), np.array(own, np.int32))
-            yield from ((learner, take(stacked, k)) for k in range(len(own)))
+            stacked = jax.lax.map(jax.checkpoint(fit_before, prevent_cse=False), np.array(own, np.int32))
+            yield from ((learner, *take(stacked, k)) for k in range(len(own)))
         else:
-            yield from ((learner, fit(np.int32(end))) for end in own)
+            yield from ((learner, *fit_before(np.int32(end))) for end in own)
 
 
 class Evidence(NamedTuple):
-    """The stacked `scores` of all fits, which end at the last row or group, and the covered `models`."""
+    """The `scores` of all fits, which end at the last row or group, and the covered `models`."""
 
-    scores: Scores
+    scores: list[Scores]
     models: tuple[Fitted, ...]
     flags: Flags
+    distances: Any = None
 
 
 @cached_jit
@@ -258,32 +255,34 @@ def _input_flags(learner: Learner, X: PyTree, y: PyTree) -> Flags:
     return learner.input_flags(X, y)
 
 
-def gather(problem: Problem, order: Order, plan: Plan, progress: bool | None, probe: Any = None) -> Evidence:
-    """The plan's fits, scored on the rows after the first fit's; or with the bridge's `probe`, on all."""
+def gather(problem: Problem, order: Order, plan: Plan, progress: bool | None, box: Any = None) -> Evidence:
+    """The plan's fits, scored on the rows after the first fit's; or with the bridge's `box`, on all."""
     ends = [order.row_count(size) for size in plan.sizes]
-    start = 0 if probe else ends[0]
-    targets = order.pick(problem.y, start)
-    scorer = _Scorer(not_none(problem.loss), targets, order.grouping(start), probe, problem.dtype.name)
+    start = 0 if box else ends[0]
+    targets, probes = order.pick(problem.y, start), box and box.probes(problem.X)
+    scorer = _Scorer(not_none(problem.loss), targets, order.grouping(start), problem.dtype.name, box, probes)
     if isinstance(problem.learner, HostLearner):
         fits = _host_fits(problem, order, ends, start, scorer, plan.covered)
     else:
         fits = _jax_fits(problem, order, ends, start, scorer)
     kept: collections.deque = collections.deque(maxlen=plan.covered)
-    found = []
+    scores: list = []
     with current_call().progress.job(None, len(ends), False if is_tracing() else progress) as advance:
-        for learner, (model, own) in fits:
-            kept.append((learner, model))
-            found.append(to_host(own))
+        for learner, model, own in fits:
+            # Waiting only for the fit before this one never leaves a card idle.
+            jax.block_until_ready(scores[-1:])
             advance(1)
-    raised = jax.tree.map(namespace(found).zeros_like, found[-1])
-    raised = not_none(raised)._replace(status=np.int32(NOT_CONVERGED | NOT_FINITE))
-    scores = jax.tree.map(lambda *each: namespace(each).stack(each), *(own or raised for own in found))
+            kept.append((learner, model))
+            scores.append(own)
+    raised = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), scores[-1])
+    scores = [own or raised._replace(status=np.int32(NOT_CONVERGED | NOT_FINITE)) for own in scores]
 
     # Only the covered fits must be good: the proofs hold whatever the others predict.
-    union = namespace(scores).bitwise_or.reduce
-    covered, early = union(scores.status[-plan.covered :]), union(scores.status[: -plan.covered])
+    status = to_host([own.status for own in scores])
+    covered = functools.reduce(operator.or_, status[-plan.covered :])
+    early = functools.reduce(operator.or_, status[: -plan.covered], np.int32(0))
     # A stated range must hold for every model, though, and the bridge needs every model's weights.
-    fatal = covered | (early & (OUT_OF_RANGE | (NOT_FINITE if probe else 0)))
+    fatal = covered | (early & (OUT_OF_RANGE | (NOT_FINITE if box else 0)))
     inputs = _input_flags(problem.learner, problem.X, problem.y)
     if problem.grouping is not None:
         inputs = per_group(to_host(inputs), problem.grouping)

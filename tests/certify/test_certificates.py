@@ -11,25 +11,26 @@ from scipy import stats
 import jaxstab as js
 from benchmarks.coverage.certificates.study import plug_in_betting
 from jaxstab._certify import limits as ladder
-from jaxstab._certify.bridge import Box, distances_of, lipschitz_constant
+from jaxstab._certify.bridge import Box, lipschitz_constant
 from jaxstab._certify.limits import conclude, holdout, peak_capital, plan_for
 from jaxstab._data.groups import Grouping
 
 pytestmark = pytest.mark.usefixtures("x64")
 ROWS = np.arange(1, 1001)
 PERIODIC = np.array([15 - k > ROWS % 50 for k in range(1, 9)], float)
-TENTHS = plan_for("ladder", 1000, "both", True).rungs
+TENTHS = plan_for("ladder", 1000, "both", True)
 exact = jax.jit(holdout, static_argnums=2)
+distances_of = jax.jit(Box.distances)
 
 
 @jax.jit
 def ladder_alone(table):
-    return ladder.bet(table[:, 100:], TENTHS, 0.025, ladder.largest_stake(TENTHS), is_ladder=True)[0]
+    return ladder.bet(table[:, 100:], TENTHS, 0.025)[0]
 
 
 def test_a_ladder_small_enough_to_work_by_hand():
     table = np.array([[1, 0, 1, 0], [np.nan, np.nan, 0, 0]])
-    limits = jax.jit(lambda t: ladder.bet(t, ladder.Rungs(6, (2, 4)), 0.025, 0.475, is_ladder=True)[0])(table)
+    limits = jax.jit(lambda t: ladder.bet(t, TENTHS._replace(n=6, ends=(2, 4)), 0.025)[0])(table)
     gains, expected = (
         np.array([0.2375, -0.35625, -0.7125, -0.178125]),
         0.475 * (1 / 2 + 3 / 4 + 1 / 2 + 3 / 8),
@@ -57,7 +58,7 @@ def test_reference_values_of_the_ladder_alone_and_of_the_usual_hold_out():
 def test_reference_values_of_the_bridge():
     k = np.arange(1, 17)
     weights = (0.5 + 0.4 * (-1.0) ** k / k)[:, None]
-    apart = distances_of(weights, Box(np.zeros(0), np.zeros(0)), np.zeros((1000, 0)), None, 1.0, 0.005)
+    apart = distances_of(Box(np.zeros(0), np.zeros(0), np.zeros((1000, 0)), None, 1.0), weights, 0.005)
     plan = plan_for("bridge", 1000, "both", False)
     found = conclude((abs(weights - ROWS % 10 / 10),), (apart,), np.float64(0.05), plan)
     np.testing.assert_allclose(
@@ -127,18 +128,19 @@ def test_coverage_when_each_models_risk_is_set_against_the_rows_before_it(method
 def test_distances_bound_the_populations_even_along_a_column_that_the_sample_lacks(size):
     rng = np.random.default_rng(0)
     population = np.c_[rng.uniform(10, 30, 4000), rng.random(4000) < 0.005]
-    box, weights = Box(np.array([10.0, 0]), np.array([30.0, 1])), rng.normal(size=(6, 3)) / 20
+    weights = rng.normal(size=(6, 3)) / 20
     weights[1] = weights[0] + [0.2, 0, 0.2]
     sample = np.repeat(population[population[:, 1] == 0][:300], size, axis=0)
     units = Grouping.of(np.arange(300 * size) // size) if size > 1 else None
-    found = distances_of(weights, box, sample, units, 1.0, 0.005)
+    box = Box(np.array([10.0, 0]), np.array([30.0, 1]), sample, units, 1.0)
+    found = distances_of(box, weights, 0.005)
     outputs = weights[:, :1] + weights[:, 1:] @ (2 * (population - box.low) / (box.high - box.low) - 1).T
     gaps = abs(outputs[:, None] - outputs)
     assert np.all(gaps.max(axis=-1) <= found.largest + 1e-12)
     assert np.all(np.sqrt(np.mean(gaps**2, axis=-1)) <= found.typical)
     # Copies within a group are no more evidence than one row.
     np.testing.assert_allclose(
-        found, distances_of(weights, box, sample[::size], None, 1.0, 0.005), atol=1e-12
+        found, distances_of(box.replace(table=sample[::size], grouping=None), weights, 0.005), atol=1e-12
     )
 
 
