@@ -1,7 +1,6 @@
 """The precision that a call and its derivatives compute in, and how results return to the host."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from jaxstab._core.pytree import Module, PyTree, is_built_in, is_concrete, is_float, is_tracing
+from jaxstab._core.pytree import PyTree, is_concrete, is_float, is_tracing
 from jaxstab._runtime.device import Device
+from jaxstab._runtime.user_code import user_code
 
 _T = TypeVar("_T")
 # Up to this many rows, one fit takes about a second at most.
@@ -107,10 +107,8 @@ def interruptibly(tree: _T) -> _T:
     """`tree`, once its large arrays have been computed. JAX's own wait does not answer Ctrl-C."""
     started = time.perf_counter()
     for leaf in jax.tree.leaves(tree):
-        is_large = (
-            isinstance(leaf, jax.Array) and is_concrete(leaf) and max(leaf.shape, default=0) > _LONG_AXIS
-        )
-        while is_large and not leaf.is_ready():
+        is_large = isinstance(leaf, jax.Array) and max(leaf.shape, default=0) > _LONG_AXIS
+        while is_large and is_concrete(leaf) and not leaf.is_ready():
             time.sleep(min(2e-4 + (time.perf_counter() - started) / 20, 0.1))
     return tree
 
@@ -143,21 +141,10 @@ def evaluate(function: Callable[..., _T], *args: PyTree, like: PyTree = None) ->
         return to_host(function(*cast(args, dtype)))
 
 
-def _holds_user_code(node: Any) -> bool:
-    if isinstance(node, Module):
-        fields = (getattr(node, name) for name in node._field_names)
-        return not is_built_in(type(node)) or any(map(_holds_user_code, fields))
-    return any(map(_holds_user_code, node)) if isinstance(node, tuple) else callable(node)
-
-
-def _scaled(tangent: Any, slope: Any) -> Any:
-    return slope * tangent.astype(slope.dtype) if is_float(slope) else slope
-
-
 def forward_if_scalar(function: Callable[..., _T], *args: PyTree) -> _T:
     """`function(*args)`. Differentiated in a single number, it is linearised once and then only scaled."""
     # A user's function may close over a tracer, which a custom derivative cannot see.
-    if not is_tracing() or _holds_user_code(args):
+    if not is_tracing() or user_code(jax.tree.structure(args)):
         return function(*args)
     leaves, structure = jax.tree.flatten(args)
     # Inside `jit`, `custom_jvp` fails an assertion on a NumPy array that came straight from `vmap`.
@@ -179,7 +166,7 @@ def forward_if_scalar(function: Callable[..., _T], *args: PyTree) -> _T:
                 return jax.jvp(moved, point, (moving,))
             ((k, tangent),) = moving.items()
             result, slopes = jax.jvp(moved, point, ({k: np.ones((), tangent.dtype)},))
-        return result, jax.tree.map(functools.partial(_scaled, tangent), slopes)
+        return result, jax.tree.map(lambda s: s * tangent.astype(s.dtype) if is_float(s) else s, slopes)
 
     wrapped = jax.custom_jvp(at)
     wrapped.defjvp(rule, symbolic_zeros=True)

@@ -155,7 +155,7 @@ def _static_parts(structure: Any) -> Iterator[Any]:
         yield from _static_parts(child)
 
 
-def user_code(structure: Any, static: tuple[Any, ...]) -> tuple[Any, ...]:
+def user_code(structure: Any, static: tuple[Any, ...] = ()) -> tuple[Any, ...]:
     """The classes and functions in a tree's structure, or among `static` values, that may read variables."""
     found = {id(part): part for part in (*_static_parts(structure), *_callables(static))}
     return tuple(part for part in found.values() if _parts(part) != ())
