@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE, Constrained
 from jaxstab._core.numerics import safe_sqrt, unit_scale
-from jaxstab._core.pytree import Array, field, reset_if_stale, undefined
+from jaxstab._core.pytree import Array, field, undefined
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import evaluate
 
@@ -24,10 +24,7 @@ _FEW_COLUMNS = 4
 class Kernel(Constrained):
     """To write a kernel with parameters, subclass this, annotate them, and define `__call__`."""
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for name in ("matrix", "_matrix"):
-            reset_if_stale(cls, Kernel, name, "__call__")
+    _describes: ClassVar = {"matrix": ("__call__",), "_matrix": ("__call__",)}
 
     def __call__(self, x: Array, x2: Array) -> Array:
         """The kernel's value on two single inputs."""
@@ -98,7 +95,8 @@ def _squared_distances(A: Array, B: Array) -> Array:
         head = jax.lax.stop_gradient(jnp.round(rows / grid) * grid)
         return head, rows - head, rows + head
 
-    (head_a, tail_a, sum_a), (head_b, tail_b, sum_b) = split(A), split(B)
+    head_a, tail_a, sum_a = split(A)
+    head_b, tail_b, sum_b = split(B)
     heads = jnp.sum(head_a**2, axis=1)[:, None] + jnp.sum(head_b**2, axis=1)[None] - 2 * (head_a @ head_b.T)
     own_a, own_b = tail_a * sum_a, tail_b * sum_b
     crossed = jnp.hstack([tail_a, sum_a]) @ jnp.hstack([sum_b, tail_b]).T

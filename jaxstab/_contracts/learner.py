@@ -89,12 +89,14 @@ class Learner(Module):
     fit_metadata: ClassVar[tuple[str, ...]] = ()
     # Its remedy is added to every finding of its name.
     bad_fit: ClassVar[Kind | None] = None
+    _describes: ClassVar = {
+        "refits": ("fit", "predict", "converged"),
+        "prepare_grid": ("refits",),
+        "fit_weighted": ("fit",),
+    }
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        reset_if_stale(cls, Learner, "refits", "fit", "predict", "converged")
-        reset_if_stale(cls, Learner, "prepare_grid", "refits")
-        reset_if_stale(cls, Learner, "fit_weighted", "fit")
         if not is_built_in(next(each for each in cls.__mro__ if {"fit", "predict"} & vars(each).keys())):
             reset_if_stale(cls, Learner, "symmetric", "fit", "predict")
 
@@ -385,11 +387,9 @@ class Refits(Module):
         `width` is 1 for `without_one` and `without_two`, and otherwise that of the sets of `without`. The
         base class reads the cost of a real fit from its trace.
         """
-        kept = shaped(self.n - 2, (self.X, self.y))
-        metadata = shaped(self.n - 2, self._metadata)
-        at = shaped(2, self.predict_inputs)
-        cost = cost_of(_fit_and_predict_trees, self.learner, *kept, at, metadata)
-        copied = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept))
+        X, y, metadata = shaped(self.n - 2, (self.X, self.y, self._metadata))
+        cost = cost_of(_fit_and_predict_trees, self.learner, X, y, shaped(2, self.predict_inputs), metadata)
+        copied = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((X, y)))
         cost = cost._replace(flops=cost.flops + copied, bytes=cost.bytes + copied)
         return Work(batch_size(cost), batch_size(cost), cost.flops, options=self.learner.compiler_options)
 
@@ -475,7 +475,7 @@ class Refits(Module):
         if (groups := self._metadata.get("groups")) is not None and len(removed.groups) > 1:
             counts = groups.count - jax.vmap(groups_kept, (None, 0))(groups, removed.kept).sum(axis=1)
         outline = jax.eval_shape(functools.partial(refit, shapes[0]), jnp.arange(len(sizes)))
-        found = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), outline)
+        found = jax.tree.map(jnp.zeros_like, outline)
         # Each shape's last chunk is partly filling.
         chunk = max(1, len(sizes) // (2 * len(shapes)))
         for size, count in shapes:
@@ -487,12 +487,13 @@ class Refits(Module):
         """One fit that lacks at least `size` rows and so many `groups`, by weights of 0."""
         weights = self._metadata.get("weights", jnp.ones(self.n, float_dtype(self.X, self.learner)))
         keywords = less_groups(_beside_weights(self._metadata), kept, groups)
-        data = (self.X, self.y, jnp.where(kept, weights, 0), keywords)
+        data: PyTree = (self.X, self.y, jnp.where(kept, weights, 0), keywords)
         # Dropping a large share repays the copy. A fit that draws by the rows' numbers must get them all.
         if size > _SHARE_DROPPED * self.n and "rows" not in self._metadata:
             rows = jnp.argsort(~kept, stable=True)[: self.n - size]
             data = jax.tree.map(lambda leaf: jnp.asarray(leaf)[rows], data)
-        return self.learner.fit_weighted(*data[:3], **data[3])
+        *arguments, keywords = data
+        return self.learner.fit_weighted(*arguments, **keywords)
 
 
 def _beside_weights(metadata: Metadata) -> Metadata:

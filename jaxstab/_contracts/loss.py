@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxstab._contracts.predictions import Outline, unpacked
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_built_in
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field
 
 # scikit-learn's metrics and scorers that are means over rows, by how their names begin.
 _EQUIVALENTS = {
@@ -48,6 +48,7 @@ class Loss(Module):
 
     _reads: ClassVar[tuple[str, ...]] = ("value", "logits", "probabilities", "margin")
     _natural_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    _describes: ClassVar = {"_direct_change": ("value", "__call__")}
 
     def __post_init__(self) -> None:
         if self.clip is not None and not self.clip > 0:
@@ -98,16 +99,13 @@ class Loss(Module):
 
     def change(self, prediction: Array, change: Array, y: PyTree) -> Array:
         """`loss(prediction + change, y) − loss(prediction, y)`. Override it to avoid the cancellation."""
-        moved = self(prediction + change, y) - self(prediction, y)
-        direct = None
-        if _keeps_builtin_value(self):
-            direct = self._direct_change(self._read(prediction), self._read(change), y)
+        after, before = self(prediction + change, y), self(prediction, y)
+        direct = self._direct_change(self._read(prediction), self._read(change), y)
         if direct is None:
-            return self._refined(moved, prediction, change, y)
+            return self._refined(after - before, prediction, change, y)
         if self.clip is None:
             return direct
-        uncut = jnp.maximum(self(prediction + change, y), self(prediction, y)) < self.clip
-        return jnp.where(uncut, direct, moved)
+        return jnp.where(jnp.maximum(after, before) < self.clip, direct, after - before)
 
     def _direct_change(self, prediction: PyTree, change: PyTree, y: PyTree) -> Array | None:
         return None
@@ -143,11 +141,6 @@ class Loss(Module):
                 f"output = {output!r}. Choose another loss, or set `output` in the learner's class."
             )
         return evolve(self, output=output, _outline=outline)
-
-
-def _keeps_builtin_value(loss: Loss) -> bool:
-    """A subclass that redefines the loss must not inherit the built-in formula for its change."""
-    return all(is_built_in(method) for method in (type(loss).value, type(loss).__call__))
 
 
 def _refuse_whole_sample_metric(fn: Any) -> None:

@@ -1,10 +1,10 @@
 """What a step of a pipeline is."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxstab._contracts.inputs import Intake
 from jaxstab._contracts.learner import overrides
-from jaxstab._core.pytree import Array, Module, PyTree, reset_if_stale, undefined
+from jaxstab._core.pytree import Array, Module, PyTree, undefined
 
 
 class TransformRefits(Module):
@@ -34,12 +34,10 @@ class Transform(Module):
     symmetric: ClassVar[bool] = False
     keeps_columns: ClassVar[bool] = False
     selects_columns: ClassVar[bool] = False
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        reset_if_stale(cls, Transform, "fit_weighted", "fit")
-        for name in ("symmetric", "keeps_columns", "selects_columns", "refits"):
-            reset_if_stale(cls, Transform, name, "fit", "apply")
+    _describes: ClassVar = {
+        "fit_weighted": ("fit",),
+        **dict.fromkeys(("symmetric", "keeps_columns", "selects_columns", "refits"), ("fit", "apply")),
+    }
 
     def fit(self, X: PyTree, y: PyTree) -> PyTree:
         """What `apply` needs to know of these rows, as any pytree of arrays. By default, nothing."""

@@ -96,7 +96,8 @@ class Wrapper(Learner):
         return self._inner_status(model) == 0
 
     def fit_status(self, model: PyTree) -> Array:
-        own, cause = super().fit_status(model), self._inner_status(model)
+        own = super().fit_status(model)
+        cause = self._inner_status(model)
         return namespace(own, cause).where((own == NOT_CONVERGED) & (cause != 0), cause, own)
 
     def status_flags(self, status: Array) -> Flags:
@@ -135,6 +136,8 @@ class HostLearner(Learner):
     bad_fit: ClassVar[Kind] = Kind(
         "not-converged", "The fit to all rows did not converge, or failed", "Look at it with js.fit."
     )
+    # Named again, so that a subclass falls back on this class's real refits.
+    _describes: ClassVar = {"refits": Learner._describes["refits"]}
 
     @property
     def fits_inside(self) -> int:
@@ -194,12 +197,6 @@ class HostLearner(Learner):
         outputs = predict_rows(self, model, inputs).astype(float_dtype(y))
         return evolve(refits, outputs=outputs, status=self.fit_status(model), fit_seconds=seconds)
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        # These refits are real, so unlike a fast path they survive a new `fit`.
-        if cls.refits is Learner.refits:
-            cls.refits = HostLearner.refits  # type: ignore[method-assign]
-
 
 def rows_of(learner: HostLearner, metadata: Metadata, rows: np.ndarray) -> Metadata:
     return {name: HostData(learner.take_rows(value.table, rows)) for name, value in metadata.items()}
@@ -215,10 +212,10 @@ class _HostRefits(Refits):
 
     def fit(self, kept: np.ndarray, at: np.ndarray) -> tuple[PyTree, PyTree]:
         """The model of the rows `kept`, and its inputs for the rows `at`."""
-        learner, metadata = self.learner, self._metadata
+        learner = self.learner
         train, test = map(HostData, learner.split_table(self.X.table, kept, at))
-        model = fit_rows(learner, train, take(self.y, kept), rows_of(learner, metadata, kept))
-        return model, with_offset(test, rows_of(learner, metadata, at))
+        model = fit_rows(learner, train, take(self.y, kept), rows_of(learner, self._metadata, kept))
+        return model, with_offset(test, rows_of(learner, self._metadata, at))
 
     def _at_points(self, model: PyTree, points: Any, kept: np.ndarray) -> Array:
         rows, metadata = split_offset(points)

@@ -111,12 +111,14 @@ class Module:
     _field_names: ClassVar[tuple[str, ...]] = ()
     _declared_static: ClassVar[dict[str, bool | Callable[[Any], bool]]] = {}
     _float_fields: ClassVar[frozenset[str]] = frozenset()
+    # For a member, the methods that it describes. A subclass that replaces one cannot inherit the member.
+    _describes: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         _prepare_class_body(cls)
         if (validate := vars(cls).get("__post_init__")) is not None:
-            cls.__post_init__ = _after_settling(validate)  # type: ignore[assignment, method-assign]
+            cls.__post_init__ = _after_conversion(validate)  # type: ignore[assignment, method-assign]
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         cls._field_names = tuple(f.name for f in fields)
@@ -128,6 +130,9 @@ class Module:
                 cls._declared_static[f.name] = f.metadata["static"]
             elif words and words <= _STATIC_WORDS:
                 cls._declared_static[f.name] = True
+        for base in cls.__mro__:
+            for name, methods in vars(base).get("_describes", {}).items():
+                reset_if_stale(cls, base, name, *methods)
         jax.tree_util.register_pytree_with_keys(
             cls, _flatten_with_keys, functools.partial(_unflatten, cls), _flatten
         )
@@ -160,7 +165,8 @@ class Module:
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
     def __eq__(self, other: object) -> bool:
-        (mine, structure), (theirs, other_structure) = jax.tree.flatten(self), jax.tree.flatten(other)
+        mine, structure = jax.tree.flatten(self)
+        theirs, other_structure = jax.tree.flatten(other)
         return bool(structure == other_structure) and all(map(_same_values, mine, theirs))  # type: ignore[operator]
 
     def __hash__(self) -> int:
@@ -180,7 +186,7 @@ def _same_values(first: Any, second: Any) -> bool:
     return np.array_equal(first, second, equal_nan=is_float(first) and is_float(second))
 
 
-def _after_settling(validate: Callable[[Any], None]) -> Callable[[Any], None]:
+def _after_conversion(validate: Callable[[Any], None]) -> Callable[[Any], None]:
     @functools.wraps(validate)
     def post_init(self: Module) -> None:
         Module.__post_init__(self)
