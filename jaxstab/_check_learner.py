@@ -389,7 +389,8 @@ def check_learner(
     if is_tracing():
         raise TypeError("check_learner runs jit, vmap and grad itself. Call it plainly.")
     offered = list(_REMEDIES if weights is None and offset is None else _WITH_EXTRAS)
-    asked = offered if checks is None else [checks] if isinstance(checks, str) else list(checks)
+    checks = [checks] if isinstance(checks, str) else checks
+    asked = offered if checks is None else list(checks)
     if not asked or not set(asked) <= set(offered):
         raise ValueError(f"checks must list some of {offered}; got {checks!r}.")
     if not 0 < tolerance < 1:

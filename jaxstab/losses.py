@@ -70,9 +70,8 @@ class Absolute(_OnResiduals):
     def _direct_change(self, prediction: Array, change: Array, y: Array) -> Array:
         error = self._error(prediction, y)
         same_side = jnp.sign(error) == jnp.sign(error + change)
-        return jnp.sum(
-            jnp.where(same_side, jnp.sign(error) * change, jnp.abs(error + change) - jnp.abs(error))
-        )
+        across_zero = jnp.abs(error + change) - jnp.abs(error)
+        return jnp.sum(jnp.where(same_side, jnp.sign(error) * change, across_zero))
 
 
 class Huber(_OnResiduals):
@@ -168,7 +167,7 @@ class GaussianNLL(_OnResiduals):
 
 def _is_binary(prediction: Array) -> bool:
     """One score stands for class 1 against class 0."""
-    return bool(jnp.size(prediction) == 1)
+    return jnp.size(prediction) == 1
 
 
 def _is_class(prediction: Array, y: Array) -> Array:
@@ -192,9 +191,8 @@ def _predicted_class(prediction: Array, output: str, tie: Array | None = None) -
     if _is_binary(prediction):
         threshold = _threshold(prediction, output) + (0 if tie is None else tie)
         return (jnp.reshape(prediction, ()) > threshold).astype(jnp.int32)
-    return jnp.argmax(prediction if tie is None else prediction >= jnp.max(prediction) - tie).astype(
-        jnp.int32
-    )
+    ranked = prediction if tie is None else prediction >= jnp.max(prediction) - tie
+    return jnp.argmax(ranked).astype(jnp.int32)
 
 
 class ZeroOne(_BuiltIn):
@@ -246,11 +244,9 @@ class Log(_BuiltIn):
     _reads = ("logits", "probabilities")
 
     def value(self, prediction: Array, y: Array) -> Array:
+        if self.output == "probabilities" and _is_binary(prediction):
+            return -jnp.log(jnp.where(y == 1, prediction, 1)) - jnp.log1p(-jnp.where(y == 1, 0, prediction))
         if self.output == "probabilities":
-            if _is_binary(prediction):
-                return -jnp.log(jnp.where(y == 1, prediction, 1)) - jnp.log1p(
-                    -jnp.where(y == 1, 0, prediction)
-                )
             return -jnp.log(jnp.sum(jnp.where(_is_class(prediction, y), prediction, 0)))
         if _is_binary(prediction):
             return _softplus(-_margin(prediction, y))

@@ -69,7 +69,8 @@ def _doubles(c: Array, i: _Side, j: _Side) -> Doubles:
     # Masking before the division keeps gradients finite on a block's diagonal.
     pair = Pair.of(jnp.where(i.index == j.index, 0, c), i.noise + j.noise)
     by_output = Pair(*(expand_to(part, i.t) for part in pair))
-    on_j, on_i = (by_output.change(a.t, b.t, expand_to(b.inverse_root, b.t)) for a, b in ((i, j), (j, i)))
+    on_j = by_output.change(i.t, j.t, expand_to(j.inverse_root, j.t))
+    on_i = by_output.change(j.t, i.t, expand_to(i.inverse_root, i.t))
     return Doubles(on_j, on_i, _undetermined_unless(pair.determined))
 
 
@@ -87,8 +88,7 @@ class SmootherRefits(BlockRefits):
     changes = True
 
     def rounding(self) -> Array:
-        is_scores = self.learner.output != "value"
-        least = tie_width(self.t.dtype) if is_scores else 0
+        least = 0 if self.learner.output == "value" else tie_width(self.t.dtype)
         return namespace(self.error).clip(4 * self.error, least, tolerance(self.t.dtype))
 
     def _coupling(self, i: Array, j: Array) -> Array:
@@ -242,19 +242,21 @@ class FactoredSmoother(SmootherRefits):
         centred = targets if centred is None else centred
         error = jnp.asarray(jnp.finfo(U.dtype).eps * U.shape[1] if error is None else error)
         squares = map_over_chunks(lambda rows: jnp.sum(rows**2, axis=1), U)
+        weighted = centred if weights is None else expand_to(weights, centred) * centred
+        residuals = centred - U @ (weighted.T @ U).T
         if weights is None:
-            fields = _shared_fields(targets, 1 - squares, centred - U @ (centred.T @ U).T, error, error)
+            fields = _shared_fields(targets, 1 - squares, residuals, error, error)
             scale = jnp.ones((), U.dtype)
         else:
-            residuals = centred - U @ ((expand_to(weights, centred) * centred).T @ U).T
             # M is `W − (W U)(W U)ᵀ`. A row of weight 0 gets one that no other row can feel, so that M still
             # gives its predictions.
             unit = jax.lax.stop_gradient(jnp.mean(weights))
             faint = jax.lax.stop_gradient(jnp.finfo(U.dtype).eps ** 2 / (1 + unit * squares))
             w = jnp.where(weights == 0, faint, weights / unit)
-            m, e = w * (1 - weights * squares), expand_to(w, residuals) * residuals
-            fields = _shared_fields(targets, m, e, error, error * w)
-            scale, U = 1 / w, (w * jnp.sqrt(unit))[:, None] * U
+            m = w * (1 - weights * squares)
+            fields = _shared_fields(targets, m, expand_to(w, residuals) * residuals, error, error * w)
+            scale = 1 / w
+            U = (w * jnp.sqrt(unit))[:, None] * U
         # Where `1 − c²` is small, the errors of c add to those of M_ii and M_jj, and a loss squares the sum.
         fields["noise"] *= _PAIR_ERRORS / (1 + 2 * (_PAIR_ERRORS - 1) * fields["noise"])
         return cls(learner, X, y, residual_scale=scale, U=U, **fields)
@@ -263,9 +265,8 @@ class FactoredSmoother(SmootherRefits):
         return jnp.sum(self.U[i] * self.U[j], axis=-1) * self.inverse_root[i] * self.inverse_root[j]
 
     def _coupling_block(self, i: Array | Span, j: Array | Span) -> Array:
-        (left, row_scale), (right, column_scale) = (
-            take((self.U, self.inverse_root), rows) for rows in (i, j)
-        )
+        left, row_scale = take((self.U, self.inverse_root), i)
+        right, column_scale = take((self.U, self.inverse_root), j)
         return left @ right.T * row_scale[:, None] * column_scale[None]
 
     def _side_to_solve(self, width: int) -> int:

@@ -148,10 +148,8 @@ class Flags(Module):
 
     def without(self, kinds: tuple[Kind, ...]) -> "Flags":
         """These flags, less those of `kinds`."""
-        kept = [k for k, kind in enumerate(self.kinds) if kind not in kinds]
-        return evolve(
-            self, kinds=tuple(self.kinds[k] for k in kept), masks=tuple(self.masks[k] for k in kept)
-        )
+        kept = {kind: mask for kind, mask in zip(self.kinds, self.masks, strict=True) if kind not in kinds}
+        return evolve(self, kinds=tuple(kept), masks=tuple(kept.values()))
 
     def failures(self) -> "Flags":
         """These flags, less the advice."""
@@ -173,7 +171,8 @@ class Flags(Module):
 
     def findings(self, wording: Wording | None = None) -> tuple[Finding, ...]:
         """The raised flags in words, failures first. Not inside jit."""
-        found, wording = [], wording or Wording()
+        wording = wording or Wording()
+        found = []
         for kind, mask in zip(self.kinds, self.masks, strict=True):
             raised = np.asarray(mask).reshape(-1, mask.shape[-1])
             if not raised.any():

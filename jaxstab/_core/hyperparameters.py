@@ -178,9 +178,8 @@ def _with_value(node: Any, steps: list[str], value: Any, name: str) -> Any:
             )
         return changed
     if isinstance(node, tuple) and step.isdigit() and int(step) < len(node):
-        return tuple(
-            _with_value(item, rest, value, name) if k == int(step) else item for k, item in enumerate(node)
-        )
+        k = int(step)
+        return (*node[:k], _with_value(node[k], rest, value, name), *node[k + 1 :])
     fields = ", ".join(each for each in getattr(node, "_field_names", ()) if each[0] != "_") or "none"
     raise ValueError(
         f"There is no hyperparameter {name!r}: the fields of {type(node).__name__} are {fields}."

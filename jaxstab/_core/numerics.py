@@ -162,7 +162,8 @@ def settle_ties(scores: Array, width: Numeric, *, lone: bool) -> Array:
 def linear_scores(x: Array, coef: Array, level: Array, intercept: bool) -> Array:
     """A linear classifier's `x @ coef + level`, with its ties settled."""
     scores = x @ coef + level
-    width = tie_width(scores.dtype) * stop_gradient(abs(x) @ abs(coef) + int(intercept))
+    xp = namespace(x, coef)
+    width = tie_width(scores.dtype) * stop_gradient(xp.abs(x) @ xp.abs(coef) + int(intercept))
     return settle_ties(scores, width, lone=coef.ndim == 1)
 
 

@@ -290,7 +290,9 @@ class Curve(Claim):
     def _summary(self) -> str:
         betas = ", ".join(f"{self.beta(rate):.3g}" for rate in _SHOWN_RATES)
         rates = ", ".join(f"{rate:g}" for rate in _SHOWN_RATES)
-        notes = ["a lower limit"] * self.lower_limit + ["not every pair exactly"] * (not self.exact)
+        notes = ["a lower limit"] if self.lower_limit else []
+        if not self.exact:
+            notes.append("not every pair exactly")
         noted = f" ({'; '.join(notes)})" if notes else ""
         return f"η(0) = {self.failure(0.0):.3g}; β = {betas} at η = {rates}{noted}"
 
@@ -303,9 +305,8 @@ class Curve(Claim):
 
 def beyond_rounding(change: Array, size: Array) -> Array:
     """`|change|`, or 0 where it is within the rounding of losses of this size. NaN passes through."""
-    return jnp.where(
-        jnp.abs(change) <= ROUNDING_UNITS * jnp.finfo(change.dtype).eps * size, 0, jnp.abs(change)
-    )
+    change = jnp.abs(change)
+    return jnp.where(change <= ROUNDING_UNITS * jnp.finfo(change.dtype).eps * size, 0, change)
 
 
 def loss_change(new: tuple[Array, Array], old: tuple[Array, Array], typical: tuple[Array, Array]) -> Array:
@@ -352,7 +353,8 @@ def training_curve(cv: Curve, overlap: Curve) -> Curve:
     rates = [
         xp.take_along_axis(c.etas, xp.maximum(k - 1, 0), -1) for c, k in ((cv, passed), (overlap, others))
     ]
-    betas, exact = xp.take_along_axis(betas, order, -1), cv.exact and overlap.exact
+    betas = xp.take_along_axis(betas, order, -1)
+    exact = cv.exact and overlap.exact
     return evolve(cv, notion="training", betas=betas, etas=xp.maximum(*rates), exact=exact)
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxstab._core.flags import worded
-from jaxstab._core.numerics import linearised, namespace, sample_size
+from jaxstab._core.numerics import linearised, sample_size
 from jaxstab._core.pytree import Array, Module, Numeric, field
 from jaxstab._results.interval import Interval
 from jaxstab._results.record import Claim
@@ -84,9 +84,9 @@ class Pairs(Module):
     def __str__(self) -> str:
         if self.folds is not None:
             return f"{self.folds} folds"
-        return (
-            f"all {self.total:,} pairs" if self.is_all else f"{self.count:,} sampled pairs of {self.total:,}"
-        )
+        if self.is_all:
+            return f"all {self.total:,} pairs"
+        return f"{self.count:,} sampled pairs of {self.total:,}"
 
 
 class Refitted(Report):
@@ -206,8 +206,7 @@ class Stability(Claim):
         """`(Σw)²/Σw²`: about how many equally weighted units would be as informative. Without weights, n."""
         if self.weights is None:
             return self.n
-        xp = namespace(self.weights)
-        return xp.sum(self.weights, axis=-1) ** 2 / xp.sum(self.weights**2, axis=-1)
+        return self.weights.sum(axis=-1) ** 2 / (self.weights**2).sum(axis=-1)
 
     @property
     def _size(self) -> Numeric:
@@ -244,15 +243,13 @@ class Stability(Claim):
     def __repr__(self) -> str:
         if not is_printable(self, self.estimate):
             return f"Stability(n={self.n}, {self.pairs}, batch={np.shape(self.estimate)})"
-        lines = [f"Stability on {self._units}, {self.pairs}"]
+        head = f"Stability on {self._units}, {self.pairs}"
         if self.pairs.folds is not None:
-            lines += [
-                f"held-out estimate {self.estimate:.5g}",
-                f"cross = {self.cross:.4g}, shift = {self.shift:.4g}",
-            ]
-            return "\n  ".join(lines)
+            moments = f"cross = {self.cross:.4g}, shift = {self.shift:.4g}"
+            return f"{head}\n  held-out estimate {self.estimate:.5g}\n  {moments}"
         betas = ", ".join(f"β{q:g} = {b:.4g}" for q, b in zip(self.orders, self.betas, strict=True))
-        lines += [
+        lines = [
+            head,
             f"leave-one-out estimate {self.estimate:.5g}",
             betas.replace("βinf", "β∞"),
             f"cross = {self.cross:.4g}, v_del = {self.v_del:.4g}",

@@ -191,6 +191,10 @@ def _decode_time(text: str) -> Any:
     return pandas.Timestamp(text)
 
 
+def _decode_each(stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: _decode(item) for name, item in stored.items()}
+
+
 def _decode(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return stored
@@ -208,8 +212,7 @@ def _decode(stored: Any) -> Any:
         case "object":
             return stored["value"]
         case "named":
-            fields = {name: _decode(item) for name, item in stored["fields"].items()}
-            return _find_type(stored["name"], tuple)(**fields)
+            return _find_type(stored["name"], tuple)(**_decode_each(stored["fields"]))
         case "flag":
             return Kind(**stored["fields"])
         case "tuple" | "list" | "dict" as container:
@@ -219,12 +222,12 @@ def _decode(stored: Any) -> Any:
         raise _damaged("result lacks some of its flags")
     if "wording" not in stored:
         return module
-    return evolve(module, _wording=Wording(**{k: _decode(v) for k, v in stored["wording"].items()}))
+    return evolve(module, _wording=Wording(**_decode_each(stored["wording"])))
 
 
 def _decode_module(stored: dict[str, Any]) -> Module:
     cls = _find_type(stored["type"])
-    static, leaves = ({k: _decode(v) for k, v in stored[part].items()} for part in ("static", "fields"))
+    static, leaves = _decode_each(stored["static"]), _decode_each(stored["fields"])
     for declared in dataclasses.fields(cls):
         if declared.name not in static | leaves:
             value = _default(cls, declared)
@@ -251,8 +254,6 @@ def _default(cls: type, field: dataclasses.Field) -> Any:
     return field.default
 
 
-# Labels that only the library awards.
-EARNED = ("proved", "simulated")
 # Digests are floats, so that a result can still be differentiated whole. float32 holds these exactly.
 _DIGESTS = 2**24
 _REMEDY = "Measure the sample with the learner and loss that they were made for, by rows."
@@ -261,7 +262,7 @@ OTHER_SUBJECT = Kind("other-subject", "The constants were made for another learn
 
 def unearned(guarantee: str) -> str:
     """The label of a claim that now rests on the user's word."""
-    return "assumed" if guarantee in EARNED else guarantee
+    return "assumed" if guarantee in ("proved", "simulated") else guarantee
 
 
 def _held_by(function: Any) -> list[Any]:

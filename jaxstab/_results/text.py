@@ -74,17 +74,15 @@ def claim(interval: Interval) -> str:
     return _CLAIMS[interval.guarantee] + ("; vacuous" if interval.vacuous and interval.ok else "")
 
 
-def table(rows: Sequence[Sequence[Any]], right: Iterable[int] = ()) -> list[str]:
+def table(rows: Sequence[Sequence[Any]], right: Sequence[int] = ()) -> list[str]:
     """Indented lines with aligned columns; those in `right` are right-aligned."""
-    cells, right = [[str(cell) for cell in row] for row in rows], set(right)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  "
-        + "  ".join(
-            cell.rjust(widths[k]) if k in right else cell.ljust(widths[k]) for k, cell in enumerate(row)
-        ).rstrip()
-        for row in cells
-    ]
+    columns = []
+    for k, column in enumerate(zip(*rows, strict=True)):
+        cells = list(map(str, column))
+        justify = str.rjust if k in right else str.ljust
+        width = max(map(len, cells))
+        columns.append([justify(cell, width) for cell in cells])
+    return ["  " + "  ".join(row).rstrip() for row in zip(*columns, strict=True)]
 
 
 def html_table(rows: Sequence[Sequence[str]], caption: str = "") -> str:
@@ -136,9 +134,7 @@ def plain_label(label: Any) -> Any:
         return math.nan  # the one object, which makes tuples that hold it equal
     if isinstance(label, tuple):
         return tuple(map(plain_label, label))
-    return (
-        label if isinstance(label, bool | int | float | str | datetime.date | np.datetime64) else str(label)
-    )
+    return label if isinstance(label, int | float | str | datetime.date | np.datetime64) else str(label)
 
 
 def cell(value: Any) -> str:
@@ -187,7 +183,7 @@ class Table(Record):
         numeric = [k + 1 for k, column in enumerate(self._values) if column and isinstance(column[0], float)]
         hidden = 0 if most is None else max(len(self) - most, 0)
         lines = table(self._cells()[: len(self) - hidden + 1], numeric)
-        return lines + [f"  ... and {hidden} more"] * (hidden > 0)
+        return [*lines, f"  ... and {hidden} more"] if hidden else lines
 
     def __repr__(self) -> str:
         return "\n".join(self.lines())

@@ -51,40 +51,33 @@ class Progress:
     def job(self, work: float | None, steps: int, shown: bool | None) -> Iterator[Callable[[int], None]]:
         """Yields a function that reports so many more of the job's steps."""
         outer = self.count_fit
+        report = (lambda *_: None) if shown is False else self._begin(work, steps, shown)
+        self.count_fit = lambda flops: report("fits", flops)
         try:
-            if shown is False:
-                self.count_fit = lambda flops: None
-                yield lambda count: None
-            else:
-                yield self._begin(self._part(work, steps), steps, shown)
+            yield lambda count: report("steps", count * (work or steps) / steps)
         finally:
             self.count_fit = outer
 
-    def _part(self, work: float | None, steps: int) -> float:
-        """A job that the call has not declared has the bar to itself."""
+    def _begin(self, work: float | None, steps: int, shown: bool | None) -> Callable[[str, float], None]:
+        # A job that the call has not declared has the bar to itself.
         if work is None or self._done >= 0.999 * self._total:
             self._done = 0.0
             self._total = work or steps
             self._plan = ("This call", "")
-        return work or steps
-
-    def _begin(self, work: float, steps: int, shown: bool | None) -> Callable[[int], None]:
         self._open_bar(shown)
         start = self._done
+        counts = {"steps": 0.0, "fits": 0.0}
         first: tuple[float, float] | None = None
-        by_steps = by_fits = 0.0
 
-        def report(stepped: float, fitted: float) -> None:
-            nonlocal by_steps, by_fits, first
+        def report(counter: str, amount: float) -> None:
+            nonlocal first
             with self._lock:
-                by_steps += stepped
-                by_fits += fitted
-                self._done = start + min(work, max(by_steps, by_fits))
+                counts[counter] += amount
+                self._done = start + min(work or steps, max(counts.values()))
                 first = first or (self._done, time.perf_counter())
                 self._show(self._done - first[0], time.perf_counter() - first[1])
 
-        self.count_fit = lambda flops: report(0, flops)
-        return lambda count: report(count * work / steps, 0)
+        return report
 
     def _open_bar(self, shown: bool | None) -> None:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())

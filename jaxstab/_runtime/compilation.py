@@ -1,6 +1,7 @@
 """How stages are compiled, and for how long they are kept. On a small sample, compiling is the whole wait."""
 
 import collections
+import dataclasses
 import functools
 import inspect
 import threading
@@ -40,7 +41,7 @@ XLA_FAST_LEVEL_1: CompilerOptions = (*XLA_LEVEL_1, ("xla_cpu_use_fusion_emitters
 # For a program that already runs on every core, splitting its operations among them only adds waits.
 XLA_ONE_THREAD: CompilerOptions = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # Up to this many array entries, the slower code of each costs about a millisecond.
-_QUICK_ENTRIES, _BRISK_ENTRIES = 2e6, 3e7
+_UNOPTIMISED_ENTRIES, _FAST_COMPILE_ENTRIES = 2e6, 3e7
 # Beyond this many entries in an array, XLA's fused passes repay their compilation.
 _NUMPY_ENTRIES = 2**15
 _RECENT, _RETURNING = 20, 128
@@ -92,10 +93,12 @@ class cached_jit(Generic[_T]):
         donate_argnums: tuple[int, ...] = (),
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._static = function, static_argnames
+        self._function = function
+        self._static = static_argnames
         self._jit = functools.partial(jax.jit, static_argnames=static_argnames, donate_argnums=donate_argnums)
         self._parameters = list(inspect.signature(function).parameters)
-        self._recent, self._seen = _Latest(_RECENT), _Latest(_RETURNING)
+        self._recent = _Latest(_RECENT)
+        self._seen = _Latest(_RETURNING)
 
     def __get__(self, instance: Any, owner: Any = None) -> Callable[..., _T]:
         return self if instance is None else types.MethodType(self, instance)
@@ -138,11 +141,11 @@ class cached_jit(Generic[_T]):
     def _kept(self, signature: Hashable, build: Callable[[], Any]) -> Any:
         key = (self, signature)
         with _lock:
-            shelf = _returning if key in self._seen and key not in self._recent else self._recent
-            program = shelf.get(key)
+            cache = _returning if key in self._seen and key not in self._recent else self._recent
+            program = cache.get(key)
         program = program or build()
         with _lock:
-            shelf.put(key, program)
+            cache.put(key, program)
             self._seen.put(key, None)
         return program
 
@@ -157,18 +160,16 @@ class cached_jit(Generic[_T]):
 
     def _leaves(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> list[Any]:
         """The arrays among the arguments, in the order of a trace's inputs."""
-        positional = [
-            arg for name, arg in zip(self._parameters, args, strict=False) if name not in self._static
-        ]
-        return jax.tree.leaves((positional, {k: v for k, v in keywords.items() if k not in self._static}))
+        named = [*zip(self._parameters, args, strict=False), *sorted(keywords.items())]
+        return jax.tree.leaves([value for name, value in named if name not in self._static])
 
 
 def _fitting(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptions:
     """`options`, or ones that compile faster if the program's work is small."""
     entries = jaxpr_cost(traced.jaxpr.jaxpr).entries * (runs(traced.out_info) if callable(runs) else runs)
-    if entries <= _QUICK_ENTRIES:
+    if entries <= _UNOPTIMISED_ENTRIES:
         return XLA_UNOPTIMISED
-    return XLA_FAST_COMPILE if entries <= _BRISK_ENTRIES else options
+    return XLA_FAST_COMPILE if entries <= _FAST_COMPILE_ENTRIES else options
 
 
 @jax.tree_util.register_static
@@ -179,37 +180,40 @@ class _Settings:
 _settings = jax.jit(lambda: _Settings())
 
 
+@dataclasses.dataclass(eq=False)
 class _Retraced:
     """A stage's program that holds the user's `code`, whose outer variables may change between calls.
 
     It is traced again if they may have changed, and compiled only if no kept program has that trace.
     """
 
-    def __init__(
-        self, stage: cached_jit, code: tuple[Any, ...], runs: Runs, options: CompilerOptions
-    ) -> None:
-        self._stage, self._code, self._runs, self._options = stage, code, runs, options
-        # The variables as they last were, and the programs that were traced with them.
-        self._latest: tuple[Snapshot | None, dict[Any, Any]] = (None, {})
+    _stage: cached_jit
+    _code: tuple[Any, ...]
+    _runs: Runs
+    _options: CompilerOptions
+    # The variables as they last were, and the programs that were traced with them.
+    _latest: tuple[Snapshot, dict[Any, Any]] | None = None
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         return self.resolved(args, keywords)(*args, **keywords)
 
     def _programs(self) -> dict[Any, Any]:
         """Those for the variables as they are now. If changes cannot be seen, they last for one call."""
-        memo, names = current_call().memo, tuple(map(id, self._code))
+        memo = current_call().memo
+        names = tuple(map(id, self._code))
         if names not in memo:
             memo[names] = Snapshot(self._code)
         if memo[names].key is None:
             return memo.setdefault(self, {})
         latest = self._latest
-        if latest[0] is None or latest[0].key != memo[names].key:
+        if latest is None or latest[0].key != memo[names].key:
             latest = self._latest = (memo[names], {})
         return latest[1]
 
     def traced(self, args: tuple[Any, ...], keywords: Any) -> tuple[Any, Any]:
         """The output's shapes with today's variables, and the flat program unless they hold a tracer."""
-        stage, programs = self._stage, self._programs()
+        stage = self._stage
+        programs = self._programs()
         leaves = stage._leaves(args, keywords)
         with jax.core.eval_context():
             key = (_settings(), *map(jax.typeof, leaves))
@@ -277,7 +281,9 @@ def numpy_or_jit(function: Callable[..., _T], **stage_options: Any) -> Callable[
         leaves = jax.tree.leaves(args)
         if is_tracing() or any(getattr(leaf, "size", 1) > _NUMPY_ENTRIES for leaf in leaves):
             return stage(*args)
+        if any(isinstance(leaf, jax.Array) for leaf in leaves):
+            args = to_host(args)
         with np.errstate(all="ignore"):  # as in JAX, what is not finite is data
-            return function(*(to_host(args) if any(isinstance(leaf, jax.Array) for leaf in leaves) else args))
+            return function(*args)
 
     return call

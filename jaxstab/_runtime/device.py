@@ -28,16 +28,6 @@ def require_unforked() -> None:
         )
 
 
-def _own_limits() -> tuple[float, float]:
-    """The cores and bytes that `taskset` and `ulimit -v` allow this one process."""
-    if sys.platform != "linux":
-        return math.inf, math.inf
-    import resource
-
-    size = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return len(os.sched_getaffinity(0)), math.inf if size == resource.RLIM_INFINITY else size
-
-
 @dataclasses.dataclass(frozen=True)
 class Device:
     """What tiles and algorithms are chosen by. `handle` is the `jax.Device`."""
@@ -76,8 +66,10 @@ class Device:
     @property
     def cores(self) -> int:
         """The host's cores that this process may use."""
-        shared = proclimits.get_cpu_limit() or proclimits.get_machine_cpu_count() or 1
-        return math.ceil(min(shared, _own_limits()[0]))
+        cores = proclimits.get_cpu_limit() or proclimits.get_machine_cpu_count() or 1
+        if sys.platform == "linux":  # proclimits sees neither `taskset` nor `ulimit -v`
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        return math.ceil(cores)
 
     @property
     def memory_bytes(self) -> int:
@@ -85,8 +77,13 @@ class Device:
         if not self.is_cpu:
             return int((self.handle.memory_stats() or {}).get("bytes_limit", 2**33))
         budget = proclimits.get_memory_budget()
-        shared = budget.limit if budget else proclimits.get_machine_memory_bytes()
-        return int(min(shared or sys.maxsize, _own_limits()[1]))
+        size = (budget.limit if budget else proclimits.get_machine_memory_bytes()) or sys.maxsize
+        if sys.platform == "linux":
+            import resource
+
+            if (own := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+                size = min(size, own)
+        return int(size)
 
     @property
     def tile_bytes(self) -> int:
@@ -134,17 +131,18 @@ def decomposition_work(equation: Any) -> int:
 
 
 def jaxpr_cost(jaxpr: Any) -> Cost:
-    flops, held, side, factorisations, entries = 0.0, 0.0, 0, 0, 0.0
+    flops = held = entries = 0.0
+    side = factorisations = 0
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         outputs = [variable.aval for variable in equation.outvars if hasattr(variable.aval, "shape")]
-        size = sum(math.prod(output.shape) for output in outputs)
-        held += sum(math.prod(output.shape) * output.dtype.itemsize for output in outputs)
+        size = sum(output.size for output in outputs)
+        held += sum(output.size * output.dtype.itemsize for output in outputs)
         inner = [jaxpr_cost(child) for child in jax.extend.core.jaxprs_in_params(equation.params)]
         if inner:
-            repeats = {"scan": equation.params.get("length"), "while": ASSUMED_ITERATIONS}.get(name, 1)
-            flops += (repeats or 0) * sum(cost.flops for cost in inner)
-            entries += (repeats or 0) * sum(cost.entries for cost in inner)
+            repeats = {"scan": equation.params.get("length", 0), "while": ASSUMED_ITERATIONS}.get(name, 1)
+            flops += repeats * sum(cost.flops for cost in inner)
+            entries += repeats * sum(cost.entries for cost in inner)
             held += max(cost.bytes for cost in inner)
             if name != "custom_vmap_call":  # the built-ins' decompositions are never batched on a CPU
                 side = max(side, *(cost.decomposition_side for cost in inner))
@@ -172,8 +170,8 @@ def batch_size(cost: Cost) -> int:
     """How many calls of this cost to vmap at once."""
     size = Device.current().tile_bytes / max(cost.bytes, 1)
     if Device.current().is_cpu:
-        size = min(size, max(_CPU_BATCH, _CHEAP_BATCH_FLOPS / max(cost.flops, 1)))
-        size = min(size, _COSTLY_BATCH_FLOPS / max(cost.flops, 1))
+        flops = max(cost.flops, 1)
+        size = min(size, max(_CPU_BATCH, _CHEAP_BATCH_FLOPS / flops), _COSTLY_BATCH_FLOPS / flops)
         size = min(size, LAPACK_BATCH_WORK / max(cost.decomposition_side, 1) ** 3)
         # Two may run at once, and a caller's vmap, which cannot be seen from here, multiplies any batch.
         size = 1 if cost.factorisations > 1 else size

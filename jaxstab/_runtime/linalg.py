@@ -78,8 +78,7 @@ def map_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
         block = function(jax.lax.dynamic_slice_in_dim(rows, start, _CHUNK))
         return jax.lax.dynamic_update_slice_in_dim(result, block, start, 0), None
 
-    shape = jax.eval_shape(function, rows)
-    empty = jnp.zeros(shape.shape, shape.dtype)
+    empty = jnp.zeros_like(jax.eval_shape(function, rows))
     starts = np.minimum(np.arange(0, len(rows), _CHUNK), len(rows) - _CHUNK)
     return jax.lax.scan(jax.checkpoint(fill, prevent_cse=False), empty, starts)[0]
 
@@ -115,8 +114,10 @@ def _gram_in(basis: Array, A: Array, penalty: Array, shift: Shift) -> Array:
 
 def _precondition(A: Array, penalty: Array, shift: Shift) -> tuple[Array, Array]:
     """A basis from two rounds of Cholesky QR, shifted so that they cannot fail, and the columns' norms."""
-    (n, d), eps = A.shape, float(jnp.finfo(A.dtype).eps)
-    lift, identity = eps * (8 * d + min(n, _CHUNK) ** 0.5), jnp.eye(d, dtype=A.dtype)
+    n, d = A.shape
+    eps = float(jnp.finfo(A.dtype).eps)
+    lift = eps * (8 * d + min(n, _CHUNK) ** 0.5)
+    identity = jnp.eye(d, dtype=A.dtype)
     first = _gram(A, lambda rows: shifted(rows, shift)) + jnp.diag(penalty)
     norms = jnp.sqrt(diagonal(first))
 
@@ -143,7 +144,8 @@ def whiten(A: Array, penalty: Numeric, offsets: Numeric = 0.0, shift: Shift = ()
     The first two only precondition the third, which alone is differentiated. `offsets` were subtracted from
     A's columns already, and `shift` is subtracted here, without a copy of A.
     """
-    (n, d), eps = A.shape, float(jnp.finfo(A.dtype).eps)
+    n, d = A.shape
+    eps = float(jnp.finfo(A.dtype).eps)
     penalty = jnp.broadcast_to(penalty, (d,)).astype(A.dtype)
     basis, norms = _precondition(*jax.lax.stop_gradient((A, penalty, shift)))
 
