@@ -165,15 +165,21 @@ def _solve(
     alpha: Array,
     X: Array,
     targets: Array,
-    weights: Array,
+    weights: Array | None,
     offset: Array | None,
     intercept: bool,
     max_iter: int,
 ) -> tuple[LinearModel, LinearRemoval, Array, Subspace | None]:
     """Fit in coordinates that make the columns orthonormal. No fit depends on them, so they are constants."""
     # Rows of weight 0 stay in the design, since refits predict on them.
-    every_row, x_mean = centre(X, (weights > 0).astype(X.dtype), intercept, mask=False)
-    centred = jnp.where(weights[:, None] > 0, every_row, 0)
+    kept = None if weights is None else (weights > 0).astype(X.dtype)
+    every_row, x_mean = centre(X, kept, intercept, mask=False)
+    centred = every_row if kept is None else kept[:, None] * every_row
+    if weights is None:
+        weights = unit_weights(len(X), X.dtype)
+    else:  # tolerances and coordinates must not depend on the weights' unit
+        unit = jax.lax.stop_gradient(jnp.mean(weights, where=weights > 0))
+        alpha, weights = alpha / unit, weights / unit
     span = Subspace.of(centred, alpha) if _coefficients(X, alpha) < X.shape[1] else None
     if span is None:
         basis, error, dropped = whiten(*jax.lax.stop_gradient((centred, alpha, x_mean)))
@@ -256,11 +262,6 @@ class _LinearModelLearner(LinearLearner):
             entries = 2.0 * size * columns + 6.0 * (columns**2 + X.size + targets.size)
         what = f"{type(self).__name__} with {size:,} coefficients"
         Device.current().require_room(what, entries * X.dtype.itemsize, "Use fewer columns or rows.")
-        if weights is None:
-            weights = unit_weights(len(X), X.dtype)
-        else:  # tolerances and coordinates must not depend on the weights' unit
-            unit = jax.lax.stop_gradient(jnp.sum(weights) / jnp.sum(weights > 0, dtype=X.dtype))
-            alpha, weights = alpha / unit, weights / unit
         return _solve(family, alpha, X, targets, weights, offset, self.intercept, self.max_iter)
 
     def fit(
