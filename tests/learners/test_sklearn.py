@@ -15,7 +15,7 @@ from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.impute import SimpleImputer
-from sklearn.model_selection import FixedThresholdClassifier, KFold
+from sklearn.model_selection import FixedThresholdClassifier, GridSearchCV, KFold
 from sklearn.naive_bayes import GaussianNB, MultinomialNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -85,9 +85,13 @@ def test_frames_with_text_and_missing_values():
 
 def test_an_estimator_that_takes_no_text_is_told_how_to_encode_it():
     frame = pd.DataFrame({"size": X[:, 0], "kind": LABELS})
-    for call in (js.fit, js.leave_one_out):
-        with pytest.raises(ValueError, match=r"ExtraTreeRegressor could not convert.*'a'.*OneHotEncoder"):
-            call(wrap(ExtraTreeRegressor()), frame, Y)
+    search = GridSearchCV(ExtraTreeRegressor(), {"max_depth": [1]}, cv=2)
+    for estimator in (ExtraTreeRegressor(), search):
+        for call in (js.fit, js.leave_one_out):
+            with pytest.raises(ValueError, match=r"^\w+ got text .*'[abc]'.*OneHotEncoder"):
+                call(wrap(estimator), frame, Y)
+    with pytest.raises(ValueError, match=r"LinearRegression got text.*OneHotEncoder"):
+        js.fit(wrap(linear_model.LinearRegression()), frame.to_numpy().tolist(), Y)
 
 
 def test_data_as_people_hold_it():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -19,7 +20,7 @@ from jaxstab.losses import Loss, ZeroOne
 
 _METHODS = {"probabilities": "predict_proba", "margin": "decision_function", "logits": "decision_function"}
 _TO_ENCODE = (
-    "Put it in a scikit-learn pipeline, after make_column_transformer("
+    "It needs numbers, so put it in a scikit-learn pipeline, after make_column_transformer("
     '(OneHotEncoder(handle_unknown="ignore"), text_columns), remainder="passthrough").'
 )
 # Starting worker processes pays only if the leave-one-out pass alone would take about this long.
@@ -168,8 +169,8 @@ class SklearnLearner(HostLearner):
             try:
                 estimator = routing.fitted(self.estimator, X, self._targets(y, targets), groups, weights)
             except ValueError as error:
-                if "could not convert string" in str(error):
-                    raise ValueError(f"{self.printed_name} {error}. {_TO_ENCODE}") from error
+                if found := re.search("could not convert string.*|arrays of bytes/strings", str(error)):
+                    raise ValueError(f"{self.printed_name} got text ({found[0]}). {_TO_ENCODE}") from error
                 raise
         others = [warning for warning in caught if not issubclass(warning.category, ConvergenceWarning)]
         for warning in caught if self.accept_unconverged else others:
@@ -186,38 +187,37 @@ class SklearnLearner(HostLearner):
         try:
             return np.array([code_of[label] for label in plain_values(np.ravel(labels))], np.int32)
         except KeyError as label:
-            raise ValueError(
-                f"{self.printed_name} predicts the class {label}. List it in classes=."
-            ) from None
+            message = f"{self.printed_name} predicts the class {label}. List it in classes=."
+            raise ValueError(message) from None
 
     def predict_codes(self, model: SklearnModel, table: Any) -> np.ndarray:
         return self._codes(model.estimator.predict(table))
 
     def predict(self, model: SklearnModel, x: Any) -> np.ndarray:
-        estimator, table = model.estimator, x
+        estimator = model.estimator
         if self.output == "value":
-            values = estimator.predict(table)
+            values = estimator.predict(x)
             values = np.asarray(values.toarray() if hasattr(values, "toarray") else values, float)
             values = -values if model.is_reversed else values - model.level
             return values[:, 0] if values.shape[1:] == (1,) else values
-        has_scores = hasattr(estimator, _METHODS[self.output])
-        if has_scores and not self._follows_predict:
-            return self._scores(estimator, table)
-        codes = self.predict_codes(model, table)
-        votes = np.eye(len(self.classes))[codes]
-        if not has_scores:
-            return votes
-        scores = self._scores(estimator, table)
+        if not hasattr(estimator, _METHODS[self.output]):
+            return np.eye(len(self.classes))[self.predict_codes(model, x)]
+        scores = self._scores(estimator, x)
+        if not self._follows_predict:
+            return scores
+        codes = self.predict_codes(model, x)
         # Compared in float32, so that no later rounding can tie two classes.
         rounded = scores.astype(np.float32)
         if scores.ndim == 1:
             return np.where(((rounded > 0) == codes) | np.isnan(scores), scores, 2.0 * codes - 1)
         leads = (rounded >= rounded[np.arange(len(codes)), codes, None]).sum(axis=1) == 1
+        votes = np.eye(len(self.classes))[codes]
         return np.where((leads | np.isnan(scores).any(axis=1))[:, None], scores, votes)
 
     def _scores(self, estimator: Any, table: Any) -> np.ndarray:
         """A column for each class of the full data, or one margin for the second of two."""
-        seen, count = self._codes(estimator.classes_), len(self.classes)
+        seen = self._codes(estimator.classes_)
+        count = len(self.classes)
         found = np.asarray(getattr(estimator, _METHODS[self.output])(table), float)
         if self.output == "probabilities":
             scores = np.zeros((len(found), count))
