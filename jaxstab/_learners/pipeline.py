@@ -1,5 +1,6 @@
 """Preprocessing that is refitted inside every refit."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -109,7 +110,7 @@ class Pipeline(Wrapper):
 
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
-        return self.learner.symmetric and all(transform.symmetric for transform in self.transforms)
+        return self.learner.symmetric and all(step.symmetric for step in self.transforms)
 
     @property
     def compiler_options(self) -> CompilerOptions:
@@ -142,20 +143,19 @@ class Pipeline(Wrapper):
             stand_in = jnp.where(weights > 0, jnp.arange(len(weights)), jnp.argmax(weights))
             X = jax.tree.map(lambda leaf: jnp.asarray(leaf)[stand_in], X)
         states = []
-        for transform in self._steps(weights):
-            states.append(transform.fit(X, y) if weights is None else transform.fit_weighted(X, y, weights))
-            X = jax.vmap(lambda x, transform=transform: transform.apply(states[-1], x))(X)
+        for step in self._steps(weights):
+            states.append(step.fit(X, y) if weights is None else step.fit_weighted(X, y, weights))
+            X = jax.vmap(functools.partial(step.apply, states[-1]))(X)
         return tuple(states), X
 
     def _inner_after(self, states: tuple[PyTree, ...], X: PyTree) -> Learner:
         """`inner`, in which a penalty by name follows its column to that column's indicators."""
-        for step, state in zip(self.transforms, states, strict=True):
-            if isinstance(step, OneHot) and state is not None:
-                break
-        else:
+        steps = zip(self.transforms, states, strict=True)
+        encoded = [state for step, state in steps if isinstance(step, OneHot) and state]
+        if not encoded:
             return self.inner
         numbers = np.delete(np.arange(X.layout.width), X.layout.positions)
-        sources = np.append(numbers, np.repeat(X.layout.positions, [len(used) for used in state]))
+        sources = np.append(numbers, np.repeat(X.layout.positions, list(map(len, encoded[0]))))
         return with_places(self.inner, lambda penalty: penalty.known_places[sources])
 
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> PipelineModel:
@@ -167,8 +167,8 @@ class Pipeline(Wrapper):
         return PipelineModel(states, self._inner_after(states, X).fit_weighted(inputs, y, weights))
 
     def predict(self, model: PipelineModel, x: PyTree, **metadata: Any) -> Array:
-        for transform, state in zip(self._steps(), model.states, strict=True):
-            x = transform.apply(state, x)
+        for step, state in zip(self._steps(), model.states, strict=True):
+            x = step.apply(state, x)
         return super().predict(model, x, **metadata)
 
     def refits(self, X: PyTree, y: PyTree, **metadata: Any) -> Refits:

@@ -49,9 +49,8 @@ def _decompose(A: Array) -> tuple[Array, Array]:
     return jnp.where(finite, vectors, np.nan), values
 
 
-def _rounding(A: Array, values: Array) -> Array:
-    """Of A's singular values."""
-    return 4 * jnp.finfo(A.dtype).eps * max(A.shape) ** 0.5 * jax.lax.stop_gradient(values[0])
+def _rounding(A: Array, singular_values: Array) -> Array:
+    return 4 * jnp.finfo(A.dtype).eps * max(A.shape) ** 0.5 * jax.lax.stop_gradient(singular_values[0])
 
 
 @jax.custom_jvp
@@ -110,16 +109,6 @@ class SpanRefits(TransformRefits):
     coordinates: Array
     count: int
 
-    @staticmethod
-    def of(X: Array, weights: Array | None, count: int) -> "SpanRefits":
-        fixed = jax.lax.stop_gradient(X)
-        # The mean would carry an outlier into the rounding of every row; the row nearest to it does not.
-        centred = centre(fixed, None, intercept=True)[0]
-        shifted = fixed - fixed[jnp.argmin(jnp.sum(jnp.abs(centred), axis=1))][None]
-        span = one_at_a_time(lambda rows: jnp.linalg.qr(rows.T)[0])(shifted)
-        weights = jnp.ones(len(X), X.dtype) if weights is None else jnp.asarray(weights)
-        return SpanRefits(X, weights, span, shifted @ span, count)
-
     def state_without(self, removed: Array) -> Projection:
         return _by_span(self, self.weights.at[removed].set(0, mode="drop"))
 
@@ -176,7 +165,14 @@ class PCA(Constrained, Transform):
 
     def refits(self, X: PyTree, y: PyTree, weights: Array | None) -> TransformRefits | None:
         X, weights = self._read(X, weights)
-        return SpanRefits.of(X, weights, self.components) if X.shape[1] > len(X) else None
+        if X.shape[1] <= len(X):
+            return None
+        fixed = jax.lax.stop_gradient(X)
+        # The mean would carry an outlier into the rounding of every row; the row nearest to it does not.
+        shifted = fixed - fixed[jnp.argmin(jnp.sum(jnp.abs(_centred(fixed, None)[0]), axis=1))][None]
+        span = one_at_a_time(lambda rows: jnp.linalg.qr(rows.T)[0])(shifted)
+        weights = jnp.ones(len(X), X.dtype) if weights is None else jnp.asarray(weights)
+        return SpanRefits(X, weights, span, shifted @ span, self.components)
 
 
 # The score of a constant column, below that of any other.
@@ -240,7 +236,8 @@ class _Sums(NamedTuple):
 
 
 def _sums(z: Array, targets: Array, weights: Array) -> _Sums:
-    present, z = (~jnp.isnan(z)).astype(z.dtype), jnp.where(jnp.isnan(z), 0, z)
+    present = (~jnp.isnan(z)).astype(z.dtype)
+    z = jnp.where(jnp.isnan(z), 0, z)
     by_target = (weights[:, None] * targets).T
     moved = jnp.sum((z != 0) & (weights[:, None] > 0), axis=0)
     return _Sums(weights @ present, weights @ z, weights @ z**2, by_target @ present, by_target @ z, moved)
@@ -260,16 +257,6 @@ class BestRefits(TransformRefits):
     totals: _Sums
     count: int
     by_class: bool
-
-    @staticmethod
-    def of(X: Array, targets: Array, weights: Array, count: int, by_class: bool) -> "BestRefits":
-        # A value of the column itself, so that a column of mostly that value stays mostly 0.
-        distance = jnp.abs(X - filling_of(X, weights).mean[None])
-        nearest = jnp.argmin(jnp.where(jnp.isnan(X) | (weights[:, None] == 0), np.inf, distance), axis=0)
-        z = jnp.where(weights[:, None] > 0, X - jnp.take_along_axis(X, nearest[None], axis=0), np.nan)
-        z /= unit_scale(jnp.where(jnp.isnan(z), 0, z), axis=0)[None]
-        centred = targets if by_class else _rescaled(targets, weights)
-        return BestRefits(X, z, targets, centred, weights, _sums(z, centred, weights), count, by_class)
 
     def _by_subtraction(self, removed: Array, weights: Array) -> tuple[Array, Array]:
         """The scores, and about how far cancellation may have moved each."""
@@ -338,9 +325,7 @@ class SelectBest(Constrained, Transform):
         if y.dtype.kind not in "biu":
             return 0
         if not is_concrete(y):
-            raise ValueError(
-                "y is traced, so SelectBest cannot count its labels: give the pipeline classes=."
-            )
+            raise ValueError("SelectBest cannot count the labels of a traced y. Give the pipeline classes=.")
         return max(2, int(np.max(np.asarray(y))) + 1)
 
     def _read(self, X: PyTree, y: PyTree, weights: Array | None) -> tuple[Array, Array, Array, bool]:
@@ -373,4 +358,12 @@ class SelectBest(Constrained, Transform):
 
     def refits(self, X: PyTree, y: PyTree, weights: Array | None) -> TransformRefits | None:
         X, targets, weights, by_class = self._read(X, y, weights)
-        return BestRefits.of(X, targets, weights, self.count, by_class) if X.shape[1] > self.count else None
+        if X.shape[1] <= self.count:
+            return None
+        # The origin is a value of the column itself, so that a column of mostly that value stays mostly 0.
+        distance = jnp.abs(X - filling_of(X, weights).mean[None])
+        nearest = jnp.argmin(jnp.where(jnp.isnan(X) | (weights[:, None] == 0), np.inf, distance), axis=0)
+        z = jnp.where(weights[:, None] > 0, X - jnp.take_along_axis(X, nearest[None], axis=0), np.nan)
+        z /= unit_scale(jnp.where(jnp.isnan(z), 0, z), axis=0)[None]
+        centred = targets if by_class else _rescaled(targets, weights)
+        return BestRefits(X, z, targets, centred, weights, _sums(z, centred, weights), self.count, by_class)
