@@ -38,8 +38,7 @@ from jaxstab._learners.ridge import Ridge, RidgeClassifier
 from jaxstab._learners.sklearn.adapter import from_sklearn
 from jaxstab._learners.svm import SVM
 from jaxstab._new_rows.fit import Fitted, fit
-from jaxstab._new_rows.jackknife import PredictionInterval, PredictionSet
-from jaxstab._new_rows.predict import predict_interval, predict_set
+from jaxstab._new_rows.jackknife import PredictionInterval, PredictionSet, predict_interval, predict_set
 from jaxstab._new_rows.value_rows import RowValues, value_rows
 from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval

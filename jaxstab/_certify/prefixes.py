@@ -38,10 +38,10 @@ from jaxstab._core.pytree import (
     row_count,
     take,
 )
-from jaxstab._data.categories import layout_before, recoded, unlisted_columns
 from jaxstab._data.checks import LONE_CLASS, per_group
 from jaxstab._data.groups import Grouping
-from jaxstab._data.problem import Problem
+from jaxstab._data.problem import Problem, unlisted_columns
+from jaxstab._data.tables import layout_before, recoded
 from jaxstab._engine.faults import certified_flags, loss_status
 from jaxstab._engine.plans import shuffled
 from jaxstab._engine.points import predict_in_batches

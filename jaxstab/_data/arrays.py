@@ -65,12 +65,13 @@ class Column(NamedTuple):
         if self.values.dtype.kind in "biu" or is_float(self.values):
             return self.values
         self.refuse_numbers_as_text()
-        odd = next((each for each in self.values.ravel() if not _is_real(each)), None)
-        if odd is None:
-            return self.values.astype(float)
-        kind = "text" if isinstance(odd, str | bytes) else f"{type(odd).__name__} values"
-        found = f"{self.name} holds {kind}, such as {str(odd)!r}, where real numbers are needed"
-        raise ValueError(f"{found}. Convert it, or drop it.{remedy if kind == 'text' else ''}")
+        for value in self.values.ravel():
+            is_number = isinstance(value, numbers.Number | np.bool_ | None)
+            if not is_number or isinstance(value, complex | np.complexfloating | np.timedelta64):
+                kind = "text" if isinstance(value, str | bytes) else f"{type(value).__name__} values"
+                found = f"{self.name} holds {kind}, such as {str(value)!r}, where real numbers are needed"
+                raise ValueError(f"{found}. Convert it, or drop it.{remedy if kind == 'text' else ''}")
+        return self.values.astype(float)
 
     def refuse_numbers_as_text(self, opt_in: str = "") -> None:
         """Raise for plain text in which most rows, or most distinct values, read as numbers or as dates."""
@@ -107,11 +108,6 @@ class Column(NamedTuple):
                     f"way. Give them one spelling. If they do differ, use a categorical type, or {opt_in}.",
                     np.flatnonzero(self.values == label),
                 )
-
-
-def _is_real(value: Any) -> bool:
-    is_number = isinstance(value, numbers.Number | np.bool_ | None)
-    return is_number and not isinstance(value, complex | np.complexfloating | np.timedelta64)
 
 
 def _read_series(series: nw.Series, name: str) -> Column:
@@ -201,7 +197,6 @@ def as_tuple(values: Any) -> tuple[Any, ...]:
 
 
 def column_position(column: Any, names: Any, count: int) -> int:
-    """The position of a column given by name or by position."""
     if names and column in names:
         return names.index(column)
     if not isinstance(column, str) and column in range(-count, count):
@@ -250,11 +245,38 @@ class Table:
         return self.columns if self.whole is None else [self.whole]
 
     def numbers(self, remedy: str = "") -> Array:
-        """One numeric array, whose first axis runs over rows."""
         whole = self.whole
         if whole is not None and (whole.values.ndim != 2 or whole.values.dtype.kind not in "OUS"):
             return whole.numbers(remedy)
         return side_by_side([column.numbers(remedy) for column in self.columns])
+
+
+def column_positions(columns: Any, names: Any, count: int) -> list[int]:
+    if isinstance(columns, slice):
+        return list(range(count)[columns])
+    columns = as_tuple(columns)
+    if columns and all(isinstance(column, bool | np.bool_) for column in columns):
+        if len(columns) != count:
+            raise ValueError(f"This mask of columns has {len(columns)} entries, but X has {count} columns.")
+        return np.flatnonzero(columns).tolist()
+    return [column_position(column, names, count) for column in columns]
+
+
+def choose_columns(X: Any, columns: Any) -> Any:
+    """Columns by name, position, slice or mask; None keeps all."""
+    if columns is None:
+        return X
+    if isinstance(X, dict):
+        return {name: X[name] for name in columns}
+    if not is_table(X):
+        raise ValueError("columns needs X as one table, or as a dict.")
+    frame = as_narwhals(X)
+    if isinstance(frame, nw.DataFrame):
+        positions = column_positions(columns, frame.columns, frame.shape[1])
+        return frame[:, positions].to_native() if positions else np.empty((len(frame), 0), np.int32)
+    values = Table(X, "X").parts[0].values
+    values = values[:, None] if values.ndim == 1 else values
+    return values[:, column_positions(columns, None, values.shape[1])]
 
 
 def side_by_side(columns: list[Array]) -> Array:
@@ -282,7 +304,6 @@ def named_tables(**named: Any) -> dict[str, Any]:
 
 
 def as_numbers(data: Any, name: str) -> PyTree:
-    """A numeric array for each table of the data."""
     arrays = [Table(table, own_name).numbers() for own_name, table in named_tables(**{name: data}).items()]
     return jax.tree.unflatten(jax.tree.structure(data, is_table), arrays)
 
@@ -326,10 +347,9 @@ def row_labels(**named: Any) -> Any:
     if any(index.dtype.kind not in "iuf" for index in indexes.values()):
         indexes = telling
     for (first, expected), (name, index) in itertools.pairwise(indexes.items()):
-        if len(index) != len(expected) or index.equals(expected):
-            continue
+        differs = len(index) == len(expected) and not index.equals(expected)
         # `equals` tells nullable integers from plain ones.
-        if not index.astype(object).equals(expected.astype(object)):
+        if differs and not index.astype(object).equals(expected.astype(object)):
             raise ValueError(
                 f"{first} and {name} have different indexes, or the same index in a different order, but "
                 f"rows are paired by position. Pass {first}.loc[rows] and {name}.loc[rows], with rows = "

@@ -46,7 +46,7 @@ def flag_or_raise(kind: Kind, is_bad: Array) -> Flags:
 
 
 def _float_tables(data: PyTree, name: str, columns: Any) -> Iterator[tuple[str, Array, Any]]:
-    """Each table of floats, between its name and those of its columns."""
+    """Each table of floats, as its name, its values and its columns' names."""
     if isinstance(data, MixedTable):
         layout, data = data.layout, data.numbers
         columns = [columns[k] if columns else k for k in range(layout.width) if k not in layout.positions]
@@ -96,7 +96,6 @@ def holds_whole_class(codes: Array, class_count: int, grouping: Grouping | None)
 
 
 def per_group(flags: Flags, grouping: Grouping) -> Flags:
-    """Masks over rows, turned into masks over groups."""
     n = len(grouping.rows)
     masks = (
         grouping.reduce(mask, "any") if len(mask) == n and "{columns}" not in kind.cause else mask
@@ -156,7 +155,8 @@ def duplicate_flags(X: PyTree, y: PyTree) -> Flags:
         return Flags()
     inputs, targets = ([t.reshape(len(t), -1) for t in jax.tree.leaves(data)] for data in (X, y))
     hashes = _hashes(inputs + targets)
-    repeated, ordered = np.zeros(len(hashes), bool), np.sort(hashes)
+    ordered = np.sort(hashes)
+    repeated = np.zeros(len(hashes), bool)
     # Where X tells no rows apart, no fit can recognise a copy.
     if (ordered[1:] == ordered[:-1]).any() and any((table != table[0]).any() for table in inputs):
         first = np.unique(hashes, return_index=True)[1]
@@ -232,24 +232,21 @@ def _moves_fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, is_as
     target = target.reshape(len(target), -1)[:, 0].astype(np.float32)
     is_high = target > jnp.mean(target)
 
-    def where_blurred(change: Any) -> PyTree:
-        def changed(table: Array) -> Array:
-            if not is_float(table):
-                return table
-            rows = table.reshape(len(table), -1)
-            blurred = _blurred_columns(rows, has_gaps=True, as_given=False)
-            return jnp.where(blurred[None], change(rows), rows).reshape(table.shape)
-
-        return jax.tree.map(changed, X)
+    def nudged(table: Array, is_nudged: Array, shift: int) -> Array:
+        if not is_float(table):
+            return table
+        rows = table.reshape(len(table), -1)
+        moved = jnp.roll(rows, shift, axis=0)
+        step = _ROUNDINGS * float(np.finfo(rows.dtype).eps) * jnp.abs(moved)
+        moved = jnp.where(is_nudged, moved + jnp.where(is_high[:, None], step, -step), moved)
+        blurred = _blurred_columns(rows, has_gaps=True, as_given=False)
+        return jnp.where(blurred[None], moved, rows).reshape(table.shape)
 
     def predictions(is_nudged: Array) -> Array:
-        def nudged(rows: Array) -> Array:
-            step = _ROUNDINGS * float(np.finfo(rows.dtype).eps) * jnp.abs(rows)
-            return jnp.where(is_nudged, rows + jnp.where(is_high[:, None], step, -step), rows)
-
+        rows = jax.tree.map(lambda table: nudged(table, is_nudged, 0), X)
         # New rows, since a fit that interpolates would not move on its own.
-        points = with_offset(where_blurred(lambda rows: nudged(jnp.roll(rows, 1, axis=0))), metadata)
-        return fit_and_predict(learner, where_blurred(nudged), y, points, metadata)[0]
+        points = jax.tree.map(lambda table: nudged(table, is_nudged, 1), X)
+        return fit_and_predict(learner, rows, y, with_offset(points, metadata), metadata)[0]
 
     def moves() -> Array:
         before, after = jax.lax.map(predictions, np.array([False, True]))

@@ -16,7 +16,7 @@ from jaxstab._data.arrays import Column, Table
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 
-# Each class is compiled for, so one may take up to this many times its rows.
+# Each size class costs a compilation, so one may be padded to this many times its rows.
 _PADDING_ALLOWED = 3
 
 
@@ -44,8 +44,8 @@ class Grouping(Module):
         """From each row's group, counting from 0."""
         counts = np.bincount(codes).astype(np.int32)
         distinct, repeats = np.unique(counts, return_counts=True)
-        classes: Any = ()
-        sizes: Any = ()
+        classes: tuple[Array, ...] = ()
+        sizes: tuple[tuple[int, ...], ...] = ()
         while len(distinct):
             groups, rows = np.cumsum(repeats[::-1]), np.cumsum((repeats * distinct)[::-1])
             taken = np.count_nonzero(groups * distinct[-1] <= _PADDING_ALLOWED * rows)
@@ -66,7 +66,6 @@ class Grouping(Module):
 
     @property
     def row_groups(self) -> RowGroups:
-        """As a learner's `fit` gets them."""
         return RowGroups(self.codes, self.count, tuple(size for sizes in self.sizes for size in sizes))
 
     @property
@@ -121,7 +120,7 @@ def _portable(label: Any) -> Any:
 
 def codes_of(values: Array, labels: Sequence[Any]) -> Array:
     """Each value's position among the labels, or −1."""
-    if isinstance(values, jax.core.Tracer):
+    if not is_concrete(values):
         matches = jnp.stack([values == label for label in labels], axis=1)
         return jnp.where(matches.any(axis=1), jnp.argmax(matches, axis=1), -1).astype(jnp.int32)
     exact = {label: k for k, label in enumerate(labels)}
@@ -134,9 +133,9 @@ def _one_per_row(data: Any, name: str) -> Column:
     columns = Table(data, name).columns
     if len(columns) != 1:
         raise ValueError(f"{name} must hold one label for each row; it has {len(columns)} columns.")
-    column, values = columns[0], columns[0].values
-    if isinstance(values, np.ndarray):
-        missing = ~np.isfinite(values) if values.dtype.kind == "f" else column.gaps
+    column = columns[0]
+    if is_concrete(column.values):
+        missing = ~np.isfinite(column.values) if column.values.dtype.kind == "f" else column.gaps
         if missing.any():
             message = f"{name} has no usable label in {{rows}}. Fill the gaps, or drop those rows."
             raise RowsError(message, np.flatnonzero(missing))
@@ -163,7 +162,7 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
         classes = tuple(plain_values(stated) if stated.ndim else range(classes))
         if len(classes) < 2 or len(set(classes)) < len(classes):
             raise ValueError(f"classes must list at least two different labels; got {classes}.")
-    if isinstance(values, jax.core.Tracer):
+    if not is_concrete(values):
         if classes is None or any(isinstance(label, str) for label in classes):
             raise ValueError(
                 "y is traced, so its labels cannot be read. Pass their values, as in classes=(0, 1), "
@@ -197,7 +196,7 @@ def encode_groups(
 ) -> tuple[Grouping, np.ndarray]:
     """The groups and their labels, both in the labels' sorted order."""
     column = _one_per_row(groups, name)
-    if isinstance(column.values, jax.core.Tracer):
+    if not is_concrete(column.values):
         raise ValueError(f"{name} fixes array shapes, so it cannot be traced. Close over it instead.")
     if len(column.values) != n:
         raise ValueError(f"{name} has {len(column.values)} entries, but X has {n} rows.")
@@ -227,7 +226,6 @@ def _counts(pattern: Array) -> tuple[int, ...]:
 
 
 def stated(of_unit: Array, grouping: Grouping | None) -> Folds:
-    """The folds that these codes name."""
     codes = of_unit if grouping is None else of_unit[grouping.codes]
     return Folds(of_unit, Grouping.of(np.asarray(codes)), _counts(of_unit))
 

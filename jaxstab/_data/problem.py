@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import jax
-import narwhals.stable.v2 as nw
 import numpy as np
 from narwhals import dependencies
 
@@ -23,6 +22,7 @@ from jaxstab._core.pytree import (
     PyTree,
     evolve,
     field,
+    is_built_in,
     is_concrete,
     is_float,
     is_tracing,
@@ -31,9 +31,8 @@ from jaxstab._core.pytree import (
 from jaxstab._data import checks
 from jaxstab._data.arrays import (
     Table,
-    as_narwhals,
     as_targets,
-    as_tuple,
+    choose_columns,
     column_names,
     column_position,
     count_rows,
@@ -82,9 +81,9 @@ class Problem(Module):
     time_order: Array | None = None
     # What is left out together, if not each unit.
     folds: Folds | None = None
-    # That of a prediction, if it is a pytree.
+    # The structure of a prediction that is a pytree.
     outline: Outline | None = None
-    # These are no fields, so that no stage is compiled for them. `labels` names each unit, or is None.
+    # Not fields, so that they cause no compilation. `labels` names each unit, or is None.
     labels: ClassVar[Any] = None
     schema: ClassVar[Schema]
     target_schema: ClassVar[Schema]
@@ -114,7 +113,6 @@ class Problem(Module):
 
     @property
     def offset_shape(self) -> tuple[int, ...] | None:
-        """That of one row's offset, if there is any."""
         return tuple(self.metadata["offset"].shape[1:]) if "offset" in self.metadata else None
 
     @property
@@ -131,6 +129,26 @@ class Problem(Module):
     @property
     def unit(self) -> str:
         return "row" if self.grouping is None else "group"
+
+
+def _ignores_empty_columns(part: Any) -> bool:
+    """Whether a column of zeros changes no prediction. It moves a network's start, and may a user's code."""
+    if isinstance(part, tuple):
+        return all(map(_ignores_empty_columns, part))
+    if not isinstance(part, Module):
+        return not callable(part)
+    is_network = getattr(part, "training_steps", None) is not None
+    return is_built_in(type(part)) and not is_network and _ignores_empty_columns(tuple(vars(part).values()))
+
+
+def unlisted_columns(problem: Problem) -> list[int] | None:
+    """The columns of codes whose labels were read from the rows, or None if no layout can shape the fit."""
+    if not isinstance(problem.X, MixedTable) or _ignores_empty_columns(problem.learner):
+        return None
+    layout = problem.X.layout
+    stated = problem.learner.intake.columns
+    listed = {column_position(name, problem.schema.names, layout.width) for name, labels in stated if labels}
+    return [k for k, position in enumerate(layout.positions) if position not in listed]
 
 
 def check_learner_type(learner: Any) -> None:
@@ -230,7 +248,6 @@ def _is_text(y: Any) -> bool:
 
 
 def _learner_for(learner: Learner, y: Any, loss: Any, classes: Any) -> Learner:
-    """The learner in the form that suits these targets."""
     if isinstance(learner, HostLearner):
         learner = learner.for_targets(y)
     if overrides(learner, Learner.for_labels):
@@ -287,7 +304,8 @@ def _checked_targets(learner: Learner, y: PyTree, names: Any, dtype: np.dtype) -
 
 def _with_metadata(problem: Problem, y: Any, groups: Any, weights: Weights | None, offset: Any) -> Problem:
     """The problem with its groups and weights, and with what the learner's `fit` asks for."""
-    learner, n, flags = problem.learner, row_count(problem.X), problem.flags
+    learner, flags = problem.learner, problem.flags
+    n = row_count(problem.X)
     is_host = isinstance(learner, HostLearner)
     offered: Metadata = {"rows": np.arange(n) if is_host else RowNumbers.of_all(n)}
     if is_host and is_table(y):
@@ -351,34 +369,6 @@ def open_problem(*args: Any, fitted_rows: int | None = None, **options: Any) -> 
     return problem.outlined(fitted_rows)
 
 
-def column_positions(columns: Any, names: list[Any] | None, count: int) -> list[int]:
-    if isinstance(columns, slice):
-        return list(range(count)[columns])
-    columns = as_tuple(columns)
-    if columns and all(isinstance(column, bool | np.bool_) for column in columns):
-        if len(columns) != count:
-            raise ValueError(f"This mask of columns has {len(columns)} entries, but X has {count} columns.")
-        return np.flatnonzero(columns).tolist()
-    return [column_position(column, names, count) for column in columns]
-
-
-def choose_columns(X: Any, columns: Any) -> Any:
-    """Columns by name, position, slice or mask; None keeps all."""
-    if columns is None:
-        return X
-    if isinstance(X, dict):
-        return {name: X[name] for name in columns}
-    if not is_table(X):
-        raise ValueError("columns needs X as one table, or as a dict.")
-    frame = as_narwhals(X)
-    if isinstance(frame, nw.DataFrame):
-        positions = column_positions(columns, frame.columns, frame.shape[1])
-        return frame[:, positions].to_native() if positions else np.empty((len(frame), 0), np.int32)
-    values = Table(X, "X").parts[0].values
-    values = values[:, None] if values.ndim == 1 else values
-    return values[:, column_positions(columns, None, values.shape[1])]
-
-
 def open_each(
     learners: Sequence[Learner], X: Any, y: Any, loss: Any, columns: Sequence[Any], **options: Any
 ) -> list[Problem]:
@@ -387,14 +377,11 @@ def open_each(
         raise ValueError(
             f"columns must have one entry for each of the {len(learners)} learners (None for all)."
         )
-
-    def prepare_all(**options: Any) -> list[Problem]:
-        pairs = zip(learners, columns, strict=True)
-        return [prepare(learner, choose_columns(X, own), y, loss, **options) for learner, own in pairs]
-
-    problems = prepare_all(**options)
+    tables = [(learner, choose_columns(X, own)) for learner, own in zip(learners, columns, strict=True)]
+    problems = [prepare(*each, y, loss, **options) for each in tables]
     if len({problem.dtype for problem in problems}) > 1:
-        problems = prepare_all(**{**options, "dtype": np.float64})
+        options["dtype"] = np.float64
+        problems = [prepare(*each, y, loss, **options) for each in tables]
     current_call().open(*problems)
     return [problem.outlined() for problem in problems]
 
@@ -421,7 +408,8 @@ def read_new_rows(
         raise ValueError(f"The model was fitted without an offset, so it takes no {offset_name}=.")
     if offset is None and offset_shape is not None:
         raise ValueError(f"The model was fitted with an offset, so rows need theirs: pass {offset_name}=.")
-    X, flags = schema.select(X, name), Flags()
+    X = schema.select(X, name)
+    flags = Flags()
     labels = row_labels(**{name: X, offset_name: offset})
     with _in(name), naming_rows(labels), transfers_meant():
         if isinstance(learner, HostLearner):
@@ -473,7 +461,8 @@ def read_validation(
     if (y is None) != (problem.y is None):
         raise ValueError("y and y_valid must both be given, or both be None.")
     labels = row_labels(X_valid=X, y_valid=y, weights_valid=weights, offset_valid=offset)
-    y, learner = problem.target_schema.select(y, "y_valid"), problem.learner
+    y = problem.target_schema.select(y, "y_valid")
+    learner = problem.learner
     with _in("y_valid"), naming_rows(labels):
         targets = as_targets(y) if learner.classes is None else encode_labels(y, learner.classes)[0]
         targets, bad_targets = _checked_targets(learner, targets, column_names(y), problem.dtype)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxstab._contracts.inputs import Intake, Layout, MixedTable
 from jaxstab._core.flags import RowsError, label_text
 from jaxstab._core.numerics import expand_to, namespace
-from jaxstab._core.pytree import Array, PyTree, is_concrete, plain_values
+from jaxstab._core.pytree import Array, PyTree, evolve, is_concrete, plain_values
 from jaxstab._data.arrays import (
     Column,
     Table,
@@ -194,3 +194,36 @@ def blanked(X: PyTree, kept: Array) -> PyTree:
     if isinstance(X, dict):
         return {name: blanked(X[name], kept[k]) for k, name in enumerate(X)}
     return jax.tree.map(lambda leaf: jnp.where(expand_to(kept[None], leaf), leaf, jnp.zeros_like(leaf)), X)
+
+
+def layout_before(X: MixedTable, end: int, unlisted: list[int]) -> Layout:
+    """The layout of the first `end` rows alone, since a later row's label must not shape their model."""
+    if not is_concrete(X.codes):
+        if unlisted:
+            raise ValueError(
+                "The key decides which categories a fit sees, and so its shapes. Inside jit or vmap, pass an "
+                'integer key, or list every column\'s labels, as in js.OneHot(columns={"city": ("a", "b")}).'
+            )
+        return evolve(X.layout, gaps=(True,) * len(X.counts))
+    labels = list(X.layout.labels)
+    gaps = []
+    for k, count in enumerate(X.counts):
+        seen = np.isin(np.arange(count + 1), X.codes[:end, k])
+        gaps.append(bool(seen[count]))
+        if k in unlisted:
+            labels[k] = tuple(labels[k][code] for code in np.flatnonzero(seen[:count]))
+    return evolve(X.layout, labels=tuple(labels), gaps=tuple(gaps))
+
+
+def recoded(X: PyTree, layout: Layout | None) -> PyTree:
+    """X in a layout that has some of its labels. The others become unknown, as in a new row."""
+    if layout is None or layout == X.layout:
+        return X
+    xp = namespace(X.codes)
+    columns = []
+    for k, labels in enumerate(layout.labels):
+        code_of = {label: code for code, label in enumerate(labels)}
+        # The last two entries are for a gap, and for the code −1.
+        codes = [*(code_of.get(label, -1) for label in X.layout.labels[k]), len(labels), -1]
+        columns.append(xp.asarray(codes, np.int32)[X.codes[:, k]])
+    return MixedTable(X.numbers, xp.stack(columns, axis=1), layout)

@@ -76,13 +76,12 @@ def refuse_sampling_weights(weights: Any, reason: str) -> None:
 def require_taken(learner: Learner, name: str) -> None:
     """A fit that ignored the weights or the offset would give a wrong number silently."""
     methods = (learner.fit, learner.predict) if name == "offset" else (learner.fit,)
-    if name not in learner.fit_metadata or not all(accepted(method, {name: None}) for method in methods):
-        remedy = _REMEDIES[name]
-        if isinstance(learner, Wrapper) and name in learner.learner.fit_metadata:
-            remedy = "Give its fit and its predict the argument **metadata, and hand that on."
-        raise ValueError(f"{learner.printed_name} takes no {name}. {remedy}")
+    remedy = _REMEDIES[name]
     if isinstance(learner, Wrapper) and name in learner.learner.fit_metadata:
         require_taken(learner.learner, name)
+        remedy = "Give its fit and its predict the argument **metadata, and hand that on."
+    if name not in learner.fit_metadata or not all(accepted(method, {name: None}) for method in methods):
+        raise ValueError(f"{learner.printed_name} takes no {name}. {remedy}")
 
 
 def require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
@@ -118,8 +117,9 @@ def read_row_weights(values: Any, n: int, dtype: np.dtype) -> tuple[Array, Flags
     weights = _one_for_each_row(values, "weights", n, dtype)
     if not is_concrete(weights):
         return jax.numpy.where(weights == 0, 0, weights), _weight_flags(weights)
-    given, limits = _one_for_each_row(values, "weights", n, float), np.finfo(dtype)
+    given = _one_for_each_row(values, "weights", n, float)
     _weight_flags(given)
+    limits = np.finfo(dtype)
     # The fits multiply weights by each other, and by squares of the data.
     rows = np.flatnonzero((given > float(limits.max) ** 0.5) | ((given > 0) & (weights < limits.tiny)))
     if len(rows):

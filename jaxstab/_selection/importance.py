@@ -12,8 +12,16 @@ from jaxstab._contracts.inputs import MixedTable
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Finding, Kind
 from jaxstab._core.pytree import Array, evolve, field, is_tracing, not_none, take
-from jaxstab._data.arrays import Column, Table, as_narwhals, column_names, is_table
-from jaxstab._data.problem import Problem, choose_columns, column_positions, open_problem
+from jaxstab._data.arrays import (
+    Column,
+    Table,
+    as_narwhals,
+    choose_columns,
+    column_names,
+    column_positions,
+    is_table,
+)
+from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options

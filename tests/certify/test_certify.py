@@ -19,8 +19,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 import jaxstab as js
 from benchmarks.coverage.certificates import STUDY, study
 from jaxstab._certify.limits import holdout
-from jaxstab._data.categories import unlisted_columns
-from jaxstab._data.problem import prepare
+from jaxstab._data.problem import prepare, unlisted_columns
 
 N, RNG = 1000, np.random.default_rng(0)
 X = RNG.uniform(-1, 1, (N, 2))

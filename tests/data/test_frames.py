@@ -16,7 +16,8 @@ from reference import TOY_X, TOY_Y
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
 import jaxstab as js
-from jaxstab._data.problem import choose_columns, prepare
+from jaxstab._data.arrays import choose_columns
+from jaxstab._data.problem import prepare
 
 FILES = pathlib.Path(__file__).parent / "files"
 FEATURES = ["age", "income", "bmi", "region", "smoker"]
