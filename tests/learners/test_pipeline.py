@@ -112,7 +112,7 @@ def test_a_subclass_that_changes_fit_loses_the_inherited_weights():
         def fit(self, X, y):
             return super().fit(X, y)._replace(mean=jnp.median(X, axis=0))
 
-    with pytest.raises(NotImplementedError, match="Median defines no fit_weighted"):
+    with pytest.raises(NotImplementedError, match="Median must define fit_weighted"):
         Median().fit_weighted(X, Y, np.ones(9))
 
 
