@@ -1,78 +1,48 @@
 """A choice among a grid of hyperparameters by their held-out estimates, as a part of one fit."""
 
-import functools
+import contextlib
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab import losses
-from jaxstab._contracts.inputs import Metadata
-from jaxstab._contracts.learner import Learner, fit_rows, refits_by_weights
-from jaxstab._contracts.predictions import Normal, Outline
+from jaxstab._contracts.learner import Learner, fit_rows
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.hyperparameters import float_parameters
 from jaxstab._core.numerics import namespace, stop_gradient, tie_width, unless_failed, weighted_mean
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, plain_values
-from jaxstab._data.problem import Problem, bind_loss
-from jaxstab._data.weights import require_taken
+from jaxstab._data.problem import Problem
 from jaxstab._engine.candidates import scored
-from jaxstab._engine.folds import USUAL_FITS, USUAL_FOLDS, folds_of, is_auto, share_of_budget
 from jaxstab._engine.job import Options
 from jaxstab._engine.singles import leave_each_out
 from jaxstab._runtime.compilation import cached_jit
-from jaxstab._runtime.precision import cast, on_host
+from jaxstab._runtime.precision import cast
 
 _SILENT = Options(progress=False)
 _MOST_CANDIDATES = 10_000
 _MOST_STRUCTURES = 64
-_SMOOTH_LOSSES = {
-    "value": losses.Squared,
-    "logits": losses.Log,
-    "probabilities": losses.Brier,
-    "margin": losses.Hinge,
-}
 
 
-def tuning_loss(loss: Any, learner: Learner, outline: Outline | None = None) -> losses.Loss:
-    is_normal = outline is not None and outline.structure == jax.tree.structure(Normal._make([0, 0]))
-    usual = losses.GaussianNLL if is_normal else _SMOOTH_LOSSES[learner.output]
-    return bind_loss(usual() if loss is None else loss, learner, outline)
-
-
-def require_groups(count: int, fewest: int) -> None:
-    if count < fewest:
-        raise ValueError(
-            f"Tuned needs {fewest} groups in each fit, to leave them out in turn, but one fit has "
-            f"{count}. Assessing it takes at least {fewest + 2} groups."
-        )
-
-
-def _listed(name: str, values: Any) -> Any:
+def _read_axis(name: str, values: Any, is_float: bool) -> tuple[Array | None, tuple | None]:
+    """One name's values, either as floats or as static ones."""
     is_list = isinstance(values, list | tuple | range) or getattr(values, "ndim", 0) > 0
     if not is_list or not len(values):
         raise ValueError(f"grid[{name!r}] must list at least one value; got {values!r}.")
-    return values
-
-
-def _as_floats(values: Any) -> Array | None:
-    try:
-        floats = np.asarray(values) if is_concrete(values) else jnp.asarray(values)
-    except (TypeError, ValueError):
-        return None
-    return floats.astype(float) if floats.dtype.kind in "iuf" else None
-
-
-def _as_static(name: str, values: Any) -> tuple[Any, ...]:
+    if is_float:
+        with contextlib.suppress(TypeError, ValueError):
+            floats = np.asarray(values) if is_concrete(values) else jnp.asarray(values)
+            if floats.dtype.kind in "iuf":
+                return floats.astype(float), None
     if not is_concrete(values):
         raise TypeError(
             f"{name} is no float hyperparameter, so its grid cannot be traced. Pass Python values."
         )
-    return tuple(plain_values(np.asarray(values)) if hasattr(values, "ndim") else values)
+    return None, tuple(plain_values(np.asarray(values)) if hasattr(values, "ndim") else values)
 
 
 class Grid(Module):
@@ -91,46 +61,41 @@ class Grid(Module):
                 f'grid must map names to values, as in grid={{"alpha": [0.1, 1, 10]}}; got {grid!r}.'
             )
         is_host = isinstance(learner, HostLearner)
-        axes = {name: _listed(name, values) for name, values in grid.items()}
         leaves = {} if is_host else float_parameters(learner)
-        floats = tuple(_as_floats(values) if name in leaves else None for name, values in axes.items())
-        static = tuple(
-            _as_static(*axis) if v is None else None for axis, v in zip(axes.items(), floats, strict=True)
-        )
-        found = Grid(tuple(axes), floats, static)
-        structures = math.prod(len(values) for values in static if values is not None)
-        if math.prod(found.shape) > _MOST_CANDIDATES or (structures > _MOST_STRUCTURES and not is_host):
+        floats, static = zip(*(_read_axis(name, grid[name], name in leaves) for name in grid), strict=True)
+        found = Grid(tuple(grid), floats, static)
+        count, structures = math.prod(found.shape), math.prod(len(values) for values in static if values)
+        if count > _MOST_CANDIDATES or (structures > _MOST_STRUCTURES and not is_host):
             raise ValueError(
-                f"This grid has {math.prod(found.shape):,} candidates, of {structures:,} structures to "
-                f"compile. The limits are {_MOST_CANDIDATES:,} and {_MOST_STRUCTURES}. Use a coarser one."
+                f"This grid has {count:,} candidates, of {structures:,} structures to compile. "
+                f"The limits are {_MOST_CANDIDATES:,} and {_MOST_STRUCTURES}. Use a coarser one."
             )
         for family in found.families(learner):
             if family.output != learner.output:
                 raise ValueError(
                     f"One loss scores the grid, but its outputs are {learner.output} and {family.output}."
                 )
-            for name, values in zip(found.names, floats, strict=True):
-                for value in () if values is None else values if is_concrete(values) else values[:1]:
+            for name, values in found._given(floats).items():
+                for value in values if is_concrete(values) else values[:1]:
                     family.at_grid_point({name: value})
         return found
 
+    def _given(self, kind: tuple) -> dict[str, Any]:
+        return {name: values for name, values in zip(self.names, kind, strict=True) if values is not None}
+
     @property
     def axes(self) -> dict[str, Any]:
-        return {
-            n: s if f is None else f for n, f, s in zip(self.names, self.floats, self.static, strict=True)
-        }
+        return dict.fromkeys(self.names) | self._given(self.floats) | self._given(self.static)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.axes.values()))
 
-    def families(self, learner: Learner) -> Iterator[Learner]:
+    def families(self, learner: Learner) -> list[Any]:
         """The learner at every combination of the static values."""
-        axes = {
-            name: values for name, values in zip(self.names, self.static, strict=True) if values is not None
-        }
-        for point in itertools.product(*axes.values()):
-            yield evolve(learner.at_grid_point(dict(zip(axes, point, strict=True))), classes=learner.classes)
+        axes = self._given(self.static)
+        points = (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()))
+        return [evolve(learner.at_grid_point(point), classes=learner.classes) for point in points]
 
     def places(self) -> np.ndarray:
         """(families, members): each candidate's number in the grid, whose last name runs fastest."""
@@ -144,8 +109,7 @@ class Grid(Module):
         return {name: jnp.asarray(values)[k] for name, values, k in steps if values is not None}
 
     def __repr__(self) -> str:
-        shown = {name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in self.axes.items()}
-        return repr(shown)
+        return repr({name: v.tolist() if isinstance(v, np.ndarray) else v for name, v in self.axes.items()})
 
 
 class GridModel(NamedTuple):
@@ -186,59 +150,19 @@ class OneOf(Learner):
     learners: tuple[Learner, ...]
     family: Array
 
-    def _ask(self, method: str, models: tuple[PyTree, ...], *args: Any, **keywords: Any) -> PyTree:
-        def answer(learner: Learner, model: PyTree) -> PyTree:
-            return getattr(learner, method)(model, *args, **keywords)
+    def predict(self, model: tuple, x: PyTree, **metadata: Any) -> Array:
+        fits = zip(self.learners, model, strict=True)
+        return jax.lax.switch(self.family, [partial(each.predict, own, x, **metadata) for each, own in fits])
 
-        branches = [functools.partial(answer, *fit) for fit in zip(self.learners, models, strict=True)]
-        return jax.lax.switch(self.family, branches)
-
-    def predict(self, model: tuple[PyTree, ...], x: PyTree, **metadata: Any) -> Array:
-        return self._ask("predict", model, x, **metadata)
-
-    def fit_status(self, model: tuple[PyTree, ...]) -> Array:
-        return self._ask("fit_status", model)
-
-
-def tuning_folds_field() -> Any:
-    return field(static=True, default="auto", kw_only=True, repr=False, metadata={"added": True})
-
-
-def check_tuning_folds(folds: Any) -> None:
-    if not (folds is None or is_auto(folds) or (type(folds) is int and folds >= 2)):
-        raise ValueError(
-            f'Tuned deals the folds of each fit itself, so folds must be "auto", None or a count '
-            f"of at least 2; got {folds!r}."
-        )
-
-
-def with_tuning_folds(problem: Problem, folds: Any, families: Sequence[Learner], trials: int) -> Problem:
-    """The problem with the folds, if any, by which to estimate each of the `families` so many times."""
-    if folds is None:
-        return problem
-    # Within a traced fit, the size of a fold of groups is not known.
-    needs_weights = problem.grouping is not None and not on_host(problem.X)
-    if needs_weights and not all(refits_by_weights(family, problem.metadata) for family in families):
-        return problem
-    if is_auto(folds):
-        costs = [share_of_budget(evolve(problem, learner=family)) for family in families]
-        # The fit that tunes will itself be refitted.
-        if trials * sum(costs) * USUAL_FITS <= 1:
-            return problem
-        folds = USUAL_FOLDS
-    return problem if folds >= problem.units else evolve(problem, folds=folds_of(problem, folds, None, 2))
+    def fit_status(self, model: tuple) -> Array:
+        fits = zip(self.learners, model, strict=True)
+        return jnp.stack([each.fit_status(own) for each, own in fits])[self.family]
 
 
 def estimate_of(problem: Problem, options: Options = _SILENT) -> Array:
     """The held-out estimate of its learner, or inf if that fails."""
     found = scored(problem, leave_each_out(problem, options))
     return unless_failed(found.flags.ok, weighted_mean(found.losses, found.weights), np.inf)
-
-
-def require_taken_by_all(learners: Iterable[Learner], metadata: Metadata) -> None:
-    """A grid may hold other learners than the one that the weights and the offset were offered to."""
-    for learner, name in itertools.product(learners, {"weights", "offset"} & metadata.keys()):
-        require_taken(learner, name)
 
 
 def first_best(estimates: Array) -> Array:
@@ -258,19 +182,21 @@ def _estimates(problem: Problem, grid: Grid, numbers: Array) -> Array:
 
 def fit_best(problem: Problem, grid: Grid) -> GridModel:
     """The choice is constant almost everywhere, so only the last fit is differentiated."""
-    grid, families = cast((grid, list(grid.families(problem.learner))), problem.dtype)
+    grid, families = cast((grid, grid.families(problem.learner)), problem.dtype)
     places = grid.places()
-    by_family = [
-        _estimates(*stop_gradient((evolve(problem, learner=family), grid)), numbers)
-        for family, numbers in zip(families, places, strict=True)
-    ]
+    by_family = jnp.stack(
+        [
+            _estimates(*stop_gradient((evolve(problem, learner=family), grid)), numbers)
+            for family, numbers in zip(families, places, strict=True)
+        ]
+    )
     position = jnp.asarray(np.argsort(places.ravel()), jnp.int32)
-    estimates = jnp.concatenate(by_family)[position]
+    estimates = by_family.ravel()[position]
     index = first_best(estimates)
-    # Each family's own best fits well, where the winner's floats might put NaN into a gradient.
-    best = (jnp.asarray(numbers)[first_best(own)] for numbers, own in zip(places, by_family, strict=True))
-    family = position[index] // places.shape[1]
-    numbers = [jnp.where(family == k, index, number) for k, number in enumerate(best)]
+    # Another family takes its own best, since the winner's floats might put NaN into a gradient.
+    best = jnp.argmin(jnp.where(places == index, -np.inf, by_family), axis=1)
+    # The floats of a member are the same in every family.
+    numbers = jnp.asarray(places[0])[best]
     learners = tuple(each.at_grid_point(grid.floats_at(k)) for each, k in zip(families, numbers, strict=True))
     models = tuple(fit_rows(learner, problem.X, problem.y, problem.metadata) for learner in learners)
-    return GridModel(index, estimates, family, learners, models)
+    return GridModel(index, estimates, position[index] // places.shape[1], learners, models)

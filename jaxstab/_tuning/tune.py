@@ -1,13 +1,13 @@
 """`tune`: hyperparameters by gradient descent on the leave-one-out estimate or an upper limit."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from jaxstab import bounds, losses
 from jaxstab._contracts.learner import Learner
@@ -15,14 +15,14 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Kind
 from jaxstab._core.hyperparameters import float_parameters, with_leaves
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, is_tracing
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, is_tracing, take
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import scored
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.job import Options, require_same_on_all_hosts
 from jaxstab._engine.singles import Workload, announce, leave_each_out
 from jaxstab._results import text
-from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability
+from jaxstab._results.moments import DEFAULT_ORDERS, Pairs
 from jaxstab._risk.approximate import default_interval
 from jaxstab._risk.assess import Estimate
 from jaxstab._risk.stability import measure_problem, plan_pairs
@@ -31,77 +31,72 @@ from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab._tuning.grid import estimate_of
 
-_LONGEST_STEP = 1.5
-_SUFFICIENT_DECREASE = 1e-4
-
-
-class Search(NamedTuple):
-    """The best point so far. `points` and `values` hold it after each step."""
-
-    point: Array
-    value: Array
-    gradient: Array
-    direction: Array
-    optimizer_state: PyTree
-    step: Array
-    converged: Array
-    points: Array
-    values: Array
-
-    @property
-    def is_running(self) -> Array:
-        return ~self.converged & (self.step < len(self.values))
-
-
 USE_SELECT = "Use js.select on a list or a grid of candidates instead, or js.Tuned with grid=."
 _PROBE_DECADES = (-2, -1, 1, 2)
+_LONGEST_STEP = 1.5
+_SUFFICIENT_DECREASE = 1e-4
 # The longest Newton step that may remain at a minimum. On a plateau it stays near 1.
 _NEAR_MINIMUM = 1e-2
 
 
 class Goal(Module):
-    """What is minimised, over which parameters, and how."""
+    """What is minimised, and how. A point has a coordinate for each entry of the hyperparameters `names`."""
 
+    problem: Problem
     objective: Any
     names: tuple[str, ...]
     unconstrained: tuple[str, ...]
     steps: int
-    tolerance: Any
+    tolerance: float | Any = None
     delta: Any = 0.05
     optimizer: Any = field(static=True, default=None)
     options: Options = field(static=True, default=Options())
+    plan: Pairs | None = None
 
-    def _starts(self, start: Learner) -> dict[str, Array]:
-        return {name: value for name, value in float_parameters(start).items() if name in self.names}
+    def prepared(self, pairs: Any = "auto", key: Any = None) -> "Goal":
+        """With one plan of pairs for the whole search, or the objective would jump between steps."""
+        goal, problem = self, self.problem
+        if self.tolerance is None:
+            goal = evolve(goal, tolerance=1e-6 if problem.dtype == np.float64 else 1e-4)
+        goal = cast(goal, problem.dtype)
+        if self.objective == "estimate":
+            return goal
+        return evolve(
+            goal, plan=plan_pairs(scored(problem, leave_each_out(problem, self.options)), pairs, key)
+        )
 
-    def learner_at(self, start: Learner, point: Array) -> Learner:
-        """Coordinates are logs of positive parameters, relative to `start`, and offsets for the others."""
-        values = self._starts(start)
-        moves = jax.flatten_util.ravel_pytree(values)[1](point)  # type: ignore[arg-type]
-        moved = {
-            n: v + moves[n] if n in self.unconstrained else v * jnp.exp(moves[n]) for n, v in values.items()
+    @property
+    def starts(self) -> dict[str, Array]:
+        floats = float_parameters(self.problem.learner)
+        return {name: floats[name] for name in self.names}
+
+    def values_at(self, point: Array) -> dict[str, Array]:
+        """Coordinates are logs of positive parameters, relative to the start, and offsets for the others."""
+        moves = ravel_pytree(self.starts)[1](point)  # type: ignore[arg-type]
+        return {
+            name: start + moves[name] if name in self.unconstrained else start * jnp.exp(moves[name])
+            for name, start in self.starts.items()
         }
-        return with_leaves(start, moved)
 
-    def is_fixed(self, start: Learner) -> Array:
-        """For each coordinate, whether it is the log of a 0."""
-        zeros = {n: (v == 0) & (n not in self.unconstrained) for n, v in self._starts(start).items()}
-        return jax.flatten_util.ravel_pytree(zeros)[0]
+    def learner_at(self, point: Array) -> Learner:
+        return with_leaves(self.problem.learner, self.values_at(point))
 
-    def probes(self, start: Learner) -> np.ndarray:
-        sizes = {name: np.size(value) for name, value in sorted(self._starts(start).items())}
-        owner = np.repeat(list(sizes), list(sizes.values()))
-        positive = [name for name in sizes if name not in self.unconstrained]
-        jumps = [
-            np.where(owner == name, k * math.log(10), np.nan) for name in positive for k in _PROBE_DECADES
-        ]
-        return np.stack([np.zeros(len(owner)), *jumps][: max(1, self.steps // 2)])
+    @property
+    def probes(self) -> np.ndarray:
+        """The first points tried. NaN keeps a coordinate of the best point so far.
 
-    def value(self, point: Array, problem: Problem, plan: Pairs | None) -> Array:
-        problem = evolve(problem, learner=self.learner_at(problem.learner, point))
-        if plan is None:
+        They step over plateaus and shallow minima, which the risk has in a penalty's logarithm.
+        """
+        owner = np.repeat(self.names, [np.size(start) for start in self.starts.values()])
+        positive = [name for name in self.names if name not in self.unconstrained]
+        jumps = [np.where(owner == name, k * np.log(10), np.nan) for name in positive for k in _PROBE_DECADES]
+        return np.array([np.zeros(len(owner)), *jumps][: max(1, self.steps // 2)], self.problem.dtype)
+
+    def value(self, point: Array) -> Array:
+        problem = evolve(self.problem, learner=self.learner_at(point))
+        if self.plan is None:
             return estimate_of(problem, self.options)
-        s = measure_problem(problem, DEFAULT_ORDERS, plan, None, self.options, reported=False)
+        s = measure_problem(problem, DEFAULT_ORDERS, self.plan, None, self.options, reported=False)
         if isinstance(self.objective, str):
             return default_interval(s, self.delta).upper
         # The bound optimises its own parameters, so descent on this is descent on all of them jointly.
@@ -122,18 +117,19 @@ def chosen_names(
         raise ValueError(f"The 0-1 loss has no gradient. Tune a smooth loss such as Log, or: {USE_SELECT}")
     floats = {} if isinstance(learner, HostLearner) else float_parameters(learner)
 
-    def full_names(wanted: str) -> list[str]:
-        found = [wanted] if wanted in floats else [name for name in floats if f".{wanted}." in f".{name}."]
-        if found:
-            return found
-        raise ValueError(
-            f"{type(learner).__name__} has no float hyperparameter {wanted!r} to take a gradient in "
-            f"(it has: {', '.join(floats) or 'none'}). {USE_SELECT}"
-        )
+    def full_names(given: str | Sequence[str] | None) -> set[str]:
+        names = set()
+        for wanted in [given] if isinstance(given, str) else given or ():
+            found = {wanted} & floats.keys() or {name for name in floats if f".{wanted}." in f".{name}."}
+            if not found:
+                raise ValueError(
+                    f"{type(learner).__name__} has no float hyperparameter {wanted!r} to take a gradient in "
+                    f"(it has: {', '.join(floats) or 'none'}). {USE_SELECT}"
+                )
+            names |= found
+        return names
 
-    signed, asked = (
-        {n for wanted in as_names(each) for n in full_names(wanted)} for each in (unconstrained, parameters)
-    )
+    signed, asked = full_names(unconstrained), full_names(parameters)
     positive = {name for name, value in floats.items() if _is_positive(name, value)}
     # The named columns of a penalty may all have 0, beside the others.
     asked -= {name for name in asked - positive if name.replace("alpha.values", "alpha.others") in positive}
@@ -149,10 +145,6 @@ def chosen_names(
     return tuple(sorted(names)), tuple(sorted(signed))
 
 
-def as_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names or ())
-
-
 def check_request(objective: Any, steps: Any) -> None:
     if not (isinstance(objective, bounds.Bound) or objective in ("estimate", "upper")):
         raise ValueError(f'objective must be "estimate", "upper" or one of js.bounds; got {objective!r}.')
@@ -160,11 +152,21 @@ def check_request(objective: Any, steps: Any) -> None:
         raise ValueError(f"steps must be a positive integer; got {steps!r}.")
 
 
-def fixed_plan(problem: Problem, goal: Goal, pairs: Any, key: Any) -> Pairs | None:
-    """One plan for the whole search, or the objective would jump between steps."""
-    if goal.objective == "estimate":
-        return None
-    return plan_pairs(scored(problem, leave_each_out(problem, goal.options)), pairs, key)
+class Search(NamedTuple):
+    """The best point so far. `points` and `values` hold it after each step."""
+
+    point: Array
+    value: Array
+    gradient: Array
+    direction: Array
+    optimizer_state: PyTree
+    step: Array
+    converged: Array
+    points: Array
+    values: Array
+
+    def is_running(self) -> Array:
+        return ~self.converged & (self.step < len(self.values))
 
 
 def _optimizer(goal: Goal) -> Any:
@@ -174,52 +176,46 @@ def _optimizer(goal: Goal) -> Any:
 
 
 @cached_jit
-def _begin(problem: Problem, goal: Goal) -> Search:
-    zeros = jnp.zeros(goal.probes(problem.learner).shape[1], problem.dtype)
+def _begin(goal: Goal) -> Search:
+    zeros = jnp.asarray(goal.probes[0])
     nothing, state = jnp.asarray(jnp.inf, zeros.dtype), _optimizer(goal).init(zeros)
     points, values = jnp.tile(zeros, (goal.steps, 1)), jnp.full(goal.steps, nothing)
     return Search(zeros, nothing, zeros, zeros, state, jnp.int32(0), jnp.bool_(False), points, values)
 
 
 @cached_jit
-def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -> Search:
-    """One evaluation: first at each of the `probes`, then along the optimiser's direction, backing off.
-
-    A probe sets some coordinates (those that are not NaN) and keeps the best point's others. Probing steps
-    over plateaus and shallow minima, which the risk has in a penalty's logarithm.
-    """
-    probes = jnp.asarray(goal.probes(problem.learner), problem.dtype)
+def _advance(search: Search, goal: Goal) -> Search:
+    """One evaluation: first at each of the probes, then along the optimiser's direction, backing off."""
+    probes = goal.probes
     probing = search.step < len(probes)
-    probe = probes[jnp.minimum(search.step, len(probes) - 1)]
-    point = jnp.where(
-        probing, jnp.where(jnp.isnan(probe), search.point, probe), search.point + search.direction
-    )
+    probe = jnp.take(probes, search.step, axis=0, mode="clip")
+    probe = jnp.where(jnp.isnan(probe), search.point, probe)
+    point = jnp.where(probing, probe, search.point + search.direction)
     try:
-        value, gradient = jax.value_and_grad(goal.value)(point, problem, plan)
+        value, gradient = jax.value_and_grad(goal.value)(point)
     except ValueError as error:
         if "Reverse-mode differentiation does not work" not in str(error):
             raise
         raise TypeError(
-            f"Tuning needs the gradient of {problem.learner.printed_name}'s fit; a lax.while_loop in it has "
-            f"none. Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
+            f"Tuning needs the gradient of {goal.problem.learner.printed_name}'s fit; a lax.while_loop in it "
+            f"has none. Write the loop as a lax.scan of fixed length, or inside lax.custom_root. {USE_SELECT}"
         ) from error
     promised = jnp.where(probing, 0, _SUFFICIENT_DECREASE * search.gradient @ search.direction)
     better = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & (value < search.value + promised)
-    point, value, gradient = (
-        jnp.where(better, new, old) for new, old in zip((point, value, gradient), search[:3], strict=True)
-    )
+    point, value, gradient = jax.tree.map(partial(jnp.where, better), (point, value, gradient), search[:3])
 
     # Relative to the objective, so that neither the optimiser nor the tolerance depends on the loss's units.
-    slope = gradient / jnp.maximum(jnp.abs(value), jnp.finfo(value.dtype).tiny)
+    tiny = jnp.finfo(value.dtype).tiny
+    slope = gradient / jnp.maximum(jnp.abs(value), tiny)
     with jax.numpy_dtype_promotion("standard"):  # optax mixes floats with its integer count of steps
         proposal, state = _optimizer(goal).update(slope, search.optimizer_state, point)
-    steepest = -slope / jnp.maximum(jnp.max(jnp.abs(slope)), jnp.finfo(value.dtype).tiny)
+    steepest = -slope / jnp.maximum(jnp.max(jnp.abs(slope)), tiny)
     proposal = jnp.where(proposal @ slope < 0, proposal, steepest)
     proposal *= jnp.minimum(1, _LONGEST_STEP / jnp.max(jnp.abs(proposal)))
     descending = search.step >= len(probes) - 1
     turns = descending & (better | probing)
     direction = jnp.where(turns, proposal, search.direction / 4)
-    state = jax.tree.map(lambda new, old: jnp.where(turns, new, old), state, search.optimizer_state)
+    state = jax.tree.map(partial(jnp.where, turns), state, search.optimizer_state)
 
     # At a kink, or at the limit of precision, the slope stays but no step helps.
     stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)
@@ -230,7 +226,7 @@ def _advance(search: Search, problem: Problem, goal: Goal, plan: Pairs | None) -
 
 
 @jax.custom_jvp
-def _at_optimum(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Array, Array]:
+def _at_optimum(point: Array, goal: Goal) -> tuple[Array, Array]:
     """`point` twice, moving with the data as the implicit function theorem says.
 
     Away from a minimum, and at a kink, both derivatives are NaN. On a plateau only the second is: the point
@@ -240,13 +236,17 @@ def _at_optimum(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) 
 
 
 @_at_optimum.defjvp
-def _at_optimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[PyTree, PyTree]:
+def _at_optimum_jvp(primals: tuple, tangents: tuple) -> tuple:
     # Through the rule again, so that higher derivatives see the point move too.
-    (point, reported), (_, problem, goal, plan) = _at_optimum(*primals), primals
-    curvature = jax.jacfwd(jax.grad(goal.value))(point, problem, plan)
-    curvature += jnp.diag(jnp.where(goal.is_fixed(problem.learner), jnp.max(jnp.abs(curvature)), 0))
+    (point, reported), goal = _at_optimum(*primals), primals[1]
+    curvature = jax.hessian(goal.value)(point)
+    # A coordinate that is the log of a 0 has no curvature of its own.
+    is_zero = {name: (start == 0) & (name not in goal.unconstrained) for name, start in goal.starts.items()}
+    curvature += jnp.diag(jnp.where(ravel_pytree(is_zero)[0], jnp.max(jnp.abs(curvature)), 0))
     (value, slope), (_, drift) = jax.jvp(
-        lambda problem: jax.value_and_grad(goal.value)(point, problem, plan), (problem,), (tangents[1],)
+        lambda problem: jax.value_and_grad(evolve(goal, problem=problem).value)(point),
+        (goal.problem,),
+        (tangents[1].problem,),
     )
     inverse = jnp.linalg.pinv(curvature, hermitian=True)
     is_curved = jnp.all(jnp.linalg.eigvalsh(jax.lax.stop_gradient(curvature)) > 0)
@@ -256,31 +256,25 @@ def _at_optimum_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tupl
     return (point, reported), tuple(moves)
 
 
-def minimize(problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner, Search]:
-    """The tuned learner to fit, the same to report (see `_at_optimum`), and the search."""
-    fixed = jax.lax.stop_gradient((problem, goal, plan)) if is_tracing() else (problem, goal, plan)
-    search = _begin(*fixed[:2])
+def minimize(goal: Goal) -> tuple[Search, Learner, Learner, dict[str, Array]]:
+    """The search, the tuned learner to fit, the same to report (see `_at_optimum`), and the path."""
     if is_tracing():
-        search = jax.lax.while_loop(
-            lambda search: search.is_running, lambda search: _advance(search, *fixed), search
-        )
+        fixed = jax.lax.stop_gradient(goal)
+        search = jax.lax.while_loop(Search.is_running, lambda search: _advance(search, fixed), _begin(fixed))
     else:
-        step = _advance.program((search, *fixed))
+        search = _begin(goal)
+        step = _advance.program((search, goal))
         with current_call().progress.job(goal.steps, goal.steps, goal.options.progress) as advance:
-            while to_host(search).is_running:
-                search = step(search, *fixed)
+            while to_host(search).is_running():
+                search = step(search, goal)
                 advance(1)
-    return *_arrive(search.point, problem, goal, plan), search
+    return search, *_arrive(search, goal)
 
 
 @cached_jit
-def _arrive(point: Array, problem: Problem, goal: Goal, plan: Pairs | None) -> tuple[Learner, Learner]:
-    fitted, reported = _at_optimum(point, problem, goal, plan)
-    return goal.learner_at(problem.learner, fitted), goal.learner_at(problem.learner, reported)
-
-
-def default_tolerance(dtype: Any) -> float:
-    return 1e-6 if dtype == np.float64 else 1e-4
+def _arrive(search: Search, goal: Goal) -> tuple[Learner, Learner, dict[str, Array]]:
+    fitted, reported = map(goal.learner_at, _at_optimum(search.point, goal))
+    return fitted, reported, jax.vmap(goal.values_at)(search.points)
 
 
 FLAT = Kind("no-gradient", "The objective has no gradient in these hyperparameters", USE_SELECT)
@@ -324,26 +318,6 @@ class Tuning(Estimate):
         ]
         advice = "  These rows chose the learner. For an honest interval, assess js.Tuned(learner)."
         return [title, *text.table(rows), advice]
-
-
-@cached_jit
-def _path(points: Array, start: Learner, goal: Goal) -> dict[str, Array]:
-    visited = jax.vmap(lambda point: float_parameters(goal.learner_at(start, point)))(points)
-    return {name: visited[name] for name in goal.names}
-
-
-def _conclude(s: Stability, search: Search, start: Learner, learner: Learner, goal: Goal) -> Tuning:
-    xp = namespace(search)
-    found = xp.isfinite(search.value)
-    flat = found & xp.all(search.gradient == 0) & (search.step <= len(goal.probes(start)))
-    flags = s._flags.add(FLAT, flat).add(NO_START, s.ok & ~found).add(UNFINISHED, ~search.converged)
-    s = evolve(s, guarantee="none", _flags=flags)
-    interval = default_interval(s, goal.delta)
-    bound = None if isinstance(goal.objective, str) else bounds.optimize(goal.objective, s, delta=goal.delta)
-    path, converged = _path(search.points, start, goal), search.converged & interval.ok
-    return Tuning(
-        interval, s, learner, converged, search.step, search.values, path, bound, _flags=interval._flags
-    )
 
 
 @entry_point
@@ -394,19 +368,24 @@ def tune(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    names, unconstrained = chosen_names(learner, loss, parameters, unconstrained)
-    tolerance = default_tolerance(problem.dtype) if tolerance is None else float(tolerance)
-    goal = Goal(objective, names, unconstrained, steps, tolerance, delta, optimizer, options)
-    goal = cast(goal, problem.dtype)
+    names = chosen_names(learner, loss, parameters, unconstrained)
     require_same_on_all_hosts(mesh, problem)
     announce([Workload.of(problem, pairs)])
-    plan = fixed_plan(problem, goal, pairs, key)
-    tuned, reported, search = minimize(problem, goal, plan)
-    s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, plan or pairs, key, options)
-    s, search = to_host((s, search))
-    result = to_host(_conclude(s, search, problem.learner, reported, goal))
-    result = evolve(result, learner=evolve(result.learner, classes=learner.classes))
-    if is_tracing():
-        return result
-    values, path = jax.tree.map(lambda leaf: leaf[: result.steps], (result.values, result.path))
-    return evolve(result, values=values, path=path)
+    goal = Goal(problem, objective, *names, steps, tolerance, delta, optimizer, options).prepared(pairs, key)
+    search, tuned, reported, path = minimize(goal)
+    s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, goal.plan or pairs, key, options)
+    s, search, path = to_host((s, search, path))
+
+    found = namespace(search).isfinite(search.value)
+    flat = found & (search.gradient == 0).all() & (search.step <= len(goal.probes))
+    flags = s._flags.add(FLAT, flat).add(NO_START, s.ok & ~found).add(UNFINISHED, ~search.converged)
+    s = evolve(s, guarantee="none", _flags=flags)
+    interval = default_interval(s, goal.delta)
+    bound = None if isinstance(objective, str) else bounds.optimize(goal.objective, s, delta=goal.delta)
+    history = search.values, path
+    if not is_tracing():
+        history = take(history, slice(search.step))
+    reported, converged = evolve(reported, classes=learner.classes), search.converged & interval.ok
+    return to_host(
+        Tuning(interval, s, reported, converged, search.step, *history, bound, _flags=interval._flags)
+    )

@@ -1,55 +1,114 @@
 """`Tuned`: the tuner as a learner, in JAX or outside it."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxstab import losses
 from jaxstab._contracts.inputs import Metadata, RowGroups
-from jaxstab._contracts.learner import Learner, fit_rows, float_dtype, overrides, requested
-from jaxstab._contracts.loss import Loss
+from jaxstab._contracts.learner import Learner, fit_rows, float_dtype, overrides, refits_by_weights, requested
+from jaxstab._contracts.predictions import Normal
 from jaxstab._contracts.wrapper import HostLearner, Wrapper
 from jaxstab._core.flags import Flags
 from jaxstab._core.pytree import Array, PyTree, evolve, field
 from jaxstab._data.groups import Grouping, encode_groups
-from jaxstab._data.problem import Problem, check_learner_type
-from jaxstab._engine.folds import USUAL_FOLDS
-from jaxstab._runtime.precision import HostData, cast, computing_in, working_dtype
-from jaxstab._tuning.grid import (
-    Grid,
-    GridModel,
-    OneOf,
-    check_tuning_folds,
-    estimate_of,
-    first_best,
-    fit_best,
-    require_groups,
-    require_taken_by_all,
-    tuning_folds_field,
-    tuning_loss,
-    with_tuning_folds,
-)
-from jaxstab._tuning.tune import (
-    Goal,
-    as_names,
-    check_request,
-    chosen_names,
-    default_tolerance,
-    fixed_plan,
-    minimize,
+from jaxstab._data.problem import Problem, bind_loss, check_learner_type
+from jaxstab._data.weights import require_taken
+from jaxstab._engine.folds import USUAL_FITS, USUAL_FOLDS, folds_of, is_auto, share_of_budget
+from jaxstab._runtime.precision import HostData, cast, computing_in, on_host, working_dtype
+from jaxstab._tuning.grid import Grid, GridModel, OneOf, estimate_of, first_best, fit_best
+from jaxstab._tuning.tune import Goal, check_request, chosen_names, minimize
+
+_SMOOTH_LOSSES = {
+    "value": losses.Squared,
+    "logits": losses.Log,
+    "probabilities": losses.Brier,
+    "margin": losses.Hinge,
+}
+_ONLY_GRID = (
+    "With grid=, Tuned compares held-out estimates. Leave out parameters, unconstrained and objective."
 )
 
 
-class _Around(HostLearner, Wrapper):
+class _Tuner(Wrapper):
+    """What tuning in JAX and outside it share."""
+
+    if TYPE_CHECKING:
+        loss: Any
+        grid: Any
+        folds: Any
+
+    # It tunes by a loss.
+    takes_survival = False
+
+    def __post_init__(self) -> None:
+        folds = self.folds
+        if not (folds is None or is_auto(folds) or (type(folds) is int and folds >= 2)):
+            raise ValueError(
+                f'Tuned deals the folds of each fit itself, so folds must be "auto", None or a count '
+                f"of at least 2; got {folds!r}."
+            )
+        if self.grid is not None:
+            vars(self).update(grid=Grid.of(self.learner, self.grid))
+        super().__post_init__()
+
+    def converged(self, model: Any) -> Array:
+        """A search that ran out of steps still defines a learner; one with no finite value fails."""
+        return model.found & super().converged(model)
+
+    def _with_loss(self, problem: Problem) -> Problem:
+        outline = problem.outline
+        is_normal = outline is not None and outline.structure == jax.tree.structure(Normal._make([0, 0]))
+        usual = losses.GaussianNLL if is_normal else _SMOOTH_LOSSES[self.output]
+        loss = bind_loss(usual() if self.loss is None else self.loss, problem.learner, outline)
+        return evolve(problem, loss=cast(loss, problem.dtype))
+
+    def _with_folds(self, problem: Problem, families: list[Learner], trials: int) -> Problem:
+        """With the folds, if any, by which to estimate each of the `families` so many times."""
+        folds = self.folds
+        # Within a traced fit, the size of a fold of groups is not known.
+        needs_weights = problem.grouping is not None and not on_host(problem.X)
+        by_weights = (refits_by_weights(family, problem.metadata) for family in families)
+        if folds is None or (needs_weights and not all(by_weights)):
+            return problem
+        if is_auto(folds):
+            costs = [share_of_budget(evolve(problem, learner=family)) for family in families]
+            # The fit that tunes will itself be refitted.
+            if trials * sum(costs) * USUAL_FITS <= 1:
+                return problem
+            folds = USUAL_FOLDS
+        return problem if folds >= problem.units else evolve(problem, folds=folds_of(problem, folds, None, 2))
+
+
+def _folds_field() -> Any:
+    return field(static=True, default="auto", kw_only=True, repr=False, metadata={"added": True})
+
+
+def _require_groups(count: int, fewest: int) -> None:
+    if count < fewest:
+        raise ValueError(
+            f"Tuned needs {fewest} groups in each fit, to leave them out in turn, but one fit has "
+            f"{count}. Assessing it takes at least {fewest + 2} groups."
+        )
+
+
+def _require_taken_by_all(learners: list[Learner], metadata: Metadata) -> None:
+    """A grid may hold other learners than the one that the weights and the offset were offered to."""
+    for learner, name in itertools.product(learners, {"weights", "offset"} & metadata.keys()):
+        require_taken(learner, name)
+
+
+class _Around(Wrapper, HostLearner):
     """Forwards to `learner` all but `map_refits`, so that refits within a refit start no more workers."""
 
     learner: HostLearner
 
-    @property
-    def bad_fit(self) -> Any:  # type: ignore[override]
-        return self.learner.bad_fit
+    refits = HostLearner.refits
 
     @property
     def printed_name(self) -> str:
@@ -67,7 +126,7 @@ class _Around(HostLearner, Wrapper):
     def new_table(self, points: Any, kept: np.ndarray, n: int) -> Any:
         return self.learner.new_table(points, kept, n)
 
-    def for_loss(self, loss: Loss | None) -> HostLearner:
+    def for_loss(self, loss: losses.Loss | None) -> HostLearner:
         return evolve(self, learner=self.learner.for_loss(loss))
 
     def for_targets(self, y: Any) -> HostLearner:
@@ -77,23 +136,13 @@ class _Around(HostLearner, Wrapper):
         learner, model = self.inner_fit(model)
         return learner.predict_codes(model, table)  # type: ignore[attr-defined]
 
-    def fit_status(self, model: PyTree) -> Array:
-        return self._inner_status(model)
 
-
-class HostTuned(_Around):
+class HostTuned(_Around, _Tuner):
     """What `Tuned` returns for a learner that runs outside JAX."""
 
     loss: Any
     grid: Grid
-    folds: Any = tuning_folds_field()
-
-    takes_survival = False
-
-    def __post_init__(self) -> None:
-        check_tuning_folds(self.folds)
-        object.__setattr__(self, "grid", Grid.of(self.learner, self.grid))
-        super().__post_init__()
+    folds: Any = _folds_field()
 
     @property
     def fit_metadata(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -114,36 +163,25 @@ class HostTuned(_Around):
         table, grouping = HostData(X), None
         if "groups" in metadata:
             grouping, _ = encode_groups(metadata["groups"], table.shape[0])
-            require_groups(grouping.count, 2)
-        candidates: list[Any] = list(self.grid.families(self.inner))
-        require_taken_by_all(candidates, metadata)
+            _require_groups(grouping.count, 2)
+        candidates = self.grid.families(self.inner)
+        _require_taken_by_all(candidates, metadata)
         if "targets" in metadata:
             candidates = [candidate.for_targets(metadata["targets"]) for candidate in candidates]
         given, dtype = {name: HostData(value) for name, value in metadata.items()}, working_dtype(())
-        loss, targets = cast((tuning_loss(self.loss, self), y), dtype)
-
-        problem = Problem(self, loss, table, targets, dtype, Flags(), grouping, metadata=given)
+        problem = Problem(self, None, table, cast(y, dtype), dtype, Flags(), grouping, metadata=given)
         with computing_in(dtype):
-            problem = with_tuning_folds(problem, self.folds, candidates, 1)
+            problem = self._with_folds(self._with_loss(problem), candidates, 1)
             estimates = np.array([estimate_of(evolve(problem, learner=_Around(each))) for each in candidates])
-        best = candidates[index := first_best(estimates)]
-        return GridModel(
-            index, estimates, np.zeros((), np.int32), (best,), (fit_rows(best, table, y, given),)
-        )
+        index = first_best(estimates)
+        model = fit_rows(candidates[index], table, y, given)
+        return GridModel(index, estimates, np.zeros((), np.int32), (candidates[index],), (model,))
 
     def inner_fit(self, model: GridModel) -> tuple[Any, PyTree]:
         return model.learner, model.model
 
-    def fit_status(self, model: GridModel) -> Array:
-        return super().fit_status(model) | np.int32(not model.found)
-
     def __repr__(self) -> str:
         return f"Tuned({self.learner!r}, loss={self.loss!r}, grid={self.grid!r})"
-
-
-_ONLY_GRID = (
-    "With grid=, Tuned compares held-out estimates. Leave out parameters, unconstrained and objective."
-)
 
 
 class TunedModel(NamedTuple):
@@ -152,7 +190,7 @@ class TunedModel(NamedTuple):
     found: Array
 
 
-class Tuned(Wrapper):
+class Tuned(_Tuner):
     """`tune` as a learner: each fit tunes on its own rows, so assessing it counts the cost of tuning.
 
     `loss` is the one tuned for; by default the squared, log, Brier or hinge loss, by the learner's output,
@@ -178,10 +216,7 @@ class Tuned(Wrapper):
     objective: Any = "estimate"
     steps: int = 50
     grid: Any = field(static=False, default=None, kw_only=True)
-    folds: Any = tuning_folds_field()
-
-    # It tunes by a loss.
-    takes_survival = False
+    folds: Any = _folds_field()
 
     def __new__(cls, learner: Any = None, loss: Any = None, *others: Any, **options: Any) -> Any:
         """The engine tells by its class that a learner runs outside JAX."""
@@ -194,7 +229,6 @@ class Tuned(Wrapper):
     def __post_init__(self) -> None:
         check_learner_type(self.learner)
         check_request(self.objective, self.steps)
-        check_tuning_folds(self.folds)
         if isinstance(self.folds, int) and not self._by_estimate:
             raise ValueError(
                 'Tuning by a limit leaves out rows. Leave out folds, or use objective="estimate".'
@@ -207,8 +241,6 @@ class Tuned(Wrapper):
             raise TypeError("A subclass of Tuned cannot hold a learner that runs outside JAX.")
         elif self.parameters or self.unconstrained or not self._by_estimate:
             raise ValueError(_ONLY_GRID)
-        else:
-            vars(self).update(grid=Grid.of(self.learner, self.grid))
         super().__post_init__()
 
     @property
@@ -227,7 +259,7 @@ class Tuned(Wrapper):
 
     @property
     def _families(self) -> list[Learner]:
-        return [self.learner] if self.grid is None else list(self.grid.families(self.learner))
+        return [self.learner] if self.grid is None else self.grid.families(self.learner)
 
     @property
     def has_fit_weighted(self) -> bool:
@@ -236,48 +268,41 @@ class Tuned(Wrapper):
         return overrides(self, Learner.fit_weighted) and self._by_estimate and inner
 
     def fit(self, X: PyTree, y: PyTree, **metadata: Any) -> TunedModel | GridModel:
-        require_taken_by_all(self._families, metadata)
+        _require_taken_by_all(self._families, metadata)
         return self._tune(X, y, metadata)
 
     def fit_weighted(
         self, X: PyTree, y: PyTree, weights: Array, groups: RowGroups | None = None, **metadata: Any
     ) -> TunedModel | GridModel:
         """One compilation then serves groups of every size."""
-        return self._tune(
-            X, y, {**metadata, "weights": weights} | ({} if groups is None else {"groups": groups})
-        )
+        if groups is not None:
+            metadata["groups"] = groups
+        return self._tune(X, y, {**metadata, "weights": weights})
 
     def _tune(self, X: PyTree, y: PyTree, metadata: Metadata) -> TunedModel | GridModel:
         classes = self.classes if self.output == "value" else self.classes or self.class_count(y)
         learner, dtype = evolve(self.learner, classes=classes), np.dtype(float_dtype(X))
         grouping = None
         if (groups := metadata.get("groups")) is not None:
-            require_groups(groups.count, 2 if self._by_estimate else 3)
+            _require_groups(groups.count, 2 if self._by_estimate else 3)
             grouping = Grouping.of_kept(groups)
         masks = {"weights": metadata["weights"]} if "weights" in metadata else {}
         metadata = masks | requested(learner, metadata)
         problem = cast(Problem(learner, None, X, y, dtype, Flags(), grouping, metadata=metadata), dtype)
-        problem = problem.outlined()
-        problem = evolve(problem, loss=cast(tuning_loss(self.loss, learner, problem.outline), dtype))
+        problem = self._with_loss(problem.outlined())
         if self.grid is not None:
-            families = cast(list(self.grid.families(learner)), dtype)
-            problem = with_tuning_folds(problem, self.folds, families, self.grid.places().shape[1])
-            return fit_best(problem, self.grid)
+            families = cast(self.grid.families(learner), dtype)
+            return fit_best(self._with_folds(problem, families, self.grid.places().shape[1]), self.grid)
         if self._by_estimate:
-            problem = with_tuning_folds(problem, self.folds, [problem.learner], self.steps)
-        names = as_names(self.parameters), as_names(self.unconstrained)
-        goal = cast(Goal(self.objective, *names, self.steps, default_tolerance(dtype)), dtype)
-        learner, _, search = minimize(problem, goal, fixed_plan(problem, goal, "auto", None))
+            problem = self._with_folds(problem, [problem.learner], self.steps)
+        names: tuple[Any, Any] = self.parameters, self.unconstrained
+        search, learner, *_ = minimize(Goal(problem, self.objective, *names, self.steps).prepared())
         return TunedModel(learner, fit_rows(learner, X, y, metadata), jnp.isfinite(search.value))
 
     def inner_fit(self, model: TunedModel | GridModel) -> tuple[Learner, PyTree]:
         if isinstance(model, GridModel) and len(model.learners) > 1:
             return OneOf(model.learners, model.family), model.models
         return model.learner, model.model
-
-    def converged(self, model: TunedModel | GridModel) -> Array:
-        """A search that ran out of steps still defines a learner; one with no finite value fails."""
-        return model.found & super().converged(model)
 
 
 # So that help shows the fields.
