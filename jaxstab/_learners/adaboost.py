@@ -11,7 +11,7 @@ from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Refits, Singles, Work, predict_rows
 from jaxstab._core.hyperparameters import COUNT, POSITIVE
 from jaxstab._core.numerics import read_weights, settle_ties, tie_width
-from jaxstab._core.pytree import Array, Module
+from jaxstab._core.pytree import Array, Module, PyTree, take
 from jaxstab._learners.base import BuiltInLearner, tile_size
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE
 from jaxstab._runtime.device import Device
@@ -64,40 +64,39 @@ def _purity(left: Array, total: Array, dtype: jnp.dtype) -> Array:
     return side(left) + side(total - left)
 
 
-_Sweep = tuple[jax.Array, jax.Array, jax.Array]
+def _first_best(values: Array) -> Array:
+    """The position of the largest along the first axis; of those that tie to rounding, the first."""
+    return jnp.argmax(values * (1 + tie_width(values.dtype)) >= values.max(axis=0, keepdims=True), axis=0)
 
 
-def _best_cuts_by_sweep(table: _Table, mass: jax.Array, tie: Array) -> tuple[Array, Array]:
-    """Each column's best purity and its position. On a CPU, several times faster than a cumulative sum."""
-    total, (n, d) = mass.sum(axis=0, dtype=mass.dtype), table.order.shape
+def _best_cuts(table: _Table, mass: jax.Array) -> tuple[Array, Array]:
+    """Each column's best purity and its position."""
+    dtype = table.X.dtype
+    total = mass.sum(axis=0, dtype=mass.dtype)[None]
+    if not Device.current().is_cpu:
+        left = jnp.cumsum(mass[table.order], axis=0, dtype=mass.dtype)
+        purity = jnp.where(table.cuts[..., None], _purity(left, total[None], dtype), 0)
+        return purity.max(axis=0), _first_best(purity)
 
-    def step(carry: _Sweep, at: tuple[Array, ...]) -> tuple[_Sweep, None]:
-        (left, best, where), (position, rows, cuts) = carry, at
+    # On a CPU a sweep is several times faster than a cumulative sum.
+    def step(carry: tuple[Array, ...], at: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        left, best, where = carry
+        position, rows, cuts = at
         left += mass.at[rows].get(mode="promise_in_bounds")
-        purity = _purity(left, total[None], tie.dtype)
-        better = cuts[:, None] & (purity > best * tie)
+        purity = _purity(left, total, dtype)
+        better = cuts[:, None] & (purity > best * (1 + tie_width(dtype)))
         return (left, jnp.where(better, purity, best), jnp.where(better, position, where)), None
 
-    shape = (d, mass.shape[-1])
-    first = jnp.zeros((d, *total.shape), mass.dtype), jnp.zeros(shape, tie.dtype), jnp.zeros(shape, jnp.int32)
+    n, d = table.order.shape
+    best = jnp.zeros((d, mass.shape[-1]), dtype)
+    first: PyTree = jnp.zeros((d, *mass.shape[1:]), mass.dtype), best, best.astype(jnp.int32)
     return jax.lax.scan(step, first, (jnp.arange(n, dtype=jnp.int32), table.order, table.cuts))[0][1:]
 
 
-def _best_cuts_at_once(table: _Table, mass: Array, tie: Array) -> tuple[Array, Array]:
-    left = jnp.cumsum(mass[table.order], axis=0, dtype=mass.dtype)
-    purity = jnp.where(table.cuts[..., None], _purity(left, left[-1:], tie.dtype), 0)
-    best = purity.max(axis=0)
-    return best, jnp.argmax(purity * tie >= best[None], axis=0)
-
-
 def _best_split(table: _Table, mass: jax.Array, kept: Array) -> tuple[Array, Array]:
-    """The feature and threshold of least impurity; of tied ones, the first."""
-    dtype = table.X.dtype
-    tie = jnp.asarray(1 + tie_width(dtype), dtype)
-    purity, positions = (_best_cuts_by_sweep if Device.current().is_cpu else _best_cuts_at_once)(
-        table, mass, tie
-    )
-    feature = jnp.argmax(purity * tie >= purity.max(axis=0, keepdims=True), axis=0)
+    """The feature and threshold of least impurity."""
+    purity, positions = _best_cuts(table, mass)
+    feature = _first_best(purity)
     position = jnp.take_along_axis(positions, feature[None], axis=0)[0]
     column = table.X[:, feature]
     is_above = column > table.X[table.order[position, feature], feature][None]
@@ -106,11 +105,6 @@ def _best_split(table: _Table, mass: jax.Array, kept: Array) -> tuple[Array, Arr
     middle = low / 2 + high / 2
     # Between neighbouring floats the midpoint may round up to the higher one.
     return feature, jnp.where(middle < high, middle, low)
-
-
-def _heaviest(mass: Array) -> Array:
-    """The class of most mass, along the first axis; of tied ones, the first."""
-    return jnp.argmax(mass * (1 + tie_width(mass.dtype)) >= mass.max(axis=0, keepdims=True), axis=0)
 
 
 def _boost(learner: "AdaBoost", table: _Table, weights: Array) -> Stumps:
@@ -133,8 +127,8 @@ def _boost(learner: "AdaBoost", table: _Table, weights: Array) -> Stumps:
         right = jnp.where(is_above[:, None], mass, 0).sum(axis=0, dtype=mass.dtype)
         # A split that gains nothing, or has an empty side, is a constant.
         constant = (right.sum(axis=0) == 0) | (right == total).all(axis=0)
-        below = _heaviest(jnp.where(constant, total, total - right).astype(dtype))
-        above = _heaviest(jnp.where(constant, total, right).astype(dtype))
+        below = _first_best(jnp.where(constant, total, total - right).astype(dtype))
+        above = _first_best(jnp.where(constant, total, right).astype(dtype))
         wrong = jnp.where(is_above, above, below).astype(table.y.dtype) != table.y[:, None]
 
         # The value comes from the exact sums, and the gradient from the weights themselves.
@@ -195,7 +189,7 @@ class AdaBoost(BuiltInLearner):
         weights = read_weights(self, jnp.ones(len(X), bool) if weights is None else weights, table.X.dtype)
         models = _boost(self, table, weights[:, None])
         models = models._replace(vote=jnp.where(jnp.isnan(weights[0]), jnp.nan, models.vote))
-        return jax.tree.map(lambda leaf: leaf[0], models)
+        return take(models, 0)
 
     fit_weighted = fit
 
@@ -230,7 +224,7 @@ class _BoostedRefits(Refits):
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
         X = self.table.X[rows]
-        models = jax.tree.map(lambda leaf: leaf[i], singles.state)
+        models = take(singles.state, i)
         tile = tile_size(X.dtype.itemsize * len(rows) * models.vote.shape[1] * 4, len(i))
         return jax.lax.map(lambda m: predict_rows(self.learner, m, X), models, batch_size=tile)
 

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxstab._contracts.learner import Learner
 from jaxstab._core.flags import Flags
-from jaxstab._core.hyperparameters import NON_NEGATIVE, Constrained
-from jaxstab._core.numerics import read_weights, safe_divide
+from jaxstab._core.hyperparameters import Constrained
+from jaxstab._core.numerics import read_weights, safe_divide, unit_weights
 from jaxstab._core.pytree import Array, Module, PyTree, field, is_given
 from jaxstab._runtime.device import Device
-from jaxstab.kernels import Kernel, Linear, _as_kernel
+from jaxstab.kernels import Linear, _as_kernel
 
 
 def optional_weights(owner: Module, weights: Array | None, dtype: Any) -> Array | None:
@@ -60,6 +60,10 @@ class BuiltInLearner(Constrained, Learner):
         self._require_scalars()
         X = jnp.asarray(X, jnp.result_type(X, 1.0))
         return X, self._row_weights(y, weights, X.dtype)
+
+    def _targets(self, y: Array, dtype: Any) -> Array:
+        """y as floats, or for a classifier as a column of 0 and 1 for each class."""
+        return jnp.asarray(y, dtype) if self.output == "value" else self._one_hot(y, dtype)
 
     def _one_hot(self, y: Array, dtype: Any) -> Array:
         count = self.class_count(y)
@@ -153,8 +157,6 @@ class LinearModel(NamedTuple):
 
 
 class LinearLearner(BuiltInLearner):
-    """Base of the learners whose `fit` returns a `LinearModel`."""
-
     def predict(self, model: LinearModel, x: Array) -> Array:
         return (x - model.x_mean) @ model.coef + model.level
 
@@ -164,19 +166,19 @@ class LinearLearner(BuiltInLearner):
     def fit_status(self, model: LinearModel) -> Array:
         return super().fit_status(model) | model.status
 
+    def _as_floats(self, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+        X, weights = self._read_table(X, y, weights)
+        return X, jnp.asarray(y, X.dtype), unit_weights(len(X), X.dtype) if weights is None else weights
+
 
 class KernelLearner(BuiltInLearner):
-    alpha: float
-    kernel: Kernel | Callable[[Array, Array], Array]
-    intercept: bool
+    """A learner that declares the field `kernel`."""
 
-    _constraints: ClassVar = {"alpha": NON_NEGATIVE}
-
-    def __post_init__(self) -> None:
+    def __post_init__(self: Any) -> None:
         super().__post_init__()
         _as_kernel(self.kernel)
 
-    def _shifted(self, X: Array, weights: Array | None) -> tuple[Array, Array]:
+    def _shifted(self: Any, X: Array, weights: Array | None) -> tuple[Array, Array]:
         """The rows less an origin, and that origin. It is 0 unless moving it changes no fit."""
         if not (self.intercept and type(self.kernel) is Linear):
             return X, jnp.zeros(X.shape[1], X.dtype)
@@ -184,7 +186,7 @@ class KernelLearner(BuiltInLearner):
         origin = jax.lax.stop_gradient(jnp.mean(X, axis=0, where=kept))
         return X - origin[None], origin
 
-    def _gram(self, X: Array, copies: int) -> Array:
+    def _gram(self: Any, X: Array, copies: int) -> Array:
         """The kernel matrix, if the device can hold `copies` of it."""
         n = len(X)
         Device.current().require_room(
@@ -194,8 +196,8 @@ class KernelLearner(BuiltInLearner):
         )
         return _as_kernel(self.kernel).matrix(X)
 
-    def _similarities(self, x: Array, X: Array) -> Array:
+    def _similarities(self: Any, x: Array, X: Array) -> Array:
         return _as_kernel(self.kernel).matrix(x[None], X)[0]
 
-    def input_flags(self, X: Array, y: Array) -> Flags:
+    def input_flags(self: Any, X: Array, y: Array) -> Flags:
         return self._constraint_flags() | _as_kernel(self.kernel).input_flags()

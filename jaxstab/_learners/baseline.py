@@ -31,12 +31,8 @@ class Baseline(BuiltInLearner):
         if not hasattr(y, "shape"):
             raise ValueError("Baseline predicts the mean of y, so it needs y as one array.")
 
-    def _targets(self, X: PyTree, y: Array) -> Array:
-        dtype = float_dtype(X, y)
-        return jnp.asarray(y, dtype) if self.output == "value" else self._one_hot(y, dtype)
-
     def fit(self, X: PyTree, y: Array, weights: Array | None = None) -> Array:
-        targets = self._targets(X, y)
+        targets = self._targets(y, float_dtype(X, y))
         return jnp.average(targets, 0, optional_weights(self, weights, targets.dtype))
 
     fit_weighted = fit
@@ -45,7 +41,7 @@ class Baseline(BuiltInLearner):
         return model
 
     def refits(self, X: PyTree, y: Array, weights: Array | None = None) -> Refits:
-        targets = self._targets(X, y)
+        targets = self._targets(y, float_dtype(X, y))
         weights = optional_weights(self, weights, targets.dtype)
         total = len(y) if weights is None else jnp.sum(weights)
         U = jnp.full((len(y), 1), total**-0.5, targets.dtype)

@@ -13,15 +13,13 @@ import jax.numpy as jnp
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import BlockRefits, Doubles, Refits, Singles, Work
 from jaxstab._contracts.predictions import Normal, packed
-from jaxstab._contracts.smoother import Pair
-from jaxstab._core.flags import Flags
 from jaxstab._core.hyperparameters import POSITIVE
 from jaxstab._core.pytree import Array, Span, indices, take
-from jaxstab._learners.base import tile_size
+from jaxstab._learners.base import KernelLearner, tile_size
 from jaxstab._learners.kernel_ridge import KernelRidge, rounding_error
 from jaxstab._learners.ridge import LinearSmoother, Stored
 from jaxstab._runtime.linalg import diagonal, inverse_cholesky
-from jaxstab.kernels import RBF, Kernel, _as_kernel
+from jaxstab.kernels import RBF, Kernel
 
 
 class GaussianRefits(BlockRefits):
@@ -39,7 +37,7 @@ class GaussianRefits(BlockRefits):
         return Singles(packed(Normal(mean, self.variances[i])), status)
 
     def _with_variances(self, means: Doubles, c: Array, scale_i: Array, scale_j: Array) -> Doubles:
-        growth = -c * Pair.of(c, c).gain
+        growth = c**2 / ((1 - c) * (1 + c))
         on_j = packed(Normal(means.on_j, growth * scale_j), c.ndim)
         on_i = packed(Normal(means.on_i, growth * scale_i), c.ndim)
         return Doubles(on_j, on_i, means.status)
@@ -74,7 +72,7 @@ class GaussianRefits(BlockRefits):
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         """What is shared is each target's weight at each point."""
-        similarities = jax.vmap(self.learner._ridge._similarities, (0, None), 1)(X, self.X)
+        similarities = jax.vmap(self.learner._similarities, (0, None), 1)(X, self.X)
         return super().read_points(X, sizes)._replace(shared=self.means.G @ similarities)
 
     def point_size(self, width: int) -> int:
@@ -103,7 +101,7 @@ class GaussianProcessModel(NamedTuple):
     error: Array
 
 
-class GaussianProcess(LinearSmoother):
+class GaussianProcess(KernelLearner, LinearSmoother):
     """Regression under a prior with mean 0 and covariance `signal·kernel`. `noise` is a variance.
 
     It predicts the named tuple `(mean, variance)` of a new y, the noise included. A row of weight w has the
@@ -121,10 +119,6 @@ class GaussianProcess(LinearSmoother):
     _constraints: ClassVar = {"noise": POSITIVE, "signal": POSITIVE}
     may_predict_pytrees = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        _as_kernel(self.kernel)
-
     @property
     def _ridge(self) -> KernelRidge:
         return KernelRidge(self.noise / self.signal, self.kernel)
@@ -141,7 +135,7 @@ class GaussianProcess(LinearSmoother):
     fit_weighted = fit
 
     def predict(self, model: GaussianProcessModel, x: Array) -> Normal:
-        similarities, prior = (self._ridge._similarities(x, rows) for rows in (model.X, x[None]))
+        similarities, prior = (self._similarities(x, rows) for rows in (model.X, x[None]))
         left = jnp.maximum(prior[0] - jnp.sum((model.root @ similarities) ** 2), 0)
         return Normal(similarities @ model.dual_coef, self.noise + self.signal * left)
 
@@ -153,6 +147,3 @@ class GaussianProcess(LinearSmoother):
             # `scales` holds each row's own noise, which may be too large to subtract.
             variances = self.noise + scales * jnp.sum(means.G * self._ridge._lifted_gram(X), axis=1)
         return GaussianRefits(self, X, y, means, variances, scales)
-
-    def input_flags(self, X: Array, y: Array) -> Flags:
-        return self._constraint_flags() | _as_kernel(self.kernel).input_flags()

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Refits
+from jaxstab._core.hyperparameters import NON_NEGATIVE
 from jaxstab._core.numerics import ceil_div, expand_to, safe_divide
 from jaxstab._core.pytree import Array
 from jaxstab._learners.base import KernelLearner
@@ -135,6 +136,8 @@ class KernelRidge(KernelLearner, LinearSmoother):
     kernel: Kernel | Callable[[Array, Array], Array] = RBF()
     intercept: bool = False
 
+    _constraints: ClassVar = {"alpha": NON_NEGATIVE}
+
     def _lifted_gram(self, X: Array) -> Array:
         K = self._gram(X, copies=5)
         # A constant changes no fit, but keeps the constant vector from being a null direction.
@@ -185,9 +188,7 @@ class KernelRidge(KernelLearner, LinearSmoother):
         X, weights = self._read_table(X, y, weights)
         rows, _ = self._shifted(X, weights)
         targets, K = jnp.asarray(y, rows.dtype), self._lifted_gram(rows)
-        penalties = (
-            self.alpha if weights is None else row_penalties(self.alpha, weights, jnp.max(jnp.diag(K)))
-        )
+        penalties = row_penalties(self.alpha, weights, jnp.diag(K))
         system = K + jnp.reshape(penalties, (-1, 1)) * jnp.eye(len(K), dtype=K.dtype)
         G = positive_definite_inverse(system)
         error = rounding_error(jnp.diag(system), G.__matmul__)

@@ -12,7 +12,7 @@ from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Spar
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import bulk_size, central_row, expand_to, read_weights, unit_scale
-from jaxstab._core.pytree import Array, Numeric, not_none
+from jaxstab._core.pytree import Array, Numeric
 from jaxstab._learners.base import BuiltInLearner, in_chunks, tile_size
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
@@ -81,15 +81,21 @@ def _measure_all(columns: Array, present: Array, x: Array, excluded: Numeric, co
     return _smallest(jnp.where(allowed, _squared_distances(columns, x[:, None]), jnp.inf), count)
 
 
+class Sketch(NamedTuple):
+    """`(X − origin)/scale` in float32, times −2 and beside its squared norms."""
+
+    rows: Array
+    origin: Array
+    scale: Array
+
+
 class Table(NamedTuple):
-    """Rows to search. `sketch` is a centred, scaled float32 copy, or None if a shortlist would not pay."""
+    """Rows to search, with a `sketch` if a shortlist would pay."""
 
     X: Array
     columns: Array
     present: Array
-    sketch: Array | None = None
-    origin: Array | None = None
-    scale: Array | None = None
+    sketch: Sketch | None = None
 
 
 def _run_width(n: int, count: int) -> int:
@@ -111,35 +117,34 @@ def table_of(X: Array, present: Array, count: int) -> Table:
     points = ((X - origin) / scale).astype(jnp.float32)
     padding = -len(X) % width
     norms = jnp.pad(jnp.where(present, _shrunk_norms(points), 1e30), (0, padding), constant_values=1e30)
-    sketch = jnp.column_stack([jnp.pad(-2 * points, ((0, padding), (0, 0))), norms])
-    return Table(X, X.T, present, sketch, origin, scale)
+    rows = jnp.column_stack([jnp.pad(-2 * points, ((0, padding), (0, 0))), norms])
+    return Table(X, X.T, present, Sketch(rows, origin, scale))
 
 
-def _shortlist(table: Table, queries: Array, count: int) -> tuple[jax.Array, jax.Array]:
+def _shortlist(sketch: Sketch, width: int, queries: Array, count: int) -> tuple[jax.Array, jax.Array]:
     """Candidates for each query from one matrix product, and a floor under the distance to any other row."""
-    points = ((queries - not_none(table.origin)) / not_none(table.scale)).astype(jnp.float32)
-    width, wanted = _run_width(len(table.X), count), count + _SPARE_CANDIDATES
+    points = ((queries - sketch.origin) / sketch.scale).astype(jnp.float32)
+    wanted = count + _SPARE_CANDIDATES
     extended = jnp.column_stack([points, jnp.ones(len(points), jnp.float32)])
-    closeness = jnp.matmul(not_none(table.sketch), -extended.T, precision="highest").reshape(
-        -1, width, len(points)
-    )
+    closeness = jnp.matmul(sketch.rows, -extended.T, precision="highest").reshape(-1, width, len(points))
     runs = jax.lax.top_k(closeness.max(axis=1).T, wanted)[1]
     inside = jax.vmap(lambda closeness, runs: closeness[runs].ravel(), (2, 0))(closeness, runs)
     best, places = jax.lax.top_k(inside, wanted)
     rows = jnp.take_along_axis(runs, places // width, axis=1) * width + places % width
     # Slicing top_k's result would turn it into a full sort on a CPU. 1e-30 covers underflow in the sketch.
     floor = _shrunk_norms(points) - best.min(axis=1) - 1e-30
-    return rows, floor.astype(queries.dtype) * not_none(table.scale) ** 2
+    return rows, floor.astype(queries.dtype) * sketch.scale**2
 
 
 def search(table: Table, queries: Array, excluded: Array, count: int) -> Neighbours:
     """The `count` nearest rows to each query, other than its `excluded` one (−1 for none)."""
-    X, present, queries = table.X, table.present, jax.lax.stop_gradient(queries)
-    measure_all = jax.vmap(lambda x, excluded: _measure_all(table.columns, present, x, excluded, count))
-    if table.sketch is None:
+    X, columns, present, sketch = table
+    queries = jax.lax.stop_gradient(queries)
+    measure_all = jax.vmap(lambda x, excluded: _measure_all(columns, present, x, excluded, count))
+    if sketch is None:
         return measure_all(queries, excluded)
 
-    rows, floor = _shortlist(table, queries, count)
+    rows, floor = _shortlist(sketch, _run_width(len(X), count), queries, count)
     allowed = (rows < len(X)) & present[rows] & (rows != excluded[:, None].astype(rows.dtype))
     distances = _squared_distances(jnp.moveaxis(X[rows], 2, 0), queries.T[:, :, None])
     distances, rows = jax.lax.sort((jnp.where(allowed, distances, jnp.inf), rows), num_keys=2)
@@ -163,8 +168,9 @@ def search(table: Table, queries: Array, excluded: Array, count: int) -> Neighbo
 
 def queries_in_tile(table: Table) -> int:
     n = len(table.X)
-    size = tile_size(8 * n * table.X.dtype.itemsize if table.sketch is None else 8 * n)
-    return min(size, _CPU_QUERIES) if Device.current().is_cpu and table.sketch is not None else size
+    if table.sketch is None:
+        return tile_size(8 * n * table.X.dtype.itemsize)
+    return tile_size(8 * n, _CPU_QUERIES) if Device.current().is_cpu else tile_size(8 * n)
 
 
 def search_in_tiles(X: Array, present: Array, queries: Array, count: int) -> Neighbours:
@@ -213,9 +219,6 @@ class _Neighbours(BuiltInLearner):
     fit_metadata = ()
 
     _constraints: ClassVar = {"k": COUNT}
-
-    def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
-        return jnp.asarray(y, dtype)
 
     def _mean(self, total: Array) -> Array:
         return total / self.k
@@ -276,9 +279,6 @@ class KNNClassifier(_Neighbours):
 
     output = "probabilities"
 
-    def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
-        return self._one_hot(y, dtype)
-
     def _mean(self, total: Array) -> Array:
         # Looked up, since a compiler may divide by multiplying, and k votes of k must give exactly 1.
         return jnp.asarray(np.arange(self.k + 1) / self.k, total.dtype)[total.astype(jnp.int32)]
@@ -309,7 +309,8 @@ class NeighbourRefits(SparseRefits):
 
     def _status(self, distances: Array) -> Array:
         """From a row far enough from all others, rounding makes unequal distances tie."""
-        eps, last = jnp.finfo(distances.dtype).eps, distances[:, -1]
+        eps = jnp.finfo(distances.dtype).eps
+        last = distances[:, -1]
         is_far = (eps * jnp.sqrt(last) > tolerance(last.dtype) * self.spread) & (self.spread > 0)
         is_tied = last - distances[:, -2] <= 16 * eps * last
         return jnp.where(is_far & is_tied, jnp.int32(IMPRECISE), jnp.int32(0))

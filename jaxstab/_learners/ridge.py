@@ -183,76 +183,75 @@ def centre(values: Array, weights: Array | None, intercept: bool, mask: bool = T
     return (shifted - mean[None]) * kept, origin + mean
 
 
-def row_penalties(alpha: Numeric, weights: Array, size: Array) -> Array:
-    """`alpha/weights`, the diagonal that a weighted dual problem adds to a matrix with entries up to `size`.
+def row_penalties(alpha: Numeric, weights: Array | None, diagonal: Array) -> Numeric:
+    """`alpha/weights`, which a dual problem adds to the kernel matrix's `diagonal`.
 
     A weight of 0 gets so much that no other row can feel it, while the inverse still gives its predictions.
     """
+    if weights is None:
+        return alpha
     penalties = safe_divide(alpha, weights)
-    overwhelming = jax.lax.stop_gradient(size + jnp.max(penalties)) / jnp.finfo(weights.dtype).eps ** 2
+    largest = jax.lax.stop_gradient(jnp.max(diagonal) + jnp.max(penalties))
+    overwhelming = largest / jnp.finfo(weights.dtype).eps ** 2
     return jnp.where(weights == 0, overwhelming, penalties)
 
 
-def _dual_solution(X: Array, targets: Array, alpha: Numeric, basis: Array) -> Array:
-    """`Xᵀ(K + αI)⁻¹y`, refined twice: a large column's small coefficient is a sum that cancels."""
-    directions, whitened = X.T @ basis, basis.T @ targets
-    coef = directions @ whitened
-    for _ in range(2):
-        step = basis.T @ (targets - X @ coef - alpha * (basis @ whitened))
-        coef, whitened = coef + directions @ step, whitened + step
-    return coef
+class _Dual(NamedTuple):
+    """A solved dual problem, whose matrix is `K + diag(penalties)`.
 
-
-def _unit_scales(alpha: Array) -> Array:
-    """Factors that give every column a penalty of 1, and 0 for a column that has none."""
-    return jnp.where(alpha == 0, 0, jax.lax.rsqrt(jnp.where(alpha == 0, 1, alpha)))[None]
-
-
-class _Freed(NamedTuple):
-    """A dual problem with its unpenalised columns let in. `M` turns targets into dual coefficients.
-
-    `slopes` turns them into the coefficients of the `columns`, which are padded with the count of all.
+    `left @ right.T` turns targets into dual coefficients, and `directions @ right.T` into the columns' own.
     """
 
-    M: Array
-    slopes: Array
-    columns: Array
+    left: Array
+    right: Array
+    directions: Array
+    penalties: Numeric
     error: Array
 
-    @staticmethod
-    def of(basis: Array, error: Array, X: Array, alpha: Array, dependent_in: Array) -> "_Freed":
-        """`basis` whitens the problem without them. Those that are dependent in `dependent_in` stay out."""
+    def coefficients(self, X: Array, targets: Array) -> Array:
+        """They are refined twice: a large column's small coefficient is a sum that cancels."""
+        whitened = self.right.T @ targets
+        coef = self.directions @ whitened
+        penalties = expand_to(jnp.asarray(self.penalties), targets)
+        for _ in range(2):
+            step = self.right.T @ (targets - X @ coef - penalties * (self.left @ whitened))
+            coef += self.directions @ step
+            whitened += step
+        return coef
+
+    def with_free_columns(self, X: Array, alpha: Array, weights: Array | None) -> "_Dual":
+        """The problem with its unpenalised columns let in, but for those that depend on the others."""
+        basis = self.left
         # The zeros may be traced, so there is room for as many as can be independent.
         room = min(X.shape)
         columns = jnp.nonzero(alpha == 0, size=room, fill_value=len(alpha))[0]
-        free, seen = (jnp.take(each, columns, axis=1, fill_value=0) for each in (X, dependent_in))
-        dependent = whiten(jax.lax.stop_gradient(seen), 0.0).dropped
+        free = jnp.take(X, columns, axis=1, fill_value=0)
+        dependent = whiten(jax.lax.stop_gradient(_times_roots(free, weights)), 0.0).dropped
         # These penalties are 0, but their derivatives are not.
-        penalties = jnp.where(dependent, 0, jnp.take(alpha, columns, fill_value=0))
+        zeros = jnp.where(dependent, 0, jnp.take(alpha, columns, fill_value=0))
         whitened = basis.T @ jnp.where(dependent[None], 0, free)
-        inner = whiten(whitened, penalties)
-        directions = whitened @ inner.basis
-        fitted = basis @ directions
-        rest = basis - fitted @ directions.T
+        inner = whiten(whitened, zeros)
+        span = whitened @ inner.basis
+        fitted = basis @ span
+        rest = basis - fitted @ span.T
         slopes = fitted @ inner.basis.T
 
         # What the free columns leave of a row keeps the rounding of the whole. If nothing, it has leverage 1.
-        error = jnp.where(jnp.count_nonzero(alpha == 0) > room, jnp.inf, error + inner.error)
+        error = jnp.where(jnp.count_nonzero(alpha == 0) > room, jnp.inf, self.error + inner.error)
         before, after = (jnp.linalg.norm(jax.lax.stop_gradient(each), axis=1) for each in (basis, rest))
         determined = after * tolerance(X.dtype) > error * before
         rest = jnp.where(determined[:, None], rest, 0)
-        growth = jnp.max(before / after, where=determined, initial=1)
-        return _Freed(rest @ rest.T + (slopes * penalties[None]) @ slopes.T, slopes, columns, error * growth)
+        error *= jnp.max(before / after, where=determined, initial=1)
 
-    def solution(self, X: Array, targets: Array, alpha: Array) -> Array:
-        """`_dual_solution`, for a penalty for each column."""
-        directions = safe_divide(X.T @ self.M, alpha[:, None])
-        directions = jnp.asarray(directions).at[self.columns].set(self.slopes.T, mode="drop")
-        coef, dual = directions @ targets, self.M @ targets
-        for _ in range(2):
-            misfit = targets - X @ coef - dual
-            coef, dual = coef + directions @ misfit, dual + self.M @ misfit
-        return coef
+        left = jnp.hstack([rest, slopes * zeros[None]])
+        directions = jnp.asarray(safe_divide(X.T @ left, alpha[:, None]))
+        of_slopes = jnp.eye(room, left.shape[1], len(rest), X.dtype)
+        directions = directions.at[columns].set(of_slopes, mode="drop")
+        return _Dual(left, jnp.hstack([rest, slopes]), directions, self.penalties, error)
+
+
+def _times_roots(rows: Array, weights: Array | None) -> Array:
+    return rows if weights is None else expand_to(safe_sqrt(weights), rows) * rows
 
 
 class _RidgeBase(LinearSmoother):
@@ -264,9 +263,6 @@ class _RidgeBase(LinearSmoother):
     _constraints: ClassVar = {"alpha": NON_NEGATIVE}
     _by_column = True
 
-    def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
-        return jnp.asarray(y, dtype)
-
     def _require_table(self, X: Array, y: Array) -> None:
         super()._require_table(X, y)
         side = min(X.shape)
@@ -276,50 +272,46 @@ class _RidgeBase(LinearSmoother):
     def _is_dual(self, X: Array) -> bool:
         return X.shape[1] + self.intercept >= X.shape[0]
 
-    def _dual_matrix(self, centred: Array, roots: Array) -> Array:
-        """`roots` are those of the weights, by which the rows have been scaled."""
+    def _dual_matrix(self, centred: Array) -> Array:
+        """A, such that `AᵀA` serves as the kernel matrix K."""
         if not self.intercept:
             return centred.T
-        # Centring makes `roots` a null vector; lifting it to a typical eigenvalue changes no fit.
-        xp = namespace(centred, roots)
-        typical = stop_gradient(
-            xp.sqrt(xp.sum(centred**2) / xp.sum(roots**2) / xp.sum(roots > 0, dtype=roots.dtype))
-        )
-        return xp.concatenate([centred.T, typical * roots[None]])
+        # Centring leaves K singular. A constant of an eigenvalue's size mends that, and changes no fit.
+        xp, n = namespace(centred), len(centred)
+        typical = stop_gradient(xp.sqrt(xp.sum(centred**2)) / n)
+        return xp.concatenate([centred.T, xp.broadcast_to(typical, (1, n))])
 
-    def _whiten_dual(
-        self, centred: Array, roots: Array, alpha: Numeric, spectrum: Spectrum | None = None
-    ) -> tuple[Array, Array]:
-        """A basis P with `P Pᵀ = (K + αI)⁻¹` on the centred targets of the rows kept, and its error."""
-        A = self._dual_matrix(centred, roots)
-        if spectrum is None:
-            basis, error, dropped = whiten(A, alpha + (roots == 0).astype(A.dtype))
-        else:
-            basis, error, dropped = whiten_by(spectrum, A, alpha)
-        scales = roots[:, None]
-        basis = scales * centre(safe_divide(basis, scales), roots**2, self.intercept)[0]
-        return basis, jnp.where(dropped.any(), jnp.inf, error)
+    def _dual(self, centred: Array, weights: Array | None, spectrum: Spectrum | None = None) -> _Dual:
+        alpha = self._penalty(centred)
+        scaled: Array = centred
+        penalties: Numeric = alpha
+        if alpha.ndim:
+            # Scaled, every column has a penalty of 1. Those without one are 0 for now.
+            scaled = centred * jnp.where(alpha == 0, 0, jax.lax.rsqrt(jnp.where(alpha == 0, 1, alpha)))[None]
+            penalties = 1.0
+        A = self._dual_matrix(scaled)
+        penalties = row_penalties(penalties, weights, jnp.sum(A**2, axis=0))
+        basis, error, dropped = whiten(A, penalties) if spectrum is None else whiten_by(spectrum, A, alpha)
+        if self.intercept:
+            constant = jnp.sum(basis, axis=0)
+            basis -= (basis @ constant)[:, None] * (constant / jnp.sum(constant**2))[None]
+        dual = _Dual(basis, basis, centred.T @ basis, penalties, jnp.where(dropped.any(), jnp.inf, error))
+        return dual.with_free_columns(centred, alpha, weights) if alpha.ndim else dual
+
+    def _primal(self, centred: Array, x_mean: Array, weights: Array | None) -> Whitening:
+        offsets = x_mean if weights is None else x_mean * jnp.sqrt(jnp.mean(weights))
+        return whiten(_times_roots(centred, weights), self._penalty(centred), offsets)
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> RidgeModel:
         X, weights = self._read_table(X, y, weights)
         X, x_mean = centre(X, weights, self.intercept)
         targets, y_mean = centre(self._targets(y, X.dtype), weights, self.intercept)
-        roots: Array = jnp.ones(len(X), X.dtype)
-        offsets = x_mean
-        if weights is not None:
-            roots, offsets = safe_sqrt(weights), x_mean * jnp.sqrt(jnp.mean(weights))
-            X, targets = (expand_to(roots, rows) * rows for rows in (X, targets))
-        alpha = self._penalty(X)
-        if not self._is_dual(X):
-            basis, error, _ = whiten(X, alpha, offsets)
-            coef = basis @ (basis.T @ (X.T @ targets))
-        elif alpha.ndim:
-            freed = _Freed.of(*self._whiten_dual(X * _unit_scales(alpha), roots, 1.0), X, alpha, X)
-            coef, error = freed.solution(X, targets, alpha), freed.error
-        else:
-            basis, error = self._whiten_dual(X, roots, alpha)
-            coef = _dual_solution(X, targets, alpha, basis)
-        return RidgeModel(coef, x_mean, y_mean, error)
+        if self._is_dual(X):
+            dual = self._dual(X, weights)
+            return RidgeModel(dual.coefficients(X, targets), x_mean, y_mean, dual.error)
+        basis, error, _ = self._primal(X, x_mean, weights)
+        products = _times_roots(X, weights).T @ _times_roots(targets, weights)
+        return RidgeModel(basis @ (basis.T @ products), x_mean, y_mean, error)
 
     fit_weighted = fit
 
@@ -329,8 +321,7 @@ class _RidgeBase(LinearSmoother):
         return (x - model.x_mean) @ model.coef + model.y_mean
 
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
-        X, weights = self._read_table(X, y, weights)
-        return self._refits(X, y, None) if weights is None else self._weighted_refits(X, y, weights)
+        return self._refits(X, y, weights=weights)
 
     def prepare_grid(self, X: Array, y: Array) -> tuple[Spectrum, Array | None] | None:
         """One spectrum for all penalties, and whether it may be used, if that is not known yet."""
@@ -345,7 +336,7 @@ class _RidgeBase(LinearSmoother):
                 A = X - X[:1]
                 A, offsets = A - A.mean(axis=0)[None], X.mean(axis=0)
             if self._is_dual(X):
-                A, offsets = self._dual_matrix(A, xp.ones(len(X), X.dtype)), 0.0
+                A, offsets = self._dual_matrix(A), 0.0
             spectrum, accurate = spectrum_of(A, offsets, xp.min(alpha), dtype)
         if is_concrete(accurate):
             return (spectrum, None) if accurate else None
@@ -353,10 +344,9 @@ class _RidgeBase(LinearSmoother):
 
     def refits_in_grid(self, shared: tuple[Spectrum, Array | None], X: Array, y: Array) -> Refits:
         spectrum, accurate = shared
-        X, _ = self._read_table(X, y)
         if accurate is None:
             return self._refits(X, y, spectrum)
-        return jax.lax.cond(accurate, lambda: self._refits(X, y, spectrum), lambda: self._refits(X, y, None))
+        return jax.lax.cond(accurate, lambda: self._refits(X, y, spectrum), lambda: self._refits(X, y))
 
     def _target_weights(self, X: Array, weights: Array | None, new: Array) -> tuple[Array, Array, Array]:
         n = len(X)
@@ -364,24 +354,34 @@ class _RidgeBase(LinearSmoother):
             model = Ridge(self.alpha, self.intercept).fit(X, jnp.eye(n, dtype=X.dtype), weights)
             return model.coef.T, new - model.x_mean[None], model.y_mean
         centred, x_mean = centre(X, weights, self.intercept)
+        basis = self._primal(centred, x_mean, weights).basis
         weights = jnp.ones(n, X.dtype) if weights is None else weights
-        basis = self._whiten_weighted(centred, x_mean, weights).basis
         levels = float(self.intercept) * weights / jnp.sum(weights)
         return weights[:, None] * (centred @ basis), (new - x_mean[None]) @ basis, levels
 
-    def _refits(self, X: Array, y: Array, spectrum: Spectrum | None) -> Refits:
-        n = len(X)
-        alpha = self._penalty(X)
-        if self._is_dual(X) and alpha.ndim:
-            return self._weighted_refits(X, y, jnp.ones(n, X.dtype))
-        regressed = self._regressed(y, None, X.dtype)
+    def _refits(
+        self, X: Array, y: Array, spectrum: Spectrum | None = None, weights: Array | None = None
+    ) -> Refits:
+        X, weights = self._read_table(X, y, weights)
+        targets = self._targets(y, X.dtype)
+        # Rows of weight 0 are predicted on too, so they are shifted as the others are.
+        regressed = {"targets": targets, "centred": centre(targets, weights, self.intercept, mask=False)[0]}
+        centred, x_mean = centre(X, weights, self.intercept, mask=False)
         if self._is_dual(X):
-            centred, _ = centre(X, None, self.intercept)
-            basis, error = self._whiten_dual(centred, jnp.ones(n, X.dtype), alpha, spectrum)
-            return Stored.of(self, X, y, basis @ basis.T, alpha, error=error, **regressed)
+            left, right, _, penalties, error = self._dual(centred, weights, spectrum)
+            return Stored.of(self, X, y, left @ right.T, penalties, error=error, **regressed)
+        if weights is None:
+            U, error = self._factor_in_chunks(X, spectrum)
+        else:
+            basis, error, _ = self._primal(centred, x_mean, weights)
+            U = self._with_constant(centred @ basis, jnp.sum(weights) ** -0.5)
+        return Factored.of(self, X, y, U, error=error, weights=weights, **regressed)
+
+    def _factor_in_chunks(self, X: Array, spectrum: Spectrum | None) -> tuple[Array, Array]:
+        """The hat matrix's factor U and its error, without a centred copy of X."""
+        n, alpha = len(X), self._penalty(X)
         shift: Shift = ()
         if self.intercept:
-            # `centre`, without its copy of X.
             origin = jax.lax.stop_gradient(X[0])
             shift = origin, sum_over_chunks(lambda rows: jnp.sum(rows - origin[None], axis=0), X) / n
         if spectrum is None:
@@ -389,37 +389,7 @@ class _RidgeBase(LinearSmoother):
         else:
             basis, error, _ = whiten_by(spectrum, shifted(X, shift), alpha)
         U = map_over_chunks(lambda rows: self._with_constant(shifted(rows, shift) @ basis, n**-0.5), X)
-        return Factored.of(self, X, y, U, error=error, **regressed)
-
-    def _weighted_refits(self, X: Array, y: Array, weights: Array) -> Refits:
-        # Rows of weight 0 are predicted on too, so they are shifted as the others are.
-        centred, x_mean = centre(X, weights, self.intercept, mask=False)
-        regressed = self._regressed(y, weights, X.dtype)
-        if self._is_dual(X):
-            alpha = self._penalty(X)
-            scaled, common = (centred * _unit_scales(alpha), 1.0) if alpha.ndim else (centred, alpha)
-            A = self._dual_matrix(scaled, jnp.ones(len(X), X.dtype))
-            penalties = row_penalties(common, weights, jnp.max(jnp.sum(A**2, axis=0)))
-            basis, error, dropped = whiten(A, penalties)
-            if self.intercept:
-                constant = jnp.sum(basis, axis=0)
-                basis -= (basis @ constant)[:, None] * (constant / jnp.sum(constant**2))[None]
-            error = jnp.where(dropped.any(), jnp.inf, error)
-            if not alpha.ndim:
-                return Stored.of(self, X, y, basis @ basis.T, penalties, error=error, **regressed)
-            freed = _Freed.of(basis, error, centred, alpha, safe_sqrt(weights)[:, None] * centred)
-            return Stored.of(self, X, y, freed.M, penalties, error=freed.error, **regressed)
-        basis, error, _ = self._whiten_weighted(centred, x_mean, weights)
-        U = self._with_constant(centred @ basis, jnp.sum(weights) ** -0.5)
-        return Factored.of(self, X, y, U, error=error, weights=weights, **regressed)
-
-    def _regressed(self, y: Array, weights: Array | None, dtype: Any) -> dict[str, Array]:
-        targets = self._targets(y, dtype)
-        return {"targets": targets, "centred": centre(targets, weights, self.intercept, mask=False)[0]}
-
-    def _whiten_weighted(self, centred: Array, x_mean: Array, weights: Array) -> Whitening:
-        offsets = x_mean * jnp.sqrt(jnp.mean(weights))
-        return whiten(safe_sqrt(weights)[:, None] * centred, self._penalty(centred), offsets)
+        return U, error
 
     def _with_constant(self, columns: Array, value: Numeric) -> Array:
         return jnp.pad(columns, ((0, 0), (0, int(self.intercept))), constant_values=value)
@@ -456,6 +426,6 @@ class RidgeClassifier(ClassWeighted, _RidgeBase):
     def prepare_grid(self, X: Array, y: Array) -> tuple[Spectrum, Array | None] | None:
         return super().prepare_grid(X, y) if self.class_weight is None else None
 
-    def _targets(self, y: Array, dtype: jnp.dtype) -> Array:
+    def _targets(self, y: Array, dtype: Any) -> Array:
         signs = 2 * self._one_hot(y, dtype) - 1
         return signs[..., 1] if signs.shape[-1] == 2 else signs
