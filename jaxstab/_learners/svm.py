@@ -12,10 +12,10 @@ from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE
 from jaxstab._core.numerics import batch_max, map_where, safe_divide, settle_ties, tie_width, unless_failed
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field
+from jaxstab._core.pytree import Array, PyTree, evolve, field, take
 from jaxstab._learners.base import ClassWeighted, KernelLearner, class_weight_field, tile_size
-from jaxstab._learners.svm_solver import Dual, Iterate, Solution
-from jaxstab._runtime.compilation import XLA_LEVEL_1, cached_jit
+from jaxstab._learners.svm_solver import Iterate, Machine, Solution, select
+from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
 from jaxstab.kernels import Kernel, Linear
@@ -26,19 +26,16 @@ _SMALL_BASIS = 128
 
 def _solve_on_basis(K: Array, lift: Array, basis: Array, values: Array) -> Array:
     """Solve with `K + lift` on the rows of the basis; 0 on the others."""
-    n, inside = len(K), basis[:, None]
+    n = len(K)
 
     def multiply(v: Array) -> Array:
-        kept = jnp.where(inside, v, 0)
-        return jnp.where(inside, K @ kept + lift * jnp.sum(kept, axis=0, keepdims=True), v)
+        kept = jnp.where(basis, v, 0)
+        return jnp.where(basis, K @ kept + lift * jnp.sum(kept), v)
 
     def solve_among(size: int, v: jax.Array) -> jax.Array:
         rows = jnp.argsort(~basis)[:size]
-        block = jnp.where(
-            inside[rows] & basis[None, rows],
-            K[rows[:, None], rows[None]] + lift,
-            jnp.eye(size, dtype=K.dtype),
-        )
+        inside = basis[rows, None] & basis[None, rows]
+        block = jnp.where(inside, K[jnp.ix_(rows, rows)] + lift, jnp.eye(size, dtype=K.dtype))
         root = inverse_cholesky(block)
         return v.at[rows].set(root.T @ (root @ v[rows]))
 
@@ -48,26 +45,25 @@ def _solve_on_basis(K: Array, lift: Array, basis: Array, values: Array) -> Array
         small = batch_max(jnp.sum(basis)) <= _SMALL_BASIS
         return jax.lax.cond(small, *(functools.partial(solve_among, size) for size in (_SMALL_BASIS, n)), v)
 
-    return jax.lax.custom_linear_solve(multiply, jnp.where(inside, values, 0), solve, symmetric=True)
+    return jax.lax.custom_linear_solve(multiply, jnp.where(basis, values, 0), solve, symmetric=True)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _coefficients(intercept: bool, K: Array, alpha: Array, lift: Array, coef: Array, basis: Array) -> Array:
+@jax.custom_jvp
+def _coefficients(machine: Machine, coef: Array, basis: Array) -> Array:
     """`coef`, as a function of K and alpha: basic rows stay on the margin, and the others on their bounds."""
     return coef
 
 
 @_coefficients.defjvp
 @jax.default_matmul_precision("highest")
-def _coefficients_jvp(
-    intercept: bool, primals: tuple[Array, ...], tangents: tuple[Array, ...]
-) -> tuple[Array, Array]:
-    (K, alpha, lift, _, basis), (dK, dalpha, *_) = primals, tangents
-    coef = _coefficients(intercept, *primals)
-    bounded = jnp.where(basis, 0, -coef * safe_divide(1, alpha) * dalpha)
-    basic = _solve_on_basis(K, lift, basis, -(coef @ dK + bounded @ K)[:, None])[:, 0]
-    if intercept:
-        ones = _solve_on_basis(K, lift, basis, jnp.ones((len(K), 1), K.dtype))[:, 0]
+def _coefficients_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    machine, _, basis = primals
+    coef = _coefficients(*primals)
+    solve = functools.partial(_solve_on_basis, machine.K, machine.lift, basis)
+    bounded = jnp.where(basis, 0, -coef * safe_divide(1, machine.alpha) * tangents[0].alpha)
+    basic = solve(-(coef @ tangents[0].K + bounded @ machine.K))
+    if machine.intercept:
+        ones = solve(jnp.ones_like(coef))
         basic -= safe_divide(ones, jnp.sum(ones)) * jnp.sum(basic + bounded)
     return coef, basic + bounded
 
@@ -84,136 +80,115 @@ def by_class(values: Array) -> Array:
     return values[0] if len(values) == 1 else jnp.moveaxis(values, 0, -1)
 
 
-class Machine(Module):
-    """`signs` are the labels as ±1. `alpha` is one number, or for weighted rows one for each."""
+class Fit(NamedTuple):
+    """One machine's fit, with its `margins` on all rows.
 
-    K: Array
+    A row `matters` if its removal may change the fit: it is a support vector, or fixes the intercept.
+    """
+
+    coef: Array
+    offset: Array
+    margins: Array
+    matters: Array
+    status: Array
+
+    @staticmethod
+    def of(machine: Machine, solution: Solution) -> "Fit":
+        coef = _coefficients(machine, solution.coef, solution.basis)
+        scores = coef @ machine.K
+        offset = jnp.zeros((), coef.dtype)
+        matters = solution.coef != 0
+        if machine.intercept:
+            offset = jnp.mean((machine.signs - scores)[solution.anchors])
+            matters |= jnp.isin(jnp.arange(len(coef), dtype=solution.anchors.dtype), solution.anchors)
+        return Fit(coef, offset, scores + offset, matters, solution.status)
+
+
+class FullFit(NamedTuple):
+    """One machine's fit to all rows, and the `start` that it gives the refits."""
+
     signs: Array
-    alpha: Array
-    diagonal: Array
-    lift: Array
-    intercept: bool
-    max_steps: int
+    fit: Fit
+    start: tuple[Array, Iterate]
 
-    def dual(self, kept: Array) -> Dual:
-        K, cost = jax.lax.stop_gradient((self.K, 1 / jnp.abs(self.alpha)))
-        return Dual(K, self.diagonal, self.lift, self.signs, cost, kept, self.intercept, self.max_steps)
 
-    def parameters(self, solution: Solution) -> tuple[Array, Array]:
-        """The dual coefficients and the intercept, with their derivatives."""
-        anchors = solution.anchors
-        coef = _coefficients(self.intercept, self.K, self.alpha, self.lift, solution.coef, solution.basis)
-        if not self.intercept:
-            return coef, jnp.zeros((), coef.dtype)
-        return coef, jnp.mean(self.signs[anchors] - self.K[anchors] @ coef)
+def _fit_each(machines: Machine) -> FullFit:
+    def fit(signs: Array) -> FullFit:
+        machine = evolve(machines, signs=signs)
+        solution, start = jax.lax.stop_gradient(machine).solve()
+        return FullFit(signs, Fit.of(machine, solution), start)
 
-    def margins(self, solution: Solution, rows: Array | None = None) -> Array:
-        coef, offset = self.parameters(solution)
-        return (coef @ self.K if rows is None else self.K[rows] @ coef) + offset
-
-    def matters(self, solution: Solution) -> Array:
-        """The rows whose removal may change this fit: support vectors, and those that fix the intercept."""
-        support = solution.coef != 0
-        return support.at[solution.anchors].set(True) if self.intercept else support
+    return jax.lax.map(fit, machines.signs)
 
 
 _CPU_CHUNK = 16
 
 
-class FullFit(NamedTuple):
-    """One machine's fit to all rows."""
-
-    signs: Array
-    margins: Array
-    matters: Array
-    status: Array
-    start: tuple[Array, Iterate]
-    coef: Array
-    offset: Array
-
-
-class _Without(NamedTuple):
-    """For each fit without one row: its margins on all rows, the rows that matter to it, and its status."""
-
-    margins: Array
-    matters: Array
-    status: Array
-
-
 class SVMRefits(Refits):
     """`full` has a leading axis over the machines: one for two classes, and otherwise one for each class."""
 
-    machine: Machine
+    learner: "SVM"
+    machines: Machine
     full: FullFit
-    flags: Flags
 
     @property
     def _chunk(self) -> int:
         # Off a CPU, each refit of a chunk may come to hold a tableau of its own.
-        held = 3 * self.n**2 * self.machine.K.dtype.itemsize
+        held = 3 * self.n**2 * self.machines.K.dtype.itemsize
         return _CPU_CHUNK if Device.current().is_cpu else tile_size(held, 1024)
 
     def _refit_where(
-        self,
-        full: FullFit,
-        needed: Array,
-        removed: Array,
-        read: Callable[[Machine, Solution, Array], PyTree],
-        otherwise: PyTree,
+        self, full: FullFit, needed: Array, removed: Array, read: Callable[[Fit, Array], PyTree]
     ) -> PyTree:
-        """`read` of the fit without each set of rows `removed` where `needed`, and `otherwise` elsewhere."""
-        machine, everything = evolve(self.machine, signs=full.signs), jnp.ones(self.n, bool)
+        """`read(fit, rows)` for each set of rows `removed`, of the full fit unless a refit is `needed`."""
+        machine = evolve(self.machines, signs=full.signs)
 
         def solve(positions: Array) -> PyTree:
-            rows = jnp.asarray(removed).at[positions].get(mode="fill", fill_value=self.n)
-            kept = jax.vmap(lambda rows: everything.at[rows].set(False, mode="drop"))(rows)
-            solutions = machine.dual(everything).solve_subsets(full.start, kept)
-            return jax.vmap(lambda solution, rows: read(machine, solution, rows % self.n))(solutions, rows)
+            sets = RowSets.of(jnp.take(removed, positions, axis=0, fill_value=self.n), self.n)
+            solutions = jax.lax.stop_gradient(machine).solve_subsets(full.start, sets.kept)
+            return jax.vmap(read)(jax.vmap(Fit.of, (None, 0))(machine, solutions), sets.indices)
 
-        return map_where(needed & (full.status == 0), solve, otherwise, self._chunk)
+        unchanged = jax.vmap(read, (None, 0))(full.fit, removed % self.n)
+        return map_where(needed & (full.fit.status == 0), solve, unchanged, self._chunk)
 
     def without_one(self, i: Array) -> Singles:
-        def read(machine: Machine, solution: Solution, rows: Array) -> _Without:
-            return _Without(machine.margins(solution), machine.matters(solution), solution.status)
+        def read(fit: Fit, _: Array) -> tuple[Array, ...]:
+            return fit.margins, fit.matters.astype(jnp.int8), fit.status
 
-        def of_machine(full: FullFit) -> _Without:
-            same = _Without(full.margins, full.matters, full.status)
-            same = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(i), *leaf.shape)), same)
-            return self._refit_where(full, full.matters[i], i[:, None], read, same)
+        def of_machine(full: FullFit) -> PyTree:
+            return self._refit_where(full, full.fit.matters[i], i[:, None], read)
 
-        without = jax.lax.map(of_machine, self.full)
-        prediction = by_class(without.margins[:, jnp.arange(len(i)), i])
-        state = jax.tree.map(_swap, without._replace(matters=without.matters.astype(jnp.int8)))
-        return Singles(prediction, jnp.max(without.status, axis=0), state)
+        found = margins, _, status = jax.lax.map(of_machine, self.full)
+        state = [jnp.swapaxes(part, 0, 1) for part in found]
+        return Singles(by_class(margins[:, jnp.arange(len(i)), i]), jnp.max(status, axis=0), state)
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        without = singles.state
+        margins, matters, status = singles.state
 
-        def of_machine(machine: tuple[Array, FullFit]) -> tuple[Array, Array]:
-            k, full = machine
+        def read(fit: Fit, rows: Array) -> Doubles:
+            return Doubles(fit.margins[rows[0]], fit.margins[rows[1]], fit.status)
+
+        def of_machine(k: Array) -> Doubles:
             # If i does not matter to the fit without j, that fit is also the fit without both.
-            moves_j, moves_i = without.matters[j, k, i] != 0, without.matters[i, k, j] != 0
-            on_j = without.margins[jnp.where(moves_j, i, j), k, j]
-            on_i = without.margins[jnp.where(moves_i, j, i), k, i]
-            known = jnp.stack([on_j, on_i], axis=1), without.status[i, k] | without.status[j, k]
-            return self._refit_where(full, moves_j & moves_i, jnp.stack([j, i], axis=1), _on_rows, known)
+            moves_j, moves_i = matters[j, k, i] != 0, matters[i, k, j] != 0
+            on_j = margins[jnp.where(moves_j, i, j), k, j]
+            on_i = margins[jnp.where(moves_i, j, i), k, i]
+            known = Doubles(on_j, on_i, status[i, k] | status[j, k])
+            needed = moves_j & moves_i
+            solved = self._refit_where(take(self.full, k), needed, jnp.stack([j, i], axis=1), read)
+            return select(needed, solved, known)
 
-        margins, status = jax.lax.map(of_machine, (jnp.arange(len(self.full.signs)), self.full))
-        return Doubles(by_class(margins[..., 0]), by_class(margins[..., 1]), jnp.max(status, axis=0))
+        found = jax.lax.map(of_machine, jnp.arange(len(self.full.signs)))
+        return Doubles(by_class(found.on_j), by_class(found.on_i), jnp.max(found.status, axis=0))
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         def of_machine(full: FullFit) -> Predicted:
-            def read(machine: Machine, solution: Solution, rows: Array) -> tuple[Any, ...]:
-                coef, offset = machine.parameters(solution)
-                moves = () if at is None else (coef - full.coef, offset - full.offset)
-                return *_on_rows(machine, solution, rows), *moves
+            def read(fit: Fit, rows: Array) -> tuple[Array, ...]:
+                return fit.margins[rows], fit.status, fit.coef - full.fit.coef, fit.offset - full.fit.offset
 
-            needed = jnp.any(full.matters[removed.indices] & removed.is_row, axis=1)
-            zeros = jnp.zeros((len(needed), self.n), full.coef.dtype)
-            unmoved = () if at is None else (zeros, zeros[:, 0])
-            same = full.margins[removed.indices], jnp.broadcast_to(full.status, needed.shape), *unmoved
-            held_out, status, *moves = self._refit_where(full, needed, removed.rows, read, same)
-            change = None if at is None else moves[0] @ at.shared + moves[1][:, None]
+            needed = jnp.any(full.fit.matters[removed.indices] & removed.is_row, axis=1)
+            held_out, status, coef, offset = self._refit_where(full, needed, removed.rows, read)
+            change = None if at is None else coef @ at.shared + offset[:, None]
             return Predicted(held_out, status, change=change)
 
         found = jax.lax.map(of_machine, self.full)
@@ -221,47 +196,39 @@ class SVMRefits(Refits):
         return Predicted(held_out, jnp.max(found.status, axis=0), change=change)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        return by_class(_swap(singles.state.margins[i][:, :, rows]))
+        margins = singles.state[0][i][:, :, rows]
+        return by_class(jnp.swapaxes(margins, 0, 1))
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         """The points share their kernel with the rows, of shape (rows, points)."""
-        learner: Any = self.learner
-        rows, origin = learner._shifted(self.X, None)
-        kernel = jax.vmap(lambda x: learner._similarities(x - origin, rows), out_axes=1)(X)
-        fitted = by_class(self.full.coef @ kernel + self.full.offset[:, None])
-        return Points(X, fitted, jnp.max(self.full.status), kernel)
+        rows, origin = self.learner._shifted(self.X, None)
+        kernel = jax.vmap(lambda x: self.learner._similarities(x - origin, rows), out_axes=1)(X)
+        coef, offset, _, _, status = self.full.fit
+        return Points(X, by_class(coef @ kernel + offset[:, None]), jnp.max(status), kernel)
 
     def point_size(self, width: int) -> int:
         return self.n
 
     def fitted(self) -> Array:
-        return by_class(self.full.margins)
+        return by_class(self.full.fit.margins)
 
     def rounding(self) -> Array:
-        return margin_rounding(self.machine.diagonal, self.full.start[1].coef, self.machine.intercept)
+        return margin_rounding(self.machines.diagonal, self.full.fit.coef, self.machines.intercept)
 
     def preparation_flags(self) -> Flags:
-        return self.flags
+        return self.learner.status_flags(jnp.max(self.full.fit.status))
 
     def refit_cost(self, width: int) -> Work:
         # Shapes cannot tell how many pairs need solving. This assumes that a quarter of the rows matter, and
         # counts a solve's many small steps by their measured time.
         flops = len(self.full.signs) * self.n * (2.0 * self.n + 6e3)
         if width > 1:
-            tile = tile_size(width * self.n * self.machine.K.dtype.itemsize, self._chunk)
+            tile = tile_size(width * self.n * self.machines.K.dtype.itemsize, self._chunk)
             return Work(tile, tile, 16 * flops + 1e3 * width * self.n)
         if not Device.current().is_cpu:
-            return Work(self.n, 64 * self._chunk, flops)
+            return Work(self.n, 1024 * self._chunk, flops)
         pairs = int(min(4096, max(256, 2e10 / flops)))
-        return Work(4 * _CPU_CHUNK, pairs, flops, single_cost=4, options=XLA_LEVEL_1)
-
-
-def _on_rows(machine: Machine, solution: Solution, rows: Array) -> tuple[Array, Array]:
-    return machine.margins(solution, rows), solution.status
-
-
-def _swap(values: Array) -> Array:
-    return jnp.swapaxes(values, 0, 1)
+        return Work(4 * _CPU_CHUNK, pairs, flops, single_cost=4, options=XLA_FAST_COMPILE)
 
 
 NOT_SEPARABLE = Kind(
@@ -308,7 +275,7 @@ class SVM(ClassWeighted, KernelLearner):
 
     _constraints: ClassVar = {"alpha": NON_NEGATIVE, "max_steps": COUNT}
 
-    def _machines(self, X: Array, y: Array) -> Machine:
+    def _machines(self, X: Array, y: Array, weights: Array | None) -> Machine:
         """The machines share everything but `signs`, which has a row for each."""
         count = self.class_count(y)
         positive = jnp.arange(1 if count == 2 else 0, count)
@@ -319,13 +286,17 @@ class SVM(ClassWeighted, KernelLearner):
         typical = jnp.mean(diagonal)
         lift = jnp.where(typical > 0, typical, 1) * int(self.intercept)
         steps = min(self.max_steps or 1000 + 50 * len(X), 2**31 - 1)
-        return Machine(K, signs, jnp.asarray(self.alpha, K.dtype), diagonal, lift, self.intercept, steps)
+        alpha = jnp.asarray(self.alpha, K.dtype)
+        kept: Array = jnp.ones(len(X), bool)
+        if weights is not None:
+            kept = weights != 0
+            alpha /= jnp.where(kept, weights, 1)
+        return Machine(K, diagonal, lift, signs, alpha, kept, self.intercept, steps)
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> SVMModel:
         X, weights = self._read_table(X, y, weights)
         X, origin = self._shifted(X, weights)
-        coef, offset, status = _fit_machines(self._machines(X, y), weights)
-        return SVMModel(coef, offset, status, X, origin)
+        return SVMModel(*_parameters(self._machines(X, y, weights)), X, origin)
 
     fit_weighted = fit
 
@@ -353,28 +324,12 @@ class SVM(ClassWeighted, KernelLearner):
         if self.class_weight is not None:
             return Refits(self, X, y)
         X, _ = self._read_table(X, y)
-        machines = self._machines(self._shifted(X, None)[0], y)
-
-        def fit(signs: Array) -> FullFit:
-            machine = evolve(machines, signs=signs)
-            solution, start = machine.dual(jnp.ones(len(X), bool)).solve()
-            margins, matters = machine.margins(solution), machine.matters(solution)
-            return FullFit(signs, margins, matters, solution.status, start, *machine.parameters(solution))
-
-        full = jax.lax.map(fit, machines.signs)
-        return SVMRefits(self, X, y, machines, full, self.status_flags(jnp.max(full.status)))
+        machines = self._machines(self._shifted(X, None)[0], y, None)
+        return SVMRefits(self, X, y, machines, _fit_each(machines))
 
 
 @cached_jit
-def _fit_machines(machines: Machine, weights: Array | None) -> tuple[Array, Array, Array]:
-    if weights is not None:
-        machines = evolve(machines, alpha=machines.alpha / jnp.where(weights == 0, 1, weights))
-
-    def fit(signs: Array) -> tuple[Array, Array, Array]:
-        machine = evolve(machines, signs=signs)
-        solution, _ = machine.dual(jnp.ones(len(signs), bool) if weights is None else weights != 0).solve()
-        return *machine.parameters(solution), solution.status
-
-    coef, offset, status = jax.lax.map(fit, machines.signs)
+def _parameters(machines: Machine) -> tuple[Array, Array, Array]:
+    coef, offset, _, _, status = _fit_each(machines).fit
     coef, offset = (unless_failed(jnp.all(status == 0), by_class(part), jnp.nan) for part in (coef, offset))
     return coef, offset, jnp.max(status)

@@ -7,30 +7,31 @@ is not, and the method ends after finitely many steps (Scheinberg, JMLR 2006). N
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED
 from jaxstab._core.numerics import batch_max
-from jaxstab._core.pytree import Array, Module, evolve
+from jaxstab._core.pytree import Array, Module, PyTree, evolve
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
-
-# The kernel matrix swept on a basis B of rows (Goodnight, The American Statistician 1979).
-# The tableau holds `−K_BB⁻¹`, `K_BB⁻¹ K_BN` and the Schur complement on the other rows N. A row joins or
-# leaves the basis by an update of rank one. Updates wait in a buffer, so a step costs O(n) and refits share a
-# table.
 
 _BUFFER = 32
 
 
 class Sweeps(NamedTuple):
-    """The tableau is `table`, zeroed outside the rows and columns `untouched`, plus `Σ weight·v vᵀ`."""
+    """The kernel matrix swept on a basis B of rows (Goodnight, The American Statistician 1979).
+
+    That tableau holds `−K_BB⁻¹`, `K_BB⁻¹ K_BN` and the Schur complement on the other rows N. A row joins or
+    leaves B by an update of rank one. Updates wait here, so a step costs O(n) and refits share one table: the
+    tableau is that table, zeroed outside the rows and columns `untouched`, plus `Σ weight·v vᵀ`.
+    """
 
     basis: Array
-    size: Array
     ones: Array  # the tableau's column for a vector of ones, which belongs to the intercept
     untouched: Array
     vectors: Array
@@ -39,14 +40,10 @@ class Sweeps(NamedTuple):
 
     @classmethod
     def none(cls, like: Array) -> "Sweeps":
-        n, slots = len(like), min(_BUFFER, len(like))
-        vectors, weights = jnp.zeros((slots, n), like.dtype), jnp.zeros(slots, like.dtype)
-        zero, ones = jnp.int32(0), jnp.ones_like(like)
-        return cls(jnp.zeros(n, bool), zero, ones, jnp.ones(n, bool), vectors, weights, zero)
-
-    @property
-    def is_full(self) -> Array:
-        return self.count == len(self.weights)
+        n = len(like)
+        vectors = jnp.zeros((min(_BUFFER, n), n), like.dtype)
+        rows = jnp.ones(n, bool)
+        return cls(~rows, jnp.ones_like(like), rows, vectors, vectors[:, 0], jnp.int32(0))
 
     def column(self, row: Array, k: Array) -> Array:
         """Column k of the tableau, given row k of the table."""
@@ -62,7 +59,6 @@ class Sweeps(NamedTuple):
         is_next = jnp.arange(len(self.weights), dtype=self.count.dtype) == self.count
         return Sweeps(
             basis=self.basis ^ is_k,
-            size=self.size + jnp.where(wanted, jnp.where(self.basis[k], -1, 1), 0),
             ones=jnp.where(is_k, 0, self.ones) + weight * self.ones[k] * vector,
             untouched=self.untouched & ~is_k,
             vectors=jnp.where(is_next[:, None], vector, jnp.where(is_k, 0, self.vectors)),
@@ -70,18 +66,10 @@ class Sweeps(NamedTuple):
             count=self.count + jnp.where(wanted, 1, 0),
         )
 
-    def emptied(self, wanted: Array) -> "Sweeps":
-        """If `wanted`, with no row in the basis. The buffer must be empty."""
-        return self._replace(
-            basis=self.basis & ~wanted,
-            size=jnp.where(wanted, 0, self.size),
-            ones=jnp.where(wanted, 1, self.ones),
-        )
-
     def applied_to(self, table: Array) -> tuple[Array, "Sweeps"]:
         """The tableau written out, and an empty buffer."""
         stored = jnp.where(self.untouched[:, None] & self.untouched[None], table, 0)
-        emptied = Sweeps.none(self.ones)._replace(basis=self.basis, size=self.size, ones=self.ones)
+        emptied = Sweeps.none(self.ones)._replace(basis=self.basis, ones=self.ones)
         return stored + (self.vectors.T * self.weights[None]) @ self.vectors, emptied
 
 
@@ -94,12 +82,12 @@ class Iterate(NamedTuple):
     gradient: Array  # Kβ + b − y
     sweeps: Sweeps
     parked: Array  # between their bounds, but dependent on the basis, as a duplicate row is
-    steps: Array
-    rebuilds: Array
-    stale: Array  # rounding has spoilt the tableau, which must be rebuilt
-    owns_table: Array
-    finished: Array
-    status: Array
+    steps: Any = np.int32(0)
+    rebuilds: Any = np.int32(0)
+    stale: Any = np.False_  # rounding has spoilt the tableau, which must be rebuilt
+    owns_table: Any = np.False_
+    finished: Any = np.False_
+    status: Any = np.int32(0)
 
 
 class Solution(NamedTuple):
@@ -111,14 +99,17 @@ class Solution(NamedTuple):
     status: Array
 
 
-class Dual(Module):
-    """`signs` are the labels as ±1. `cost` is C, and may be infinite. Rows not `kept` must end at 0."""
+class Machine(Module):
+    """The problem of one class against the rest, whose labels are the `signs` ±1.
+
+    `alpha` is 1/C: one number, or for weighted rows one for each. Rows not `kept` must end at 0.
+    """
 
     K: Array
     diagonal: Array
     lift: Array  # added to K: given Σβ = 0 it changes nothing, but makes every basis positive definite
     signs: Array
-    cost: Array
+    alpha: Array
     kept: Array
     intercept: bool
     max_steps: int
@@ -129,7 +120,7 @@ class Dual(Module):
 
     @property
     def box(self) -> tuple[Array, Array]:
-        far = jnp.where(self.kept, self.signs * self.cost, 0)
+        far = jnp.where(self.kept, self.signs / jnp.abs(self.alpha), 0)
         return jnp.minimum(far, 0), jnp.maximum(far, 0)
 
     def _noise(self, coef: Array) -> Array:
@@ -141,14 +132,12 @@ class Dual(Module):
         low, high = self.box
         return jnp.where(coef < high, -gradient, -jnp.inf), jnp.where(coef > low, gradient, -jnp.inf)
 
-    def _violation(self, coef: Array, gradient: Array) -> Array:
-        """How far each row is on the wrong side of the margin for its coefficient; negative if it is not."""
-        return jnp.maximum(*self._pulls(coef, gradient))
-
     def _choose(self, at: Iterate, noise: Array, is_first: Array) -> tuple[Array, Array]:
         """The next coefficient to move, and whether any needs to."""
-        (low, high), basis, top = self.box, at.sweeps.basis, jnp.finfo(self.K.dtype).max
-        score = self._violation(at.coef, at.gradient) - 2 * noise
+        low, high = self.box
+        basis = at.sweeps.basis
+        top = jnp.finfo(self.K.dtype).max
+        score = jnp.maximum(*self._pulls(at.coef, at.gradient)) - 2 * noise
         score = jnp.where((at.coef > low) & (at.coef < high) & ~at.parked, top / 2, score)
         score = jnp.where(~self.kept & ((at.coef != 0) | basis), top, jnp.where(basis, 0, score))
         best, k = _largest(score)
@@ -161,11 +150,17 @@ class Dual(Module):
         return k, (best > 0) & ~is_hopeless
 
     def _step(self, row_of: Callable[[Array], Array], at: Iterate) -> Iterate:
-        (low, high), sweeps, coef, basis = self.box, at.sweeps, at.coef, at.sweeps.basis
-        noise, is_first = self._noise(coef), (sweeps.size == 0) & self.intercept
+        low, high = self.box
+        sweeps, coef, basis = at.sweeps, at.coef, at.sweeps.basis
+        noise = self._noise(coef)
+        is_first = ~jnp.any(basis) & self.intercept
         k, is_needed = self._choose(at, noise, is_first)
-        is_k, slope, is_leaving = jnp.arange(len(coef), dtype=k.dtype) == k, at.gradient[k], ~self.kept[k]
-        column, size = sweeps.column(row_of(k), k), self.diagonal + self.lift
+        rows = jnp.arange(len(coef), dtype=k.dtype)
+        is_k = rows == k
+        is_leaving = ~self.kept[k]
+        slope = at.gradient[k]
+        column = sweeps.column(row_of(k), k)
+        size = self.diagonal + self.lift
         weight, total, spread = jnp.stack([sweeps.ones, column, size * column**2]) @ basis.astype(coef.dtype)
 
         # For a unit rise of β_k: the intercept's rise, then the fall of each basic coefficient and the rise
@@ -191,7 +186,7 @@ class Dual(Module):
         is_blocked = moves & (-lack <= to_margin)
         is_free = is_needed & ~basis[k] & ~is_blocked
         moved = jnp.clip(coef + length * direction, jnp.minimum(low, coef), jnp.maximum(high, coef))
-        lands = is_blocked & (length > 0) & (jnp.arange(len(coef), dtype=k.dtype) == blocker)
+        lands = is_blocked & (length > 0) & (rows == blocker)
         jump = jnp.where(is_needed & is_first, -slope, 0)
 
         pivot = jnp.where(is_blocked, blocker, k)
@@ -206,17 +201,18 @@ class Dual(Module):
             finished=~is_needed,
         )
 
-    def _check(self, at: Iterate, fewest_rebuilds: int) -> Iterate:
+    def _check(self, at: Iterate) -> Iterate:
         """Test the conditions for an optimum on margins computed afresh, and decide how to go on."""
-        gradient, noise = self.K @ at.coef + at.offset - self.signs, self._noise(at.coef)
-        violation = jnp.where(self.kept, self._violation(at.coef, gradient), -jnp.inf)
+        gradient = self.K @ at.coef + at.offset - self.signs
+        noise = self._noise(at.coef)
+        violation = jnp.where(self.kept, jnp.maximum(*self._pulls(at.coef, gradient)), -jnp.inf)
         allowed = tolerance(self.K.dtype)
         wrong = ~(violation + noise < allowed) | ~jnp.isfinite(gradient)
         blunt = violation > jnp.maximum(self.eps**0.6, 16 * noise)
         terms = jnp.stack([wrong, blunt, at.coef, jnp.abs(at.coef)], dtype=noise.dtype)
         wrong, blunt, total, size = terms @ jnp.ones_like(noise)
         good = (wrong == 0) & (jnp.abs(total) * int(self.intercept) <= allowed * size)
-        stale = ~good | (blunt > 0) | (at.rebuilds < fewest_rebuilds)
+        stale = ~good | (blunt > 0) | (at.rebuilds < 0)
         stale &= at.finished & (at.rebuilds < _MOST_REBUILDS)
         return at._replace(
             gradient=jnp.where(at.finished, gradient, at.gradient),
@@ -225,7 +221,8 @@ class Dual(Module):
             status=jnp.where(at.finished, jnp.where(good, 0, IMPRECISE), NOT_CONVERGED).astype(jnp.int32),
         )
 
-    def _run(self, shared: Array, own: Array, at: Iterate, fewest_rebuilds: int) -> tuple[Array, Iterate]:
+    @cached_jit
+    def _run(self, shared: Array, own: Array, at: Iterate) -> tuple[Array, Iterate]:
         """Rounds of steps, each ended by the optimum or a full buffer of sweeps.
 
         The first reads the table `shared`. Only a fit that needs more writes a table, into the space `own`.
@@ -235,7 +232,7 @@ class Dual(Module):
             _, own, at = carry
             own, sweeps = at.sweeps.applied_to(jnp.where(at.owns_table, own, shared))
             at = at._replace(
-                sweeps=sweeps.emptied(at.stale),
+                sweeps=select(at.stale, Sweeps.none(at.coef), sweeps),
                 parked=at.parked & ~at.stale,
                 rebuilds=at.rebuilds + at.stale.astype(at.rebuilds.dtype),
                 owns_table=jnp.bool_(True),
@@ -243,7 +240,7 @@ class Dual(Module):
             return jnp.bool_(False), jnp.where(at.stale, self.K + self.lift, own), at
 
         def may_step(at: Iterate) -> Array:
-            return ~at.finished & ~at.sweeps.is_full & (at.steps < self.max_steps)
+            return ~at.finished & (at.sweeps.count < len(at.sweeps.weights)) & (at.steps < self.max_steps)
 
         def goes_on(at: Iterate) -> Array:
             # One answer for a whole batch, or vmap would copy every table to choose between old and new.
@@ -256,8 +253,14 @@ class Dual(Module):
             def row_of(k: Array) -> Array:
                 return jnp.where(before.owns_table, own[k], shared[k])
 
-            at = jax.lax.while_loop(may_step, partial(self._step, row_of), before)
-            at = self._check(at, fewest_rebuilds)
+            def step_if_allowed(_: Array, at: Iterate) -> Iterate:
+                return select(may_step(at), self._step(row_of, at), at)
+
+            if Device.current().is_cpu:
+                at = jax.lax.while_loop(may_step, partial(self._step, row_of), before)
+            else:  # each test of a loop's condition would wait for the host
+                at = jax.lax.fori_loop(0, _BUFFER, step_if_allowed, before)
+            at = self._check(at)
             at = at._replace(status=jnp.where(before.finished, before.status, at.status))
             # A loop that runs once or never: a cond would copy the table.
             return jax.lax.while_loop(lambda carry: carry[0], write, (goes_on(at), own, at))[1:]
@@ -266,12 +269,12 @@ class Dual(Module):
 
     def _started(self, at: Iterate) -> Iterate:
         """Reset the counts. With an intercept, one class alone has the fit β = 0 and b = its sign."""
-        count, no = jnp.int32(0), jnp.bool_(False)
-        at = at._replace(steps=count, rebuilds=count, finished=no, owns_table=no)
+        at = Iterate(at.coef, at.offset, at.gradient, at.sweeps, at.parked)
         if not self.intercept:
             return at
-        sign = jnp.mean(self.signs, where=self.kept)
-        is_alone, sign = jnp.abs(sign) > 1 - 0.5 / len(self.signs), jnp.sign(sign)
+        mean = jnp.mean(self.signs, where=self.kept)
+        is_alone = jnp.abs(mean) > 1 - 0.5 / len(self.signs)
+        sign = jnp.sign(mean)
         return at._replace(
             coef=jnp.where(is_alone, 0, at.coef),
             offset=jnp.where(is_alone, sign, at.offset),
@@ -279,9 +282,11 @@ class Dual(Module):
         )
 
     def _solution(self, at: Iterate) -> Solution:
-        (low, high), coef = self.box, at.coef
+        low, high = self.box
+        coef = at.coef
         nearest = jnp.where(coef - low < high - coef, low, high)
-        gap, (largest, _) = jnp.abs(coef - nearest), _largest(jnp.abs(coef))
+        gap = jnp.abs(coef - nearest)
+        largest = jnp.max(jnp.abs(coef))
         # Σβ = 0 leaves no room for just one coefficient between its bounds.
         is_lone = (jnp.sum(gap > 0) == 1) & self.intercept
         coef = jnp.where(is_lone | (gap <= 4 * self.eps * largest), nearest, coef)
@@ -295,13 +300,11 @@ class Dual(Module):
 
     def solve(self) -> tuple[Solution, tuple[Array, Iterate]]:
         """The solution, and a warm start for `solve_subsets`."""
-        zeros, count, no = jnp.zeros_like(self.signs), jnp.int32(0), jnp.bool_(False)
-        at = Iterate(
-            zeros, zeros[0], -self.signs, Sweeps.none(zeros), zeros > 0, count, count, no, no, no, count
-        )
-        # One rebuild clears the rounding that the long way from zero has left in the tableau.
+        zeros = jnp.zeros_like(self.signs)
+        at = Iterate(zeros, zeros[0], -self.signs, Sweeps.none(zeros), zeros > 0)
         table = self.K + self.lift
-        own, at = self._run(table, table, self._started(at), fewest_rebuilds=1)
+        # One rebuild is owed, to clear the rounding that the long way from zero leaves in the tableau.
+        own, at = self._run(table, table, self._started(at)._replace(rebuilds=np.int32(-1)))
         table, sweeps = at.sweeps.applied_to(own)
         return self._solution(at), (table, at._replace(sweeps=sweeps))
 
@@ -310,15 +313,19 @@ class Dual(Module):
         shared, warm = start
 
         def solve(own: Array, kept: Array) -> tuple[Array, Solution]:
-            dual = evolve(self, kept=kept)
-            own, at = dual._run(shared, own, dual._started(warm), fewest_rebuilds=0)
-            return own, dual._solution(at)
+            machine = evolve(self, kept=kept)
+            own, at = machine._run(shared, own, machine._started(warm))
+            return own, machine._solution(at)
 
         own: Array = jnp.zeros_like(shared)
         # On a CPU a batch would only wait for its slowest member.
         if Device.current().is_cpu:
             return jax.lax.scan(solve, own, kept)[1]
         return jax.vmap(solve, (None, 0))(own, kept)[1]
+
+
+def select(condition: Array, first: PyTree, second: PyTree) -> PyTree:
+    return jax.tree.map(partial(jnp.where, condition), first, second)
 
 
 def _largest(values: Array) -> tuple[Array, Array]:
