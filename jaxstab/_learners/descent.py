@@ -1,5 +1,6 @@
 """Any differentiable model trained by optax from a fixed key."""
 
+import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +13,6 @@ import numpy as np
 from jaxstab._contracts.inputs import RowNumbers
 from jaxstab._contracts.learner import OUTPUTS, Learner, float_dtype
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE, POSITIVE
-from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import (
     Array,
     Module,
@@ -22,7 +22,6 @@ from jaxstab._core.pytree import (
     field,
     is_concrete,
     is_float,
-    not_none,
     row_count,
     take,
 )
@@ -46,12 +45,6 @@ def keys(seed: Any) -> Array:
             f"seed must be one integer or jax.random.key; got shape {jnp.shape(seed)}. vmap over them."
         )
     return jax.random.split(seed if _is_key(seed) else jax.random.key(seed))
-
-
-def row_keys(key: Array, numbers: Array) -> Array:
-    """For one step, a key for each row, which depends on its number in the full data alone."""
-    key = jax.random.fold_in(key, 2)
-    return jax.vmap(lambda number: jax.random.fold_in(key, number))(numbers)
 
 
 class Urn(Module):
@@ -158,12 +151,6 @@ class TrainedModel(Module):
         choices = zip(trained, self._fixed, others, strict=True)
         return structure.unflatten([next(leaf for leaf in each if leaf is not None) for each in choices])
 
-    def _holding(self, params: PyTree) -> "TrainedModel":
-        """The same record of training, for the same parameters in another layout."""
-        return TrainedModel.of(params, not_none(self.final).dtype).replace(
-            initial=self.initial, final=self.final
-        )
-
     @property
     def params(self) -> PyTree:
         return self._with(self._trained)
@@ -178,6 +165,16 @@ def _adam(learning_rate: Any) -> Any:
 
     # With the epsilon inside the root, a step is differentiable even where a gradient is 0.
     return optax.adam(learning_rate, eps=0.0, eps_root=1e-12)
+
+
+class Batch(NamedTuple):
+    """The rows of one step, with their `numbers` in the full data, and its `key` if it draws anything."""
+
+    X: PyTree
+    y: PyTree
+    weights: Array | None
+    numbers: Array
+    key: Array | None = None
 
 
 class Descent(BuiltInLearner):
@@ -212,17 +209,66 @@ class Descent(BuiltInLearner):
     def stopped_at(self, steps: tuple[int, ...], index: Array) -> Learner:
         return evolve(self, _stop=Stop(steps, index))
 
+    def _descend(
+        self: Any,
+        start: PyTree,
+        losses: Callable[[PyTree, Batch], Array],
+        optimizer: Any,
+        X: PyTree,
+        y: PyTree,
+        weights: Array | None,
+        rows: RowNumbers | None,
+    ) -> tuple[PyTree, Array, Array]:
+        """The trained parameters, and the objective before and after training."""
+        import optax
 
-class _Batch(NamedTuple):
-    X: PyTree
-    y: PyTree
-    keys: Array | None
-    weights: Array | None
+        optimizer = optax.with_extra_args_support(optimizer)
+        dtype = float_dtype(start)
+        rows = rows or RowNumbers.of_all(row_count(X))
+        count = row_count(X) if weights is None else jnp.sum(weights)
+        whole = Batch(X, y, weights, jnp.asarray(rows.numbers))
+        urn = None if self.batch_size is None else Urn.of(rows, weights)
+        key = keys(self.seed)[1] if self._is_random else None
 
+        def objective(batch: Batch, params: PyTree) -> Array:
+            each = losses(params, batch)
+            mean = jnp.mean(each) if batch.weights is None else jnp.sum(batch.weights * each) / count
+            penalty = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
+            return (mean + self.alpha * penalty / (2 * count)).astype(dtype)
 
-def has_descended(model: TrainedModel) -> Array:
-    initial, final = not_none(model.initial), not_none(model.final)
-    return jnp.isfinite(final) & (final <= initial + _RISE_ALLOWED * namespace(initial).abs(initial))
+        def batch_at(t: Array) -> Batch:
+            if key is None:
+                return whole
+            batch = whole
+            own_key = jax.random.fold_in(key, t)
+            if urn is not None:
+                batch = take(whole, urn.draw(own_key, self.batch_size))
+                if batch.weights is not None:  # each draw stands for its share of the rows kept
+                    batch = batch._replace(weights=batch.weights * urn.count.astype(dtype) / self.batch_size)
+            return batch._replace(key=own_key)
+
+        def step(state: PyTree, t: Array) -> PyTree:
+            params, memory = state
+            on_batch = functools.partial(objective, batch_at(t))
+            value, grad = jax.value_and_grad(on_batch)(params)
+            # optax raises floats to the power of its integer count of steps.
+            with jax.numpy_dtype_promotion("standard"):
+                updates, memory = optimizer.update(
+                    grad, memory, params, value=value, grad=grad, value_fn=on_batch
+                )
+            new = optax.apply_updates(params, updates), memory
+            return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), new, state)
+
+        state = start, optimizer.init(start)
+        trained = repeat(step, state, self.steps)[0] if self._stop is None else self._stop.params(step, state)
+        # A loop compiles the objective once.
+        ends = jax.tree.map(lambda *leaves: jnp.stack(leaves), start, trained)
+        initial, final = jax.lax.map(functools.partial(objective, whole), ends)
+        return trained, initial, final
+
+    def converged(self, model: Any) -> Array:
+        highest = model.initial + _RISE_ALLOWED * abs(model.initial)
+        return jnp.isfinite(model.final) & (model.final <= highest)
 
 
 class GradientLearner(Descent):
@@ -284,74 +330,31 @@ class GradientLearner(Descent):
             return self.apply(params, x)
         return self.apply(params, x, key=key)
 
-    def _train(
-        self,
-        X: PyTree,
-        y: PyTree,
-        weights: Array | None,
-        rows: RowNumbers | None = None,
-        outputs: Callable[[PyTree], Array] | None = None,
-    ) -> TrainedModel:
-        """`outputs(params)`, if given, replaces `apply` on all rows. It cannot serve minibatches."""
-        import optax
-
-        X, y = jax.tree.map(jnp.asarray, (X, y))
-        n, dtype = row_count(X), float_dtype(X, y)
-        count = n if weights is None else jnp.sum(weights)
-        loss = self.objective if isinstance(self.objective, Loss) else Loss(self.objective)
-        loss = loss._for_output(self.output)
-        init_key, steps_key = keys(self.seed)
-        # Zeros, so that no row can reach a fit that leaves it out.
-        start = TrainedModel.of(self.init(init_key, jax.tree.map(jnp.zeros_like, take(X, 0))), dtype)
-        optimizer = optax.with_extra_args_support((self.optimizer or _adam)(self.learning_rate))
-        rows = rows or RowNumbers.of_all(n)
-        urn = None if self.batch_size is None else Urn.of(rows, weights)
-
-        def objective(trained: Sequence[Array | None], batch: _Batch) -> Array:
-            params = start._with(trained)
-            if outputs is None:
-                losses = jax.vmap(lambda x, y, key: loss(self._output(params, x, key), y))(*batch[:3])
-            else:
-                losses = jax.vmap(loss)(outputs(params), batch.y)
-            mean = jnp.mean(losses) if batch.weights is None else jnp.sum(batch.weights * losses) / count
-            penalty = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained))
-            return (mean + self.alpha * penalty / (2 * count)).astype(dtype)
-
-        def batch_at(t: Array) -> _Batch:
-            batch = _Batch(X, y, None, weights)
-            if not self._is_random:
-                return batch
-            key, numbers = jax.random.fold_in(steps_key, t), jnp.asarray(rows.numbers)
-            if urn is not None:
-                drawn = urn.draw(key, not_none(self.batch_size))
-                # Each draw stands for its share of the rows kept.
-                scaled = None if weights is None else weights[drawn] * urn.count.astype(dtype) / len(drawn)
-                batch, numbers = _Batch(take(X, drawn), take(y, drawn), None, scaled), numbers[drawn]
-            return batch if self._key_parameter is None else batch._replace(keys=row_keys(key, numbers))
-
-        def step(state: PyTree, t: Array) -> PyTree:
-            (trained, memory), batch = state, batch_at(t)
-            value, grad = jax.value_and_grad(objective)(trained, batch)
-            # optax raises floats to the power of its integer count of steps.
-            with jax.numpy_dtype_promotion("standard"):
-                updates, memory = optimizer.update(
-                    grad, memory, trained, value=value, grad=grad, value_fn=lambda at: objective(at, batch)
-                )
-            new = optax.apply_updates(trained, updates), memory
-            return jax.tree.map(lambda new, old: jnp.asarray(new, jnp.result_type(old)), new, state)
-
-        state = start._trained, optimizer.init(start._trained)
-        trained = repeat(step, state, self.steps)[0] if self._stop is None else self._stop.params(step, state)
-        # A loop compiles the objective once.
-        ends = jax.tree.map(lambda *leaves: jnp.stack(leaves), start._trained, trained)
-        initial, final = jax.lax.map(lambda each: objective(each, _Batch(X, y, None, weights)), ends)
-        return start.replace(_trained=trained, initial=initial, final=final)
-
     def fit(
         self, X: PyTree, y: PyTree, weights: Array | None = None, rows: RowNumbers | None = None
     ) -> TrainedModel:
         self._require_scalars()
-        return self._train(X, y, optional_weights(self, weights, float_dtype(X, y)), rows)
+        X, y = jax.tree.map(jnp.asarray, (X, y))
+        dtype = float_dtype(X, y)
+        loss = self.objective if isinstance(self.objective, Loss) else Loss(self.objective)
+        loss = loss._for_output(self.output)
+        # Zeros, so that no row can reach a fit that leaves it out.
+        blank = jax.tree.map(jnp.zeros_like, take(X, 0))
+        start = TrainedModel.of(self.init(keys(self.seed)[0], blank), dtype)
+
+        def losses(trained: Sequence[Array | None], batch: Batch) -> Array:
+            params = start._with(trained)
+            by_row = None
+            if batch.key is not None and self._key_parameter is not None:
+                # A row's key depends on the step and on its number in the full data alone.
+                key = jax.random.fold_in(batch.key, 2)
+                by_row = jax.vmap(jax.random.fold_in, (None, 0))(key, batch.numbers)
+            return jax.vmap(lambda x, y, key: loss(self._output(params, x, key), y))(batch.X, batch.y, by_row)
+
+        optimizer = (self.optimizer or _adam)(self.learning_rate)
+        weights = optional_weights(self, weights, dtype)
+        trained, initial, final = self._descend(start._trained, losses, optimizer, X, y, weights, rows)
+        return start.replace(_trained=trained, initial=initial, final=final)
 
     fit_weighted = fit
 
@@ -359,6 +362,3 @@ class GradientLearner(Descent):
 
     def predict(self, model: TrainedModel, x: PyTree) -> PyTree:
         return self._output(model.params, x)
-
-    def converged(self, model: TrainedModel) -> Array:
-        return has_descended(model)

@@ -15,24 +15,14 @@ from jaxstab._contracts.learner import Refits, Work
 from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Numeric, PyTree, field, row_count
-from jaxstab._learners.descent import (
-    Descent,
-    GradientLearner,
-    TrainedModel,
-    has_descended,
-    is_one_integer,
-    keys,
-)
+from jaxstab._learners.descent import Batch, Descent, TrainedModel, is_one_integer, keys
 from jaxstab._learners.preprocessing import Scaling, scaling_of
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab.losses import Log, Loss, Squared
 
-# Real refits of a network that share one matrix of inputs, so that a tile's first layer is one product.
-# A refit gives the rows that it leaves out a weight of 0, and folds its standardisation into its first layer.
-
-# Each layer's weights, of shape (inputs, outputs), and biases.
-Layers = list[tuple[Array, Array]]
+# A layer is trained as one block, whose rows hold a unit's weights and then its bias.
+Blocks = list[jax.Array]
 
 # With any two of five rows left out, the median of the five lies within the range of the rest.
 FEWEST_ROWS = 5
@@ -40,35 +30,26 @@ FEWEST_ROWS = 5
 _CPU_LAYER_BYTES = 300_000
 
 
-@jax.custom_jvp
-def _product(weights: Array, columns: Array) -> Array:
-    """`weights @ columns`, whose gradient is a product padded to whole vector registers, which is faster."""
-    return weights @ columns
-
-
-@_product.defjvp
-@jax.default_matmul_precision("highest")
-def _product_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    (weights, columns), extra = primals, (0, -len(primals[1]) % 8)
-    padded = jnp.pad(tangents[0], [(0, 0), extra]) @ jnp.pad(columns, [extra, (0, 0)])
-    return weights @ columns, padded + weights @ tangents[1]
+def _layers(blocks: Blocks) -> list[tuple[Array, Array]]:
+    """Each layer's weights, of shape (inputs, outputs), and biases."""
+    return [(block[:, :-1].T, block[:, -1]) for block in blocks]
 
 
 class NetworkRefits(Refits):
-    """`columns` is `((X − origin)/unit)ᵀ` above a row of ones, and `start` is the untrained network.
+    """Real refits that share one matrix of inputs, so that a tile's first layer is one product.
 
-    A layer is trained as one block, whose rows hold a unit's weights and then its bias. Neither Adam nor the
-    penalty depends on that layout.
+    A refit gives the rows that it leaves out a weight of 0, and folds its standardisation into its first
+    layer. `columns` is `((X − origin)/unit)ᵀ` above a row of ones, and `start` is the untrained network.
     """
 
     learner: Any
-    start: list[jax.Array]
+    start: Blocks
     origin: Array
     unit: Array
     columns: Array
 
     @classmethod
-    def of(cls, learner: Any, X: Array, y: Array, start: Layers) -> Refits:
+    def of(cls, learner: Any, X: Array, y: Array) -> Refits:
         # The mean would follow an outlier, and the refit without that row would lose its digits.
         origin = jnp.sort(jax.lax.stop_gradient(X[:FEWEST_ROWS]), axis=0)[FEWEST_ROWS // 2]
         # A value that is not finite fails the refits that keep it through their scaling, and no others.
@@ -76,17 +57,18 @@ class NetworkRefits(Refits):
         # Half way to the largest value, so that products stay in range both with that value and without it.
         largest = jnp.max(jnp.abs(jax.lax.stop_gradient(shifted)), axis=0)
         unit = jnp.where(largest > 0, jnp.sqrt(largest), 1)
-        blocks = [jnp.column_stack([matrix.T, bias]).astype(X.dtype) for matrix, bias in start]
         columns = jnp.vstack([shifted.T / unit[:, None], jnp.ones(len(X), X.dtype)])
-        return cls(learner, X, y, blocks, origin, unit, columns)
+        return cls(learner, X, y, learner._start(X, y), origin, unit, columns)
 
-    def _outputs(self, kept: Array, inputs: Scaling, blocks: list[Array]) -> Array:
+    def _outputs(self, kept: Array, inputs: Scaling, blocks: Blocks) -> Array:
         """One refit's outputs on all rows. Rows run along the last axis, which is what a CPU vectorises."""
         at_origin = jnp.sum(blocks[0] * jnp.append(inputs.apply(self.origin), 1)[None], 1, keepdims=True)
         slopes = blocks[0] * jnp.append(self.unit / inputs.scale, 0)[None]
         folded = jnp.where(jnp.arange(len(self.columns)) == len(self.origin), at_origin, slopes)
-        # A row left out may overflow, which its weight would not cancel, so the origin stands in for it.
-        values = jnp.where(kept, _product(folded, self.columns), jax.lax.stop_gradient(at_origin))
+        extra = (0, -len(self.columns) % 8)  # the gradient is faster in whole vector registers
+        values = jnp.pad(folded, [(0, 0), extra]) @ jnp.pad(self.columns, [extra, (0, 0)])
+        # As in `_train`, a row left out needs a stand-in.
+        values = jnp.where(kept, values, jax.lax.stop_gradient(at_origin))
         for block in blocks[1:]:
             values = block[:, :-1] @ jax.vmap(self.learner.activation, 1, 1)(values) + block[:, -1:]
         return values.T
@@ -96,10 +78,8 @@ class NetworkRefits(Refits):
         """The fit without the first and the last of `rows`, which may be the same."""
         index = jnp.arange(self.n, dtype=rows.dtype)
         kept = (index != rows[0]) & (index != rows[-1])
-        weights, outputs = kept.astype(self.columns.dtype), functools.partial(self._outputs, kept)
-        model = self.learner._train(self.X, self.y, weights, self.start, outputs)
-        layers = [(block[:, :-1].T, block[:, -1]) for block in model.network.params]
-        return model._replace(network=model.network._holding(layers))
+        outputs = functools.partial(self._outputs, kept)
+        return self.learner._train(self.X, self.y, kept.astype(self.X.dtype), None, self.start, outputs)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         if removed.width > 2:
@@ -149,15 +129,14 @@ class _Network(Descent):
         if not callable(self.activation):
             raise TypeError(f"activation must be a function, such as jax.nn.gelu; got {self.activation!r}.")
 
-    def _targets(self, y: Array, weights: Array | None, dtype: Any) -> tuple[Array, Scaling, Loss]:
-        """What the network is trained on, the scaling to undo, and the objective."""
-        raise NotImplementedError
+    def _output_shape(self, y: Array) -> tuple[int, ...]:
+        if self.output == "value":
+            return jnp.shape(y)[1:]
+        count = self.class_count(y)
+        return () if count == 2 else (count,)
 
-    def _output_count(self, y: Array) -> int:
-        raise NotImplementedError
-
-    def _start(self, X: Array, y: Array) -> Layers:
-        shapes = list(itertools.pairwise((jnp.shape(X)[1], *self.hidden, self._output_count(y))))
+    def _start(self, X: Array, y: Array) -> Blocks:
+        shapes = list(itertools.pairwise((X.shape[1], *self.hidden, math.prod(self._output_shape(y)))))
         sizes = [(a + 1) * b for a, b in shapes]
         # One float32 draw: both precisions start from the same network.
         draws = jax.random.uniform(keys(self.seed)[0], (sum(sizes),), jnp.float32, -1)
@@ -165,9 +144,9 @@ class _Network(Descent):
         blocks = [part.reshape(-1, b) * (3 / a) ** 0.5 for part, (a, b) in parts]
         # A last layer of zeros starts at the constant model, which training then has to beat.
         blocks[-1] = jnp.zeros_like(blocks[-1])
-        return [(block[:-1], block[-1]) for block in blocks]
+        return [block.T.astype(X.dtype) for block in blocks]
 
-    def _forward(self, layers: Layers, x: Array) -> Array:
+    def _forward(self, layers: PyTree, x: Array) -> Array:
         for matrix, bias in layers[:-1]:
             x = self.activation(x @ matrix + bias)
         return x @ layers[-1][0] + layers[-1][1]
@@ -177,11 +156,11 @@ class _Network(Descent):
         X: Array,
         y: Array,
         weights: Array | None,
-        start: PyTree,
-        on_all_rows: Callable[[Scaling, PyTree], Array] | None = None,
-        rows: RowNumbers | None = None,
+        rows: RowNumbers | None,
+        start: Blocks,
+        on_all_rows: Callable[[Scaling, Blocks], Array] | None = None,
     ) -> NetworkModel:
-        """`on_all_rows(inputs, params)`, if given, replaces `_forward` on the standardised X."""
+        """`on_all_rows(inputs, blocks)`, if given, replaces `_forward` on the standardised X."""
         import optax
 
         if weights is not None:
@@ -191,31 +170,35 @@ class _Network(Descent):
                 for each in (X, jnp.asarray(y))
             )
         inputs = scaling_of(X, weights)
-        targets, outputs, objective = self._targets(y, weights, X.dtype)
+        loss: Loss
+        if self.output == "value":
+            y = jnp.asarray(y, X.dtype)
+            outputs = scaling_of(y, weights)
+            y, loss = outputs.apply(y), Squared()
+        else:
+            ones = jnp.ones(self._output_shape(y), X.dtype)
+            outputs = Scaling(0 * ones, ones)
+            y, loss = jnp.asarray(y), Log(output="logits")
 
-        def optimizer(rate: Numeric) -> Any:
-            # At a constant rate and with a tiny epsilon, Adam jitters, and refits would differ by that noise.
-            # `eps` changes no sum; at 0, XLA would take a reciprocal root, which is slow on a CPU.
-            return optax.adam(optax.cosine_decay_schedule(rate, self.steps), eps=1e-30, eps_root=1e-6)
+        def losses(blocks: Blocks, batch: Batch) -> Array:
+            if on_all_rows is not None:
+                return jax.vmap(loss)(on_all_rows(inputs, blocks), batch.y)
+            return jax.vmap(lambda x, y: loss(self._forward(_layers(blocks), x), y))(batch.X, batch.y)
 
-        trainer = GradientLearner(
-            *(lambda key, x: start, self._forward, objective, optimizer),
-            *(self.learning_rate, self.steps, self.seed),
-            alpha=self.alpha,
-            _stop=self._stop,
-            batch_size=self.batch_size,
-            output=self.output,
+        # At a constant rate and with a tiny epsilon, Adam jitters, and refits would differ by that noise.
+        # `eps` changes no sum; at 0, XLA would take a reciprocal root, which is slow on a CPU.
+        adam = optax.adam(
+            optax.cosine_decay_schedule(self.learning_rate, self.steps), eps=1e-30, eps_root=1e-6
         )
-        shortcut = None if on_all_rows is None else functools.partial(on_all_rows, inputs)
-        return NetworkModel(
-            trainer._train(inputs.apply(X), targets, weights, rows, shortcut), inputs, outputs
-        )
+        blocks, initial, final = self._descend(start, losses, adam, inputs.apply(X), y, weights, rows)
+        network = TrainedModel.of(_layers(blocks), X.dtype).replace(initial=initial, final=final)
+        return NetworkModel(network, inputs, outputs)
 
     def fit(
         self, X: Array, y: Array, weights: Array | None = None, rows: RowNumbers | None = None
     ) -> NetworkModel:
         X, weights = self._read_table(X, y, weights)
-        return self._train(X, y, weights, self._start(X, y), rows=rows)
+        return self._train(X, y, weights, rows, self._start(X, y))
 
     fit_weighted = fit
 
@@ -224,13 +207,12 @@ class _Network(Descent):
         return self._forward(model.network.params, model.inputs.apply(x)).reshape(mean.shape) * scale + mean
 
     def converged(self, model: NetworkModel) -> Array:
-        return has_descended(model.network)
+        return super().converged(model.network)
 
     def refits(self, X: Array, y: Array) -> Refits:
         if self.batch_size is not None or row_count(X) < FEWEST_ROWS:
             return super().refits(X, y)
-        X, _ = self._read_table(X, y)
-        return NetworkRefits.of(self, X, y, self._start(X, y))
+        return NetworkRefits.of(self, self._read_table(X, y)[0], y)
 
 
 class MLP(_Network):
@@ -240,14 +222,6 @@ class MLP(_Network):
     `(alpha/2)·‖params‖²`, at a rate that falls from `learning_rate` to 0.
     """
 
-    def _targets(self, y: Array, weights: Array | None, dtype: Any) -> tuple[Array, Scaling, Loss]:
-        y = jnp.asarray(y, dtype)
-        outputs = scaling_of(y, weights)
-        return outputs.apply(y), outputs, Squared()
-
-    def _output_count(self, y: Array) -> int:
-        return math.prod(jnp.shape(y)[1:])
-
 
 class MLPClassifier(_Network):
     """`MLP` on the log loss, with one logit for two classes and otherwise one for each class."""
@@ -255,12 +229,3 @@ class MLPClassifier(_Network):
     alpha: float = 1.0
 
     output = "logits"
-
-    def _targets(self, y: Array, weights: Array | None, dtype: Any) -> tuple[Array, Scaling, Loss]:
-        count = self._output_count(y)
-        shape = () if count == 1 else (count,)
-        return y, Scaling(jnp.zeros(shape, dtype), jnp.ones(shape, dtype)), Log()
-
-    def _output_count(self, y: Array) -> int:
-        count = self.class_count(y)
-        return 1 if count == 2 else count
