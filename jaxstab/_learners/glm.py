@@ -25,7 +25,7 @@ from jaxstab._learners.base import (
 from jaxstab._learners.glm_families import Bernoulli, Counts, Family, Objective, Softmax, Subspace
 from jaxstab._learners.glm_removal import LinearRemoval
 from jaxstab._learners.glm_solver import is_large, minimize
-from jaxstab._learners.lasso_solver import Penalty, WarmRefits, fit_sparse, settle_intercepts
+from jaxstab._learners.lasso_solver import WarmRefits, fit_sparse, settle_intercepts
 from jaxstab._learners.removal import Shifts, chunk_width, fit_status
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, XLA_FAST_LEVEL_1, cached_jit
@@ -329,7 +329,7 @@ class Logistic(ClassWeighted, _LinearModelLearner):
         family, X, targets, weights, offset = self._read(X, y, weights, offset)
         offset = jnp.zeros_like(targets) if offset is None else offset
         weights = unit_weights(len(X), X.dtype) if weights is None else weights
-        fit = fit_sparse(family, Penalty.mixed(self, X, self.max_iter), X, targets, weights, offset, near)
+        fit = fit_sparse(self, family, X, targets, weights, offset, near)
         fit = settle_intercepts(fit) if self.intercept else fit
         coef, level = (fit.coef, fit.level) if targets.shape[1] > 1 else (fit.coef[:, 0], fit.level[0])
         return LinearModel(coef, fit.x_mean, level, fit.status), fit.theta

@@ -14,10 +14,17 @@ import jax.numpy as jnp
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Doubles, Refits, Singles, Work
 from jaxstab._core.hyperparameters import POSITIVE, SHARE
-from jaxstab._core.numerics import ceil_div, map_where, safe_divide, unit_weights
+from jaxstab._core.numerics import ceil_div, map_where, safe_divide
 from jaxstab._core.pytree import Array, Module
 from jaxstab._learners.base import LinearLearner, LinearModel, in_chunks, tile_size
-from jaxstab._learners.lasso_solver import Gaussian, Penalty, SparseFit, differentiable, fit_sparse, violation
+from jaxstab._learners.lasso_solver import (
+    Gaussian,
+    SparseFit,
+    differentiable,
+    fit_sparse,
+    least_share,
+    violation,
+)
 from jaxstab._learners.ridge import centre
 from jaxstab._runtime.compilation import XLA_FAST_LEVEL_1, cached_jit
 from jaxstab._runtime.device import Device
@@ -25,11 +32,6 @@ from jaxstab._runtime.linalg import diagonal, inverse_cholesky, one_at_a_time, t
 
 _BLOCK = 8
 _MOST_BENDS = 126
-
-
-def _least_pivot(dtype: jnp.dtype) -> float:
-    """Below this squared distance from the span of others, a column counts as dependent on them."""
-    return float(jnp.finfo(dtype).eps) ** 0.5
 
 
 def sweeps(columns: int, removed: int) -> int:
@@ -68,7 +70,7 @@ class Tableau(Module):
     @staticmethod
     def of(gram: Array, theta: Array, correlations: Array, l1: Array) -> "Tableau":
         """`gram` includes the L2 penalty, and `correlations` is minus the gradient."""
-        identity, least = jnp.eye(len(gram), dtype=gram.dtype), _least_pivot(gram.dtype)
+        identity, least = jnp.eye(len(gram), dtype=gram.dtype), least_share(gram.dtype)
 
         def factor(among: Array, lift: float) -> Array:
             return inverse_cholesky(jnp.where(among[:, None] & among[None], gram + lift * identity, identity))
@@ -92,7 +94,8 @@ class Tableau(Module):
         return low, jnp.where(basic, jnp.where(signs < 0, -theta, jnp.inf), l1 - correlations)
 
     def _start(self, residuals: Array) -> _Path:
-        (count, width), size = residuals.shape, len(self.theta)
+        count, width = residuals.shape
+        size = len(self.theta)
 
         def for_each(values: Array, on_rows: float) -> Array:
             return jnp.tile(jnp.pad(values, (0, width), constant_values=on_rows)[None], (count, 1))
@@ -111,8 +114,11 @@ class Tableau(Module):
         `border` is (refits, rows, columns), and `corner` holds the swept entries among the rows' own columns.
         """
         count, width, size = border.shape
-        dtype, room, refits = border.dtype, sweeps(size, width), jnp.arange(count, dtype=jnp.int32)
-        places, was_basic = jnp.arange(size + width, dtype=jnp.int32)[None], jnp.pad(self.basic, (0, width))
+        dtype = border.dtype
+        room = sweeps(size, width)
+        refits = jnp.arange(count, dtype=jnp.int32)
+        places = jnp.arange(size + width, dtype=jnp.int32)[None]
+        was_basic = jnp.pad(self.basic, (0, width))
         by_row = jnp.concatenate([border, corner], axis=2)
 
         def column(done: Array, vectors: Array, inverses: Array, q: Array) -> Array:
@@ -145,7 +151,7 @@ class Tableau(Module):
             vector = column(done, vectors, inverses, q)
             pivot = vector[refits, q] - 2 * (leaves.astype(dtype) - was_basic[q].astype(dtype))
             sense = jnp.where(leaves, -1, 1).astype(dtype)
-            turns = bends & (sense * pivot > _least_pivot(dtype))
+            turns = bends & (sense * pivot > least_share(dtype))
             inverse = jnp.where(turns, 1 / pivot, 0)
             at = (places == q[:, None]) & bends[:, None]
             vector = jnp.where(at, (pivot - sense)[:, None], vector)
@@ -182,18 +188,6 @@ class Tableau(Module):
 _SCREEN_PER_ROW, _LEAST_SCREEN, _MOST_SCREEN = 4, 256, 2048
 
 
-class Shift(NamedTuple):
-    """What a refit adds to the full fit: to the screened coefficients, and to the level.
-
-    `after` holds all the refit's coefficients, with exact zeros.
-    """
-
-    coef: Array
-    level: Array
-    after: Array
-    optimal: Array
-
-
 class Downdate(Module):
     """The rows are centred and scaled by the roots of their weights, and the Hessian has a diagonal of 1.
 
@@ -207,6 +201,7 @@ class Downdate(Module):
     share: Array
     norms: Array
     total: Array
+    coef: Array
     theta: Array
     gradient: Array
     l1: Array
@@ -218,12 +213,15 @@ class Downdate(Module):
 
     @staticmethod
     def of(fit: SparseFit) -> "Downdate":
-        objective, (n, d) = fit.objective, (len(fit.objective.design), len(fit.x_mean))
+        objective = fit.objective
+        n, d = len(objective.design), len(fit.x_mean)
         roots, total = jnp.sqrt(objective.weights[:, 0]), jnp.sqrt(jnp.sum(objective.weights))
         rows = roots[:, None] * objective.design[:, :d]
         norms = jnp.sqrt(jnp.sum(rows**2, axis=0) + objective.l2[:d, 0])
         norms = jnp.where(norms > 0, norms, 1)
-        rows, theta = rows / norms[None], fit.coef[:, 0] * norms
+        rows /= norms[None]
+        coef = fit.coef[:, 0]
+        theta = coef * norms
         l1, l2 = objective.l1[:d, 0] / norms, objective.l2[:d, 0] / norms**2
         residuals = roots * (objective.targets - objective.scores(fit.theta))[:, 0]
         gradient = l2 * theta - residuals @ rows
@@ -246,9 +244,9 @@ class Downdate(Module):
         chosen = rows[:, screen].T
         gram = (chosen @ rows,) if size <= n else (chosen, rows)
         among = gram[0][:, screen] if size <= n else chosen @ chosen.T
-        tableau = Tableau.of(among + jnp.diag(l2[screen]), theta[screen], -gradient[screen], l1[screen])
+        swept = Tableau.of(among + jnp.diag(l2[screen]), theta[screen], -gradient[screen], l1[screen])
         return Downdate(
-            rows, residuals, share, norms, total, theta, gradient, l1, l2, allowed, screen, gram, tableau
+            rows, residuals, share, norms, total, coef, theta, gradient, l1, l2, allowed, screen, gram, swept
         )
 
     def spread(self, screened: Array) -> Array:
@@ -259,19 +257,20 @@ class Downdate(Module):
         places = jnp.full(d, size).at[self.screen].set(jnp.arange(size))
         return jnp.pad(screened, ((0, 0), (0, 1)))[:, places]
 
-    def without(self, removed: Array, anywhere: bool) -> Shift:
-        """For each set of rows, padded with n. A shift must hold on the sample's rows, or else `anywhere`."""
+    def without(self, removed: Array, anywhere: bool) -> tuple[Array, Array]:
+        """For each set of rows, padded with n: the change in `coef` and the level, and if it is optimal.
+
+        It must hold on the sample's rows, or else `anywhere`.
+        """
         rows, residuals, share = (
             jnp.take(each, removed, axis=0, fill_value=0) for each in (self.rows, self.residuals, self.share)
         )
         chosen = rows if len(self.screen) == len(self.theta) else rows[..., self.screen]
         border = self.tableau.border(chosen.reshape(-1, len(self.screen))).reshape(chosen.shape)
-        explained = jnp.sum(
-            jnp.where(self.tableau.basic[None, None], chosen, 0)[:, :, None] * border[:, None], axis=3
-        )
-        corner = (
-            jnp.eye(removed.shape[1], dtype=rows.dtype)[None] - share[:, :, None] * share[:, None] - explained
-        )
+        on_basic = jnp.where(self.tableau.basic[None, None], chosen, 0)
+        explained = jnp.sum(on_basic[:, :, None] * border[:, None], axis=3)
+        identity = jnp.eye(removed.shape[1], dtype=rows.dtype)
+        corner = identity[None] - share[:, :, None] * share[:, None] - explained
         shift, rates, arrived = self.tableau.follow(border, corner, residuals)
 
         misfit = residuals - jnp.sum(chosen * shift[:, None], axis=2)
@@ -292,12 +291,9 @@ class Downdate(Module):
         still = self.spread(harmless.astype(rows.dtype)) > 0
         tied = (jnp.abs(gradient) > l1 - allowed) & (self.l2[None] == 0) & ~still
         sound = (violation(theta, gradient, l1) <= allowed) & ~tied
-        return Shift(
-            shift / self.norms[self.screen][None],
-            level / self.total,
-            theta / self.norms[None],
-            arrived & jnp.all(sound, axis=1),
-        )
+        # A derivative tells the columns in use by their coefficients, so the others must end at exactly 0.
+        change = jnp.where(theta == 0, -self.coef[None], everywhere / self.norms[None])
+        return jnp.column_stack([change, level / self.total]), arrived & jnp.all(sound, axis=1)
 
 
 # Refits advance together until the slowest has arrived, so on a CPU few go at once.
@@ -307,31 +303,13 @@ _CHUNKS_IN_TILE = 8
 _MOST_REMOVED = 64
 
 
-@cached_jit
-def fit_least_squares(
-    penalty: Penalty, X: Array, y: Array, weights: Array, near: Array | None = None
-) -> tuple[LinearModel, SparseFit]:
-    targets, y_mean = centre(y[:, None], weights, penalty.intercept)
-    fit = fit_sparse(Gaussian(), penalty, X, targets, weights, jnp.zeros_like(targets), near)
-    return LinearModel(fit.coef[:, 0], fit.x_mean, (fit.level + y_mean)[0], fit.status), fit
-
-
-@jax.custom_jvp
-def _with_slope(value: Array, twin: Array) -> Array:
-    """`value`, differentiated as `twin` is, which equals it but for rounding."""
-    return value
-
-
-_with_slope.defjvp(lambda primals, tangents: (_with_slope(*primals), tangents[1]))
-
-
 class LassoRefits(Refits):
     """Each refit is followed from the full fit and then checked. One that fails goes to the solver.
 
-    The state of a leave-one-out fit is its θ, and how far it moves the prediction on its row.
+    The state of a leave-one-out fit is its change in θ, and how far it moves the prediction on its row.
     """
 
-    penalty: Penalty
+    learner: "_SparseRegression"
     weights: Array
     model: LinearModel
     fit: SparseFit
@@ -344,76 +322,67 @@ class LassoRefits(Refits):
         held = (sweeps(size, width) * size + (width + 8) * len(theta)) * theta.dtype.itemsize
         return tile_size(2 * held, max(4, _CPU_CHUNK_ENTRIES // size) if Device.current().is_cpu else 2**13)
 
-    def _followed(self, removed: Array, anywhere: bool = False) -> Shift:
-        count, width = removed.shape
-        chunks = ceil_div(count, self._chunk(width))
-        follow = one_at_a_time(lambda downdate, removed: downdate.without(removed, anywhere))
-        return in_chunks(lambda removed: follow(self.downdate, removed), ceil_div(count, chunks), removed)
-
     def design_at(self, X: Array) -> Array:
         """Any rows, as θ multiplies them."""
         offsets = jnp.asarray(X, self.fit.theta.dtype) - self.model.x_mean[None]
-        return jnp.pad(offsets, ((0, 0), (0, int(self.penalty.intercept))), constant_values=1)
+        return jnp.pad(offsets, ((0, 0), (0, len(self.fit.theta) - X.shape[1])), constant_values=1)
 
-    def _optima(self, removed: Array, anywhere: bool) -> tuple[Array, Array, Array]:
-        """For each refit, as constants: θ, the moves of the predictions on its rows, and the status."""
-        shift = self._followed(removed, anywhere)
-        X, full = self.X, self.model
-        coef, level = shift.after, self.fit.level + shift.level
-        screen = self.downdate.screen
-        offsets = (X[:, screen] - full.x_mean[screen][None])[removed % self.n]
-        moves = jnp.sum(offsets * shift.coef[:, None], axis=2) + shift.level[:, None]
+    def _shifts(self, removed: Array, anywhere: bool) -> tuple[Array, Array]:
+        size = ceil_div(len(removed), ceil_div(len(removed), self._chunk(removed.shape[1])))
+        follow = one_at_a_time(lambda downdate, removed: downdate.without(removed, anywhere))
+        shifts, optimal = in_chunks(lambda removed: follow(self.downdate, removed), size, removed)
+        full = self.model
 
-        def solved(removed: Array) -> tuple[Array, ...]:
-            kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
-            model = fit_least_squares(self.penalty, X, self.y, kept, self.fit.theta)[0]
+        def solved(position: Array) -> tuple[Array, Array]:
+            kept = jnp.asarray(self.weights).at[jnp.asarray(removed)[position]].set(0, mode="drop")
+            model = self.learner._solve(self.X, self.y, kept, self.fit.theta)[0]
             rise = (full.x_mean - model.x_mean) @ model.coef + (model.level - full.level)
-            moves = (X[removed % self.n] - full.x_mean[None]) @ (model.coef - full.coef) + rise
-            return model.coef, self.fit.level[0] + rise, moves, model.status
+            return jnp.append(model.coef - full.coef, rise), model.status
 
-        coef, level, moves, status = map_where(
-            ~shift.optimal & (full.status == 0),
-            lambda positions: jax.vmap(solved)(jnp.asarray(removed)[positions]),
-            (coef, level, moves, jnp.broadcast_to(full.status, len(removed))),
-            1 if Device.current().is_cpu else 32,
-        )
-        return jnp.concatenate([coef, level[:, None]], axis=1)[:, : len(self.fit.theta)], moves, status
+        followed = shifts, jnp.broadcast_to(full.status, len(removed))
+        chunk = 1 if Device.current().is_cpu else 32
+        shifts, status = map_where(~optimal & (full.status == 0), jax.vmap(solved), followed, chunk)
+        return shifts[:, : len(self.fit.theta)], status
 
     def optima(self, removed: Array, anywhere: bool = False) -> tuple[Array, Array, Array]:
-        """`_optima`, differentiable. With `anywhere`, θ also holds at points that are no rows."""
-        thetas, moves, status = jax.lax.stop_gradient(self)._optima(removed, anywhere)
-        thetas = differentiable(self.fit.objective, thetas[..., None], removed)[..., 0]
-        shifts = thetas - self.fit.theta.T
-        twins = jnp.sum(jax.vmap(self.design_at)(self.X[removed % self.n]) * shifts[:, None], axis=2)
-        return thetas, _with_slope(moves, twins), status
+        """For each refit: the change in θ, that in the predictions on its rows, and the status."""
+        fixed = jax.lax.stop_gradient(self)
+        shifts, status = fixed._shifts(removed, anywhere)
+        thetas = differentiable(self.fit.objective, (fixed.fit.theta.T + shifts)[..., None], removed)
+        # This difference gives only the derivative, since it loses digits.
+        difference = thetas[..., 0] - self.fit.theta.T
+        shifts += difference - jax.lax.stop_gradient(difference)
+        moves = jnp.sum(jax.vmap(self.design_at)(self.X[removed % self.n]) * shifts[:, None], axis=2)
+        return shifts, moves, status
 
     def fitted_at(self, rows: Array) -> Array:
         return self.model.scores(self.X[rows.ravel()]).reshape(rows.shape)
 
     def without_one(self, i: Array) -> Singles:
-        thetas, moves, status = self.optima(i[:, None])
-        return Singles(self.fitted_at(i) + moves[:, 0], status, (thetas, moves[:, 0]))
+        shifts, moves, status = self.optima(i[:, None])
+        return Singles(self.fitted_at(i) + moves[:, 0], status, (shifts, moves[:, 0]))
 
     def without_two(self, singles: Singles, i: Array, j: Array) -> Doubles:
-        (_, moves, status), alone = self.optima(jnp.stack([j, i], axis=1)), singles.state[1]
+        _, moves, status = self.optima(jnp.stack([j, i], axis=1))
+        alone = singles.state[1]
         return Doubles(moves[:, 0] - alone[j], moves[:, 1] - alone[i], status)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         if removed.width > _MOST_REMOVED:
             return super().without(removed, at)
-        thetas, moves, status = self.optima(removed.rows, anywhere=at is not None)
-        change = None if at is None else (thetas - self.fit.theta.T) @ at.shared.T
+        shifts, moves, status = self.optima(removed.rows, anywhere=at is not None)
+        change = None if at is None else shifts @ at.shared.T
         return Predicted(self.fitted_at(removed.indices) + moves, status, change=change)
 
     def predict_without(self, singles: Singles, i: Array, rows: Array) -> Array:
-        moves = (singles.state[0][i] - self.fit.theta.T) @ self.design_at(self.X[rows]).T
+        moves = singles.state[0][i] @ self.design_at(self.X[rows]).T
         return jnp.where(singles.status[i][:, None] == 0, self.fitted_at(rows)[None] + moves, jnp.nan)
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         return Points(X, self.model.scores(X), self.model.status, self.design_at(X))
 
     def fitted(self) -> Array:
-        return self.fitted_at(jnp.arange(self.n))
+        return self.model.scores(self.X)
 
     def rounding(self) -> Array:
         return jnp.asarray(16 * jnp.finfo(self.fit.theta.dtype).eps, self.fit.theta.dtype)
@@ -429,31 +398,28 @@ class LassoRefits(Refits):
         return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)
 
 
-_MOST_STEPS = 200
-
-
 class _SparseRegression(LinearLearner):
     alpha: float | Any = 1.0
 
     compiler_options = XLA_FAST_LEVEL_1
+    max_iter: ClassVar[int] = 200
 
     _constraints: ClassVar = {"alpha": POSITIVE}
     _by_column = True
 
-    def _read(self, X: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
-        X, weights = self._read_table(X, y, weights)
-        return X, jnp.asarray(y, X.dtype), unit_weights(len(X), X.dtype) if weights is None else weights
+    @cached_jit
+    def _solve(
+        self: Any, X: Array, y: Array, weights: Array, near: Array | None = None
+    ) -> tuple[LinearModel, SparseFit]:
+        targets, y_mean = centre(y[:, None], weights, self.intercept)
+        fit = fit_sparse(self, Gaussian(), X, targets, weights, jnp.zeros_like(targets), near)
+        return LinearModel(fit.coef[:, 0], fit.x_mean, (fit.level + y_mean)[0], fit.status), fit
 
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
-        X, y, weights = self._read(X, y, weights)
-        penalty = Penalty.mixed(self, X, _MOST_STEPS)
-
-        def one_output(y: Array) -> LinearModel:
-            return fit_least_squares(penalty, X, y, weights)[0]
-
+        X, y, weights = self._as_floats(X, y, weights)
         if y.ndim == 1:
-            return one_output(y)
-        each = jax.lax.map(one_output, y.T)
+            return self._solve(X, y, weights)[0]
+        each = jax.lax.map(lambda column: self._solve(X, column, weights)[0], y.T)
         return LinearModel(each.coef.T, each.x_mean[0], each.level, jnp.max(each.status))
 
     fit_weighted = fit
@@ -461,10 +427,9 @@ class _SparseRegression(LinearLearner):
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         if y.ndim != 1:
             return Refits(self, X, y)
-        X, y, weights = self._read(X, y, weights)
-        penalty = Penalty.mixed(self, X, _MOST_STEPS)
-        model, fit = fit_least_squares(penalty, X, y, weights)
-        return LassoRefits(self, X, y, penalty, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit)))
+        X, y, weights = self._as_floats(X, y, weights)
+        model, fit = self._solve(X, y, weights)
+        return LassoRefits(self, X, y, weights, model, fit, Downdate.of(jax.lax.stop_gradient(fit)))
 
 
 class Lasso(_SparseRegression):

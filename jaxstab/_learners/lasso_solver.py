@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED, Refits, Work
 from jaxstab._core.numerics import ceil_div, safe_divide
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve
+from jaxstab._core.pytree import Array, Module, PyTree, evolve
 from jaxstab._learners.base import tile_size
 from jaxstab._learners.glm_families import Family
 from jaxstab._learners.ridge import centre
@@ -86,8 +86,8 @@ _REFINEMENTS = 12
 _WARM_DAMPING = 1e-4
 
 
-def _least_damping(dtype: jnp.dtype) -> float:
-    """Of the proximal term, as a share of each column's curvature. Less would magnify rounding."""
+def least_share(dtype: jnp.dtype) -> float:
+    """The least damping, and the least pivot of an independent column, as shares of its curvature."""
     return float(jnp.finfo(dtype).eps) ** 0.5
 
 
@@ -183,8 +183,10 @@ class _Iterate(NamedTuple):
 
 
 def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array, Array]:
-    dtype, shape, quadratic = start.dtype, start.shape, objective.family.volatility == 0
-    eps, weights = float(jnp.finfo(dtype).eps), objective.weights
+    dtype, shape = start.dtype, start.shape
+    eps = float(jnp.finfo(dtype).eps)
+    quadratic = objective.family.volatility == 0
+    weights = objective.weights
     norms = jnp.sqrt(jnp.sum(weights * objective.design**2, axis=0))[:, None]
     l1, l2, norms = (jnp.broadcast_to(each, shape).ravel() for each in (objective.l1, objective.l2, norms))
     is_tall = start.size <= objective.targets.size
@@ -215,7 +217,7 @@ def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array
         converged = usable & settled & jnp.all(violation(theta.ravel(), gradient, l1) <= rounding)
         # A step that was hard to find, or too long, calls for more damping.
         damping = state.damping * jnp.where(usable & found & (length == 1), 0.1, 4).astype(dtype)
-        damping = jnp.clip(damping, _least_damping(dtype), 1)
+        damping = jnp.clip(damping, least_share(dtype), 1)
         left = jnp.where(converged | ~jnp.all(jnp.isfinite(gradient)), 0, state.left - 1)
         # Near interpolation the penalty alone chooses the columns, and rounding must not drown it.
         drowned = (l1 + l2 > 0) & (rounding > 4 * tolerance(dtype) * (l1 + l2 * jnp.max(sizes)))
@@ -233,7 +235,7 @@ def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array
 
 def _is_unique(objective: Objective, theta: Array) -> Array:
     """An optimum is unique if the columns that tie for the penalty, and have no L2 term, are independent."""
-    rows, least = jnp.sqrt(objective.weights) * objective.design, _least_damping(theta.dtype)
+    rows, least = jnp.sqrt(objective.weights) * objective.design, least_share(theta.dtype)
     tied = jnp.any((theta != 0) | (jnp.abs(objective.gradient(theta)) >= (1 - least) * objective.l1), axis=1)
     tied &= objective.l2[:, 0] == 0
     count, room = len(tied), min(rows.shape)
@@ -248,6 +250,7 @@ def _is_unique(objective: Objective, theta: Array) -> Array:
 
 
 def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tuple[Array, Array]:
+    """The optimal θ and its status. The guess `near` changes the result only by rounding."""
     zeros = jnp.zeros((objective.design.shape[1], objective.targets.shape[1]), objective.design.dtype)
     if near is None:
         return _descend(objective, zeros, max_iter)
@@ -265,20 +268,11 @@ def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tupl
     return theta, status
 
 
-@cached_jit
-def minimize(objective: Objective, near: Array | None, max_iter: Array) -> tuple[Array, Array]:
-    """The optimal θ, as a constant, and its status: 0 if it meets the conditions of optimality.
-
-    `near` is a guess, which changes the result only by rounding.
-    """
-    return one_at_a_time(_minimize)(*jax.lax.stop_gradient((objective, near)), max_iter)  # type: ignore[arg-type, return-value]
-
-
 def _hessian_solver(objective: Objective, theta: Array, free: Array) -> Callable[..., Array]:
     """Inverts the Hessian in the `free` entries, by refining the damped inverse: it may be singular."""
     root = jnp.where(free.reshape(-1, 1), objective.root(theta), 0)
     own, l2 = jnp.sum(root**2, axis=1), jnp.broadcast_to(objective.l2, theta.shape).ravel()
-    stiffness = l2 + jnp.where(own > 0, _least_damping(theta.dtype) * own, 1)
+    stiffness = l2 + jnp.where(own > 0, least_share(theta.dtype) * own, 1)
     is_tall = root.shape[0] <= root.shape[1]
     scaled = root / stiffness[:, None]
     factor = inverse_cholesky(
@@ -288,9 +282,9 @@ def _hessian_solver(objective: Objective, theta: Array, free: Array) -> Callable
     )
 
     def damped(b: Array) -> Array:
-        return (
-            (factor @ b) @ factor if is_tall else b / stiffness - scaled @ ((factor @ (b @ scaled)) @ factor)
-        )
+        if is_tall:
+            return (factor @ b) @ factor
+        return b / stiffness - scaled @ ((factor @ (b @ scaled)) @ factor)
 
     def solve(_: object, b: Array) -> Array:
         wanted = jnp.where(free, b, 0).ravel()
@@ -329,22 +323,6 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return thetas, jax.lax.map(jax.checkpoint(tangent, prevent_cse=False), (thetas, primals[2]))
 
 
-class Penalty(Module):
-    """`Σ l1·|w| + l2·w²/2`, with one number or one for each column, and how to fit under it."""
-
-    l1: Numeric
-    l2: Numeric
-    intercept: bool
-    max_iter: int
-
-    @staticmethod
-    def mixed(owner: Any, X: Array, max_iter: int) -> "Penalty":
-        """From the owner's `alpha`, `l1_ratio` and `intercept`."""
-        alpha = owner._penalty(X)
-        ratio = jnp.asarray(owner.l1_ratio, alpha.dtype)
-        return Penalty(alpha * ratio, alpha * (1 - ratio), owner.intercept, max_iter)
-
-
 class SparseFit(NamedTuple):
     """With an intercept, the last row of `theta` holds the scores at `x_mean`."""
 
@@ -362,27 +340,34 @@ class SparseFit(NamedTuple):
         return jnp.sum(self.theta[len(self.x_mean) :], axis=0)
 
 
+@cached_jit
 def fit_sparse(
+    learner: Any,
     family: Family,
-    penalty: Penalty,
     X: Array,
     targets: Array,
     weights: Array,
     offset: Array,
     near: Array | None,
 ) -> SparseFit:
-    """`targets` and `offset` have a column for each output. `near` is a guess at θ."""
+    """The fit under the learner's `alpha`, `l1_ratio`, `intercept` and `max_iter`.
+
+    `targets` and `offset` have a column for each output. `near` is a guess at θ.
+    """
     rows, columns = targets.size, (X.shape[1] + 1) * targets.shape[1]
     needed = (3.0 * rows * columns + 6.0 * min(rows, columns) ** 2) * X.dtype.itemsize
     what = f"An L1 penalty on {columns:,} coefficients and {len(X):,} rows"
     Device.current().require_room(what, needed, "Use fewer columns or rows.")
-    design, x_mean = centre(X, weights, penalty.intercept)
-    l1, l2 = (jnp.full(X.shape[1], each, X.dtype)[:, None] for each in (penalty.l1, penalty.l2))
-    if penalty.intercept:
+    design, x_mean = centre(X, weights, learner.intercept)
+    alpha = jnp.broadcast_to(learner._penalty(X), X.shape[1])[:, None]
+    if learner.intercept:
         design = jnp.pad(design, ((0, 0), (0, 1)), constant_values=1)
-        l1, l2 = (jnp.pad(each, ((0, 1), (0, 0))) for each in (l1, l2))
+        alpha = jnp.pad(alpha, ((0, 1), (0, 0)))
+    ratio = jnp.asarray(learner.l1_ratio, X.dtype)
+    l1, l2 = alpha * ratio, alpha * (1 - ratio)
     objective = Objective(family, design, targets, weights[:, None], offset, l1, l2)
-    theta, status = minimize(objective, near, jnp.int32(penalty.max_iter))
+    minimize: Any = one_at_a_time(_minimize)  # type: ignore[arg-type]
+    theta, status = minimize(*jax.lax.stop_gradient((objective, near)), jnp.int32(learner.max_iter))
     theta = differentiable(objective, theta[None], jnp.zeros((1, 0), jnp.int32))[0]
     is_convex = jnp.all((l1 >= 0) & (l2 >= 0))
     return SparseFit(objective, theta, x_mean, jnp.where(is_convex, status, NOT_CONVERGED))

@@ -21,7 +21,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 def probe(learner, X, y, weights):
     """Without each pair: the predictions on it, the status, and whether the solver was not needed."""
     refits = learner.refits(X, y, weights)
-    return *refits.without(RowSets.of(PAIRS, refits.n))[:2], refits._followed(PAIRS).optimal, refits.model
+    _, optimal = refits.downdate.without(PAIRS, anywhere=False)
+    return *refits.without(RowSets.of(PAIRS, refits.n))[:2], optimal, refits.model
 
 
 def sample(shape, kind="plain", seed=0):
