@@ -16,6 +16,7 @@ from jaxstab._core.hyperparameters import COUNT
 from jaxstab._core.numerics import expand_to
 from jaxstab._core.pytree import Array, Numeric, PyTree, field, row_count
 from jaxstab._learners.descent import Batch, Descent, TrainedModel, is_one_integer, keys
+from jaxstab._learners.descent import GradientLearner as GradientLearner  # pickles of 0.1 look here
 from jaxstab._learners.preprocessing import Scaling, scaling_of
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
