@@ -31,6 +31,7 @@ _MOVED = {
     "_tuning.grid": ("_workflows.tuning.grid",),
     "_tuning.tuned": ("_tuned", "_workflows.tuning.tuned", "_workflows.tuning.on_host"),
     "bounds._constants": ("bounds._premises", "bounds._proxy"),
+    "bounds.kutin_niyogi": ("bounds._kn_bounds",),
 }
 
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Learner
-from jaxstab._core.hyperparameters import POSITIVE
+from jaxstab._core.hyperparameters import POSITIVE, SHARE
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array, Module, Numeric, is_concrete
 from jaxstab._learners.ridge import Ridge, RidgeModel
@@ -39,7 +39,7 @@ __all__ = [
 
 
 def _require_fraction(name: str, value: Any) -> None:
-    if is_concrete(value) and not np.all((np.asarray(value) >= 0) & (np.asarray(value) <= 1)):
+    if is_concrete(value) and not np.all(SHARE.allows(np.asarray(value))):
         raise ValueError(f"{name} must lie in [0, 1]; got {value!r}.")
 
 
@@ -182,9 +182,8 @@ class ThresholdRule(_TwoClasses):
         x, positive = _only_column(self, X), self._is_positive(y)
         a, b = jnp.max(jnp.where(positive, 0, x)), jnp.min(jnp.where(positive, x, 1))
         # Rounding must not put the threshold on a, which is labelled 0.
-        return jnp.maximum(
-            a + jnp.mean(x) * (b - a), jnp.nextafter(jax.lax.stop_gradient(jnp.minimum(a, b)), 2)
-        )
+        least = jnp.nextafter(jax.lax.stop_gradient(jnp.minimum(a, b)), 2)
+        return jnp.maximum(a + jnp.mean(x) * (b - a), least)
 
     def predict(self, model: Array, x: Array) -> Array:
         return _sign(x[0] >= model)

@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxstab._core.pytree import Numeric, not_none
+from jaxstab._core.pytree import not_none
 from jaxstab._results import text
-from jaxstab._results.curves import Curve
 from jaxstab._results.interval import Interval
 from jaxstab._risk.assess import Assessment, TrainingPath
 from jaxstab._risk.diagnose import Diagnosis
@@ -18,7 +17,7 @@ from jaxstab._selection.importance import Importance
 from jaxstab._selection.select import Selection, varied_setting
 from jaxstab._tuning.tune import Tuning
 from jaxstab.bounds import Bound, EfronStein, optimize
-from jaxstab.bounds._kn_bounds import OnGap, Theorem44
+from jaxstab.bounds.kutin_niyogi import OnGap, Theorem44
 from jaxstab.metrics._evaluate import Evaluation
 
 __all__ = [
@@ -39,10 +38,8 @@ __all__ = [
     "tuning",
 ]
 
-_GRID = 60
-_LEGEND = {"frameon": False, "fontsize": "small"}
 _BAND = {"alpha": 0.2, "linewidth": 0}
-_BEST = {"color": "black", "markersize": 10}
+_ABOVE: dict[str, Any] = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
 
 
 def _axes(ax: Any, *results: Any, height: float = 3.6) -> Any:
@@ -57,12 +54,23 @@ def _axes(ax: Any, *results: Any, height: float = 3.6) -> Any:
     return pyplot.subplots(figsize=(6.4, height), layout="constrained")[1]
 
 
+def _legend(ax: Any, title: str = "", **options: Any) -> Any:
+    if title:
+        ax.set_title(title, fontsize="medium")
+    ax.legend(frameon=False, fontsize="small", **options)
+    return ax
+
+
 def _literal(label: Any) -> str:
     """A user's text, in which matplotlib would read `$...$` as a formula and `_...` as no label."""
     return re.sub("^_", " _", str(label).replace("$", r"\$"))
 
 
-def _headline(result: Any) -> Any:
+def _stability(result: Any) -> Any:
+    return getattr(result, "stability", result)
+
+
+def _interval(result: Any) -> Interval:
     return getattr(result, "interval", result)
 
 
@@ -70,119 +78,104 @@ def _named_intervals(results: Any) -> dict[str, Interval]:
     if isinstance(results, Assessment):
         return {"default": results.interval, **{i.name: i for i in results.intervals.values()}}
     if isinstance(results, Mapping):
-        return {name: _headline(result) for name, result in results.items()}
-    listed = [_headline(r) for r in (results if isinstance(results, Sequence) else [results])]
-    distinct = len({interval.name for interval in listed}) == len(listed)
-    return {
-        interval.name if distinct else f"{k}: {interval.name}": interval for k, interval in enumerate(listed)
-    }
+        return {name: _interval(result) for name, result in results.items()}
+    listed = list(map(_interval, results if isinstance(results, Sequence) else [results]))
+    named = {interval.name: interval for interval in listed}
+    return named if len(named) == len(listed) else {f"{k}: {i.name}": i for k, i in enumerate(listed)}
 
 
-def _label_rows(ax: Any, labels: list[str]) -> None:
+def _label_rows(ax: Any, labels: list[str], xlabel: str) -> Any:
     ax.set_yticks(range(len(labels)), list(map(_literal, labels)))
-    ax.set_ylim(len(labels) - 0.5, -0.5)
+    ax.set(xlabel=xlabel, ylim=(len(labels) - 0.5, -0.5))
+    return ax
+
+
+def _draw_interval(ax: Any, row: int, interval: Interval, colour: str = "C0") -> None:
+    """An infinite limit is left out."""
+    limits = [interval.lower, interval.upper]
+    if interval.ok and np.isfinite(limits).any():
+        ends = np.where(np.isfinite(limits), limits, interval.estimate)
+        ax.plot(ends, [row, row], "|-", color=colour, linewidth=2, markersize=10)
+        ax.plot(interval.estimate, row, "o", color=colour)
 
 
 def intervals(results: Any, *, ax: Any = None) -> Any:
     """Intervals side by side: all of one assessment's, or a list or dict of results or intervals."""
-    named = _named_intervals(results)
+    named, labels = _named_intervals(results), []
     ax = _axes(ax, height=1 + 0.45 * len(named))
-    for row, interval in enumerate(named.values()):
-        limits = [interval.lower, interval.upper]
-        if interval.ok and np.isfinite(limits).any():
-            ends = np.where(np.isfinite(limits), limits, interval.estimate)
-            ax.plot(ends, [row, row], "|-", color="C0", linewidth=2, markersize=10)
-            ax.plot(interval.estimate, row, "o", color="black", markersize=4)
-    notes = ["failed" if not i.ok else i.guarantee + ", vacuous" * bool(i.vacuous) for i in named.values()]
-    _label_rows(ax, [f"{name} ({note})" for name, note in zip(named, notes, strict=True)])
-    ax.set_xlabel("true risk")
-    return ax
+    for row, (name, interval) in enumerate(named.items()):
+        _draw_interval(ax, row, interval)
+        note = interval.guarantee + (", vacuous" if interval.vacuous else "")
+        labels.append(f"{name} ({note if interval.ok else 'failed'})")
+    return _label_rows(ax, labels, "true risk")
 
 
 def terms(results: Any, *, ax: Any = None) -> Any:
     """Each bound's radius, split into its terms. It takes what `intervals` takes."""
     named = {name: interval for name, interval in _named_intervals(results).items() if interval.ok}
-    ax, colours = _axes(ax, height=1.4 + 0.45 * len(named)), dict[str, str]()
-    for row, interval in enumerate(named.values()):
-        start: Numeric = 0.0
-        for name, term in interval.terms.items():
-            label = None if name in colours else _literal(name.replace("_", " "))
-            ax.barh(row, term, left=start, label=label, color=colours.setdefault(name, f"C{len(colours)}"))
-            start += term
-    _label_rows(ax, list(named))
-    ax.set_xlabel("radius")
-    ax.legend(**_LEGEND, loc="center left", bbox_to_anchor=(1, 0.5))
-    return ax
+    ax, start = _axes(ax, height=1.4 + 0.45 * len(named)), np.zeros(len(named))
+    for name in dict.fromkeys(name for interval in named.values() for name in interval.terms):
+        widths = np.array([interval.terms.get(name, 0) for interval in named.values()])
+        ax.barh(range(len(named)), widths, left=start, label=_literal(name.replace("_", " ")))
+        start = start + widths
+    return _legend(_label_rows(ax, list(named), "radius"), loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def landscape(constants: Any, *, delta: float = 0.05, term: str = "I", ax: Any = None) -> Any:
     """One Efron–Stein term, "I" or "II", over `a` and θ, with the optimiser's path, inside its domain."""
     if term not in ("I", "II"):
         raise ValueError(f'term must be "I" or "II"; got {term!r}.')
-    constants, position = getattr(constants, "stability", constants), ("I", "II").index(term)
+    constants, chosen = _stability(constants), np.array(["I", "II"]) == term
     path: Any = optimize(EfronStein(), constants, delta=delta, path=True)
     best = EfronStein(path.a[-1], path.theta[-1])(constants, delta=delta)
-    if not np.isfinite(path.a[-1, position]):
+    steps = np.c_[path.a[:, chosen], path.theta[:, chosen]]
+    if not np.isfinite(steps[-1, 0]):
         raise ValueError(f"Term {term} is 0 whatever a and theta are, so it has no landscape.")
     ax = _axes(ax, best)
-    a, theta = np.meshgrid(
-        path.a[-1, position] * np.geomspace(0.1, 10, _GRID), np.linspace(0.01, 0.99, _GRID)
-    )
+    a, theta = steps[-1, 0] * np.geomspace(0.1, 10, 60), np.linspace(0.01, 0.99, 60)
     # The other term stays at its optimum, inside its domain.
-    varied = [
-        np.where(np.arange(2) == position, grid[..., None], visited[-1])
-        for grid, visited in ((a, path.a), (theta, path.theta))
-    ]
+    varied = np.where(chosen, a[:, None], path.a[-1]), np.where(chosen, theta[:, None, None], path.theta[-1])
     surface = EfronStein(*varied)(constants, delta=delta)
-    name = sorted(best.terms)[position]
-    ratio = np.where(surface.ok, surface.terms[name] / best.terms[name], np.nan)
+    ratio = np.where(surface.ok, np.maximum(surface.terms[term] / best.terms[term], 1), np.nan)
     levels = [1, 1.02, 1.1, 1.25, 1.5, 2, 3, 5, 10]
-    filled = ax.contourf(
-        a, theta, np.log(np.maximum(ratio, 1)), np.log(levels), cmap="viridis_r", extend="max"
-    )
-    bar = ax.figure.colorbar(filled, ax=ax, label=f"term {term} over its least, {best.terms[name]:.4g}")
-    bar.set_ticks(np.log(levels), labels=[f"{level:g}" for level in levels])
-    steps = path.a[:, position], path.theta[:, position]
-    ax.plot(*steps, ".-", color="crimson", linewidth=1, label="optimiser")
-    ax.plot(*(each[-1] for each in steps), "*", **_BEST, label="optimum")
-    ax.set(xscale="log", xlabel="a", ylabel="θ", xlim=(a.min(), a.max()), ylim=(0, 1))
-    ax.legend(frameon=False, loc="lower right")
-    return ax
-
-
-def moments(result: Any, *, ax: Any = None) -> Any:
-    """β_q against q, for an assessment, a `Stability` or a simulation. β_∞ is a dashed line."""
-    result = getattr(result, "stability", result)
-    ax, orders = _axes(ax, result), [q for q in result.orders if math.isfinite(q)]
-    (line,) = ax.plot(orders, [result.beta(q) for q in orders], "o-", label=f"n = {result.n:,}")
-    if math.inf in result.orders:
-        ax.axhline(result.beta(math.inf), linestyle="--", color=line.get_color(), label="largest seen")
-    ax.set(xscale="log", yscale="log" if result.beta(1) > 0 else "linear", xlabel="q", ylabel="$β_q$")
-    _plain_ticks(ax, orders)
-    ax.legend(frameon=False)
-    return ax
+    filled = ax.contourf(a, theta, np.log(ratio), np.log(levels), cmap="viridis_r", extend="max")
+    bar = ax.figure.colorbar(filled, ax=ax, label=f"term {term} over its least, {best.terms[term]:.4g}")
+    bar.set_ticks(np.log(levels), labels=levels)
+    ax.plot(*steps.T, ".-", color="crimson", linewidth=1, label="optimiser")
+    ax.plot(*steps[-1], "*k", markersize=10, label="optimum")
+    ax.set(xscale="log", xlabel="a", ylabel="θ", xlim=(a[0], a[-1]), ylim=(0, 1))
+    return _legend(ax, loc="lower right")
 
 
 def _scale(values: Any) -> str:
     return "log" if 0 < 30 * min(values) < max(values) else "linear"
 
 
-def _plain_ticks(ax: Any, values: Sequence[float]) -> None:
-    ax.set_xticks(values, [f"{value:g}" for value in values])
+def _log_axes(ax: Any, ticks: Sequence[float], xlabel: str, ylabel: str, yscale: str = "log") -> Any:
+    ax.set(xscale="log", yscale=yscale, xlabel=xlabel, ylabel=ylabel)
+    ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     ax.set_xticks([], minor=True)
+    return ax
+
+
+def moments(result: Any, *, ax: Any = None) -> Any:
+    """β_q against q, for an assessment, a `Stability` or a simulation. β_∞ is a dashed line."""
+    result = _stability(result)
+    ax, orders = _axes(ax, result), [q for q in result.orders if q < math.inf]
+    (line,) = ax.plot(orders, [result.beta(q) for q in orders], "o-", label=f"n = {result.n:,}")
+    if math.inf in result.orders:
+        ax.axhline(result.beta(math.inf), linestyle="--", color=line.get_color(), label="largest seen")
+    return _legend(_log_axes(ax, orders, "q", "$β_q$", "log" if result.beta(1) > 0 else "linear"))
 
 
 def scaling(results: Any, *, orders: Sequence[float] = (1, 2, 4), ax: Any = None) -> Any:
     """β_q against n, from `simulate_sizes` or a list of results. Efron–Stein needs it to outrun 1/√n."""
-    results = [getattr(result, "stability", result) for result in getattr(results, "simulations", results)]
-    ax, sizes = _axes(ax, *results), np.array([result.n for result in results])
+    results = list(map(_stability, getattr(results, "simulations", results)))
+    ax, sizes = _axes(ax, *results), [result.n for result in results]
     for q in orders:
-        ax.loglog(sizes, [result.beta(q) for result in results], "o-", label=f"q = {q:g}")
-    ax.loglog(sizes, results[0].beta(2) * np.sqrt(sizes[0] / sizes), ":", color="grey", label="1/√n")
-    ax.set(xlabel="n", ylabel="$β_q(n)$")
-    _plain_ticks(ax, sizes.tolist())
-    ax.legend(frameon=False)
-    return ax
+        ax.plot(sizes, [result.beta(q) for result in results], "o-", label=f"q = {q:g}")
+    ax.plot(sizes, results[0].beta(2) * sizes[0] ** 0.5 / np.sqrt(sizes), ":", color="grey", label="1/√n")
+    return _legend(_log_axes(ax, sizes, "n", "$β_q(n)$"))
 
 
 def bounds(result: Any, *, delta: float = 0.05, shown: Sequence[Bound] | None = None, ax: Any = None) -> Any:
@@ -191,64 +184,54 @@ def bounds(result: Any, *, delta: float = 0.05, shown: Sequence[Bound] | None = 
     Each is drawn on the simulation's confidence limits and on its estimates. By default they are the papers'
     main theorems: `EfronStein`, and for a bounded loss `Theorem44`, which is about the training error.
     """
-    sims, ax = result.simulations, _axes(ax, result, height=4.8)
+    ax, sims, sizes = _axes(ax, result, height=4.8), result.simulations, result.sizes
     default: list[Bound] = [EfronStein()]
     if math.isfinite(sims[0]._width):
         default.append(Theorem44())
-        ax.loglog(result.sizes, [sim._width / 2 for sim in sims], ":", color="grey", label="vacuous above")
+        ax.plot(sizes, [sim._width / 2 for sim in sims], ":", color="grey", label="vacuous above")
     for on_gap, name, colour, width in ((False, "leave-one-out", "C0", 7), (True, "training", "C1", 3)):
-        if not (family := [bound for bound in shown or default if isinstance(bound, OnGap) == on_gap]):
-            continue
-        errors = [sim.gen if on_gap else sim.errors for sim in sims]
-        truth = [np.quantile(np.abs(each), 1 - delta) for each in errors]
-        ax.loglog(result.sizes, truth, color=colour, linewidth=width, label=f"true deviation, {name} error")
+        family = [bound for bound in shown or default if isinstance(bound, OnGap) == on_gap]
+        if family:
+            truth = [np.quantile(np.abs(sim.gen if on_gap else sim.errors), 1 - delta) for sim in sims]
+            ax.plot(sizes, truth, color=colour, linewidth=width, label=f"true deviation, {name} error")
         for bound, marker in zip(family, itertools.cycle("os^v")):
             for sources, style, fill in ((sims, "-", "full"), ([s._plug_in() for s in sims], "--", "none")):
                 found = [bound(source, delta=delta) for source in sources]
                 note = found[0].guarantee if any(each.ok for each in found) else "its premises fail"
-                label, radii = _literal(f"{found[0].name}, {note}"), [each.radius for each in found]
-                ax.loglog(result.sizes, radii, style + marker, color=colour, fillstyle=fill, label=label)
-    ax.set(xlabel="n", ylabel=f"distance from the true risk, at {text.level(delta)}")
-    _plain_ticks(ax, result.sizes)
-    ax.legend(**_LEGEND, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=2)
-    return ax
+                radii, label = [each.radius for each in found], _literal(f"{bound.name}, {note}")
+                ax.plot(sizes, radii, style + marker, color=colour, fillstyle=fill, label=label)
+    _log_axes(ax, sizes, "n", f"distance from the true risk, at {text.level(delta)}")
+    return _legend(ax, **_ABOVE, ncol=2)
 
 
 def curves(result: Any, *, ax: Any = None) -> Any:
     """Kutin and Niyogi's failure rates against β, from `simulate`, `stability_curves` or one curve."""
-    notions = ("cv", "overlap", "weak_hypothesis", "weak_error")
-    shown = (
-        [result] if isinstance(result, Curve) else [getattr(result, n) for n in notions if hasattr(result, n)]
-    )
+    notions = [notion for notion in getattr(result, "_notions", ()) if notion != "training"]
+    shown = [getattr(result, notion) for notion in notions] or [result]
     ax = _axes(ax, result)
     positive = np.concatenate([curve.betas[curve.betas > 0] for curve in shown])
     low, high = (np.quantile(positive, 0.02) / 2, 2 * positive.max()) if len(positive) else (0.01, 1)
     betas = np.geomspace(low, high, 400)
     for curve in shown:
         rates = curve.failure(betas)
-        notes = " (a lower limit)" * curve.lower_limit + " (never fails)" * (not rates.any())
-        ax.step(betas, rates, where="post", label=curve.notion.replace("_", " ") + notes)
+        label = curve.notion.replace("_", " ") + (" (a lower limit)" if curve.lower_limit else "")
+        ax.step(betas, rates, where="post", label=label if rates.any() else f"{label} (never fails)")
     ax.set(xscale="log", yscale="log" if len(positive) else "linear", xlabel="β", ylabel="failure rate η(β)")
-    ax.set_title(f"m = {shown[0].m:,}, {shown[0].guarantee}", fontsize="medium")
-    ax.legend(**_LEGEND, loc="lower left")
-    return ax
+    return _legend(ax, f"m = {result.m:,}, {shown[0].guarantee}", loc="lower left")
 
 
 def influence(result: Any, *, top: int = 5, ax: Any = None) -> Any:
     """Each row's influence against its held-out loss. The `top` are named, by their labels in a diagnosis."""
-    s = getattr(result, "stability", result)
+    s, labels = _stability(result), {}
     s._require_rows("This plot")
     ax = _axes(ax, s)
-    labels = {}
     if isinstance(result, Diagnosis):
         labels = dict(zip(result.rows["position"], result.rows.index, strict=True))
     ax.axhline(0, color="grey", linewidth=0.5)
     ax.scatter(s.losses, s.influence, s=12, alpha=0.6, linewidths=0)
     for row in np.argsort(-np.abs(s.influence))[:top]:
-        point = (s.losses[row], s.influence[row])
-        ax.annotate(
-            _literal(labels.get(row, row)), point, xytext=(3, 3), textcoords="offset points", fontsize="small"
-        )
+        point = s.losses[row], s.influence[row]
+        ax.annotate(_literal(labels.get(row, row)), point, (3, 3), textcoords="offset points", size="small")
     ax.margins(0.08)
     ax.set(xlabel=f"the {s.unit}'s held-out loss", ylabel="others' loss, change on its removal")
     return ax
@@ -263,71 +246,56 @@ def training(path: TrainingPath, *, q: float = 2, ax: Any = None) -> Any:
     ax.fill_between(path.steps, path.lower, path.upper, **_BAND, label=band)
     ax.set(xlabel="step", ylabel="risk", xscale=_scale(path.steps))
     beside = ax.twinx()
-    beside.plot(path.steps, path.beta(q), "--", color="C1", label=f"β{q:g} (right)")
+    beside.plot(path.steps, path.beta(q), "--C1", label=f"β{q:g} (right)")
     beside.set(ylabel=f"β{q:g}", ylim=(0, None))
-    handles = [*ax.get_legend_handles_labels()[0], *beside.lines]
-    ax.legend(**_LEGEND, handles=handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncol=3)
-    return ax
+    return _legend(ax, handles=[*ax.get_legend_handles_labels()[0], *beside.lines], **_ABOVE, ncol=3)
 
 
 def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
     """A selection's estimates with their joint band, or a tuning's objective with its final interval."""
     ax = _axes(ax, result)
     if isinstance(result, Tuning):
-        steps = np.arange(1, len(result.values) + 1)
         ax.axhspan(result.lower, result.upper, **_BAND, label="final interval (no guarantee)")
-        ax.plot(steps, result.values, ".-", label="least objective so far")
+        ax.plot(1 + np.arange(len(result.values)), result.values, ".-", label="least objective so far")
         ax.set(xlabel="step", ylabel="risk")
-    else:
-        name, values = "candidate", np.arange(len(result.candidates))
-        if (varied := varied_setting(result.candidates)) and np.isfinite(varied[1]).all():
-            name, values = varied
-        order, kept = np.argsort(values), result.contenders
-        band = f"{text.level(result.delta)} band, all at once"
-        ax.fill_between(values[order], result.lowers[order], result.uppers[order], **_BAND, label=band)
-        ax.plot(values[order], result.estimates[order], label="leave-one-out estimate")
-        ax.plot(values[kept], result.estimates[kept], "oC0", markersize=4, label="not told from the best")
-        label = "chosen" if result.simplest else "best"
-        ax.plot(values[result.index], result.estimate, "*", **_BEST, label=label)
-        ax.set(
-            xlabel=_literal(name.lstrip(".")),
-            ylabel=_literal(result.metric_name or "risk"),
-            xscale=_scale(values),
-        )
-    ax.legend(**_LEGEND)
-    return ax
+        return _legend(ax)
+    name, values = "candidate", np.arange(len(result.candidates))
+    if (varied := varied_setting(result.candidates)) and np.isfinite(varied[1]).all():
+        name, values = varied
+    order, kept = np.argsort(values), result.contenders
+    band = f"{text.level(result.delta)} band, all at once"
+    ax.fill_between(values[order], result.lowers[order], result.uppers[order], **_BAND, label=band)
+    ax.plot(values[order], result.estimates[order], label="leave-one-out estimate")
+    ax.plot(values[kept], result.estimates[kept], "oC0", markersize=4, label="not told from the best")
+    label = "chosen" if result.simplest else "best"
+    ax.plot(values[result.index], result.estimate, "*k", markersize=10, label=label)
+    metric = result.metric_name or "risk"
+    ax.set(xlabel=_literal(name.lstrip(".")), ylabel=_literal(metric), xscale=_scale(values))
+    return _legend(ax)
 
 
 def forest(report: Evaluation, *, metrics: Sequence[Any] | None = None, ax: Any = None) -> Any:
     """An evaluation's table as a forest plot, with baselines and subgroups. Name `metrics` of one scale."""
-    metrics = report.names if metrics is None else metrics
     parts = [(None, report), *report.by.items()]
-    shown = [
-        (label, part, part[each], not_none(part._position(each))) for each in metrics for label, part in parts
-    ]
-    ax = _axes(ax, height=1.3 + (0.25 if report.by else 0.4) * len(shown))
-    for row, (_, part, interval, _) in enumerate(shown):
-        colour, marker = ("C0", "s") if part is report else ("C1", "o")
-        if interval.ok and np.isfinite([interval.lower, interval.upper]).all():
-            ax.plot(
-                [interval.lower, interval.upper], [row, row], "|-", color=colour, linewidth=2, markersize=8
-            )
-            ax.plot(interval.estimate, row, marker, color=colour, markersize=6)
-    if np.isfinite(baselines := [part.baselines[k] for _, part, _, k in shown]).any():
-        ax.plot(baselines, range(len(shown)), "x", color="grey", label="baseline")
-        ax.legend(**_LEGEND, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
-    labels = [
-        report.labels[k] if part is report else f"{text.cell(label)} (n = {part._size:,})"
-        for label, part, _, k in shown
-    ]
-    _label_rows(ax, labels)
+    rows = list(itertools.product(report.names if metrics is None else metrics, parts))
+    ax = _axes(ax, height=1.3 + (0.25 if report.by else 0.4) * len(rows))
+    labels, baselines, figures = [], [], []
+    for row, (metric, (group, part)) in enumerate(rows):
+        _draw_interval(ax, row, part[metric], "C0" if part is report else "C1")
+        k = not_none(part._position(metric))
+        labels.append(report.labels[k] if part is report else f"{text.cell(group)} (n = {part._size:,})")
+        baselines.append(part.baselines[k])
+        figures.append("  ".join(part._figures(k)[:2]))
+    if np.isfinite(baselines).any():
+        ax.plot(baselines, range(len(rows)), "x", color="grey", label="baseline")
+        _legend(ax, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+    _label_rows(ax, labels, f"estimate and {text.level(report.delta)} interval ({report.guarantee})")
     if report.by:
         for tick in ax.get_yticklabels()[:: len(parts)]:
             tick.set_fontweight("bold")
-    figures = ax.secondary_yaxis("right")
-    figures.set_ticks(range(len(shown)), ["  ".join(part._figures(k)[:2]) for _, part, _, k in shown])
-    figures.tick_params(length=0)
-    ax.set_xlabel(f"estimate and {text.level(report.delta)} interval ({report.guarantee})")
+    beside = ax.secondary_yaxis("right")
+    beside.set_ticks(range(len(rows)), figures)
+    beside.tick_params(length=0)
     return ax
 
 
@@ -337,50 +305,35 @@ def decision(reports: Evaluation | Mapping[Any, Evaluation], *, ax: Any = None) 
     The evaluation needs `js.metrics.NetBenefit(thresholds)`. A dict of them gives a curve for each.
     """
     named = reports if isinstance(reports, Mapping) else {reports.learner_name: reports}
-    ax, top, treat_all = _axes(ax), 0.0, []
-    for name, report in named.items():
-        rows = sorted(
-            (
-                float(i.name.partition("@")[2]),
-                baseline,
-                *np.where(i.ok, [i.estimate, i.lower, i.upper], np.nan),
-            )
-            for i, baseline in zip(report.intervals, report.baselines, strict=True)
-            if i.name.startswith("net_benefit@")
-        )
+    ax, top = _axes(ax), 0.0
+    for k, (name, report) in enumerate(named.items()):
+        rows = []
+        for interval, baseline in zip(report.intervals, report.baselines, strict=True):
+            metric, _, threshold = interval.name.partition("@")
+            if metric == "net_benefit":
+                numbers = np.where(interval.ok, [interval.estimate, interval.lower, interval.upper], np.nan)
+                rows.append((float(threshold), baseline, *numbers))
         if not rows:
             raise ValueError("The decision curve needs js.metrics.NetBenefit(thresholds) among the metrics.")
-        thresholds, baselines, estimates, lower, upper = np.array(rows).T
-        (line,) = ax.plot(thresholds, estimates, ".-", label=_literal(name))
-        band = ax.fill_between if len(rows) > 1 else ax.vlines
-        band(thresholds, lower, upper, color=line.get_color(), alpha=0.2, linewidth=3 * (len(rows) == 1))
-        treat_all.append((thresholds, baselines, line.get_color()))
-        top = np.nanmax([top, *upper, *baselines])
-    # Subgroups differ in their share of positives, and so in what treating all gives.
-    are_alike = all(np.array_equal(each[1], treat_all[0][1]) for each in treat_all)
-    for k, (thresholds, baselines, colour) in enumerate(treat_all[: 1 if are_alike else None]):
-        style = {"color": "grey" if are_alike else colour, "label": None if k else "treat all"}
-        ax.plot(thresholds, baselines, "--" if len(thresholds) > 1 else "x", linewidth=1, **style)
+        thresholds, treat_all, estimates, lower, upper = np.transpose(sorted(rows))
+        colour = ax.plot(thresholds, estimates, ".-", label=_literal(name))[0].get_color()
+        # The band's edge shows a lone threshold's interval.
+        ax.fill_between(thresholds, lower, upper, color=colour, alpha=0.2, linewidth=2)
+        ax.plot(thresholds, treat_all, "x--", color=colour, linewidth=1, label=None if k else "treat all")
+        top = np.nanmax([top, *upper, *treat_all])
     ax.axhline(0, color="black", linewidth=0.8, label="treat none")
     ax.set(xlabel="threshold probability", ylabel="net benefit", ylim=(-top / 5, 1.05 * top))
-    ax.set_title(
-        f"{text.level(report.delta)} interval at each threshold ({report.guarantee})", fontsize="medium"
-    )
-    ax.legend(**_LEGEND)
-    return ax
+    return _legend(ax, f"{text.level(report.delta)} interval at each threshold ({report.guarantee})")
 
 
 def importance(result: Importance, *, top: int = 20, ax: Any = None) -> Any:
     """The `top` columns that help most, with their intervals, which hold at once."""
     names = result.table.index[:top]
     ax = intervals({name: result[name] for name in names}, ax=ax)
-    _label_rows(ax, [name if result[name].ok else f"{name} (failed)" for name in names])
     ax.axvline(0, color="grey", linewidth=0.8, zorder=0)
-    ax.set_xlabel(
-        f"{_literal(result.metric_name)} without the column, less that with it\n"
-        f"({text.level(result.delta)} intervals, all at once; {result.guarantee})"
-    )
-    return ax
+    xlabel = f"{_literal(result.metric_name)} without the column, less that with it\n"
+    xlabel += f"({text.level(result.delta)} intervals, all at once; {result.guarantee})"
+    return _label_rows(ax, [name if result[name].ok else f"{name} (failed)" for name in names], xlabel)
 
 
 def _unit_square(ax: Any, xlabel: str, ylabel: str) -> Any:
@@ -407,17 +360,14 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
         heights = np.cumsum(weights[order]) / weights.sum()
         label = f"{name} against the rest, AUC {1 - rates @ weights / weights.sum():.3f}"
         ax.step(np.r_[0, rates[order], 1], np.r_[0, heights, 1], where="post", label=_literal(label))
-    ax.set_title(f"{_literal(report.labels[place])} {estimate} {limits}", fontsize="medium")
-    ax.legend(**_LEGEND, loc="lower right")
+    _legend(ax, f"{_literal(report.labels[place])} {estimate} {limits}", loc="lower right")
     return _unit_square(ax, "1 − specificity", "sensitivity")
 
 
 def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
     """The share of positives against the held-out probability, in up to `bins` bins of equally many rows."""
     if report._probabilities is None:
-        raise ValueError(
-            "The calibration curve needs an evaluation of a classifier with probabilities or logits."
-        )
+        raise ValueError("The calibration curve needs a classifier's probabilities or logits.")
     if not (isinstance(bins, int) and bins >= 1):
         raise ValueError(f"bins must be a positive integer; got {bins!r}.")
     if not np.isfinite(report._probabilities).all():
@@ -429,9 +379,7 @@ def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
         mass, *sums = (np.bincount(place, shares * each) for each in (1, predicted, observed))
         means = [each[mass > 0] / mass[mass > 0] for each in sums]
         (line,) = ax.plot(*means, "o-", markersize=5, label=_literal(name))
-        if len(report._viewed) == 1:
-            ax.plot(predicted, observed, "|", color=line.get_color(), alpha=0.3, markersize=6)
     if len(report._viewed) == 1:
-        return _unit_square(ax, f"held-out probability of {_literal(report._viewed[0])}", "observed share")
-    ax.legend(fontsize="small", loc="upper left")
-    return _unit_square(ax, "held-out probability", "observed share")
+        ax.plot(predicted, observed, "|", color=line.get_color(), alpha=0.3)
+        return _unit_square(ax, f"held-out probability of {_literal(name)}", "observed share")
+    return _unit_square(_legend(ax, loc="upper left"), "held-out probability", "observed share")

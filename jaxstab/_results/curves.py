@@ -10,15 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import (
-    for_each_row,
-    namespace,
-    normal_quantile,
-    safe_divide,
-    safe_power,
-    unless_failed,
-)
-from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, not_none
+from jaxstab._core.numerics import for_each_row, namespace, normal_quantile, safe_power, unless_failed
+from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete
 from jaxstab._results.interval import check_delta, check_side
 from jaxstab._results.record import Claim
 from jaxstab._runtime.compilation import cached_jit
@@ -113,7 +106,7 @@ def norm_limit(values: Array, q: Numeric, width: Any, delta: float | Array, side
     order = xp.where(q == math.inf, 1, q)
     norm = weighted_norm(values, 1 / trials, order)
     if not is_concrete(width) or np.isfinite(width).all():
-        mean = safe_power(safe_divide(norm, width), order)
+        mean = safe_power(norm / xp.where(width > 0, width, 1), order)
         if side == "upper":
             limit = width * chernoff_upper(mean, trials, delta) ** (1 / order)
         else:
@@ -132,6 +125,7 @@ ORDER_MATTERS = Kind(
     "If order does not matter, set `symmetric = True` in its class.",
     fails=False,
 )
+NOTIONS = ("cv", "overlap", "training", "weak_hypothesis", "weak_error")
 _POINTS = 32
 _SHOWN_RATES = (0.1, 0.01, 0.0)
 # Two losses that differ by fewer units in their last place than this are the same loss.
@@ -227,25 +221,22 @@ class Curve(Claim):
         last point is (the range's length, 0). How many there are depends on shapes alone.
         """
         xp, corners = namespace(self, delta), self.betas.shape[-1]
-        at_zero = xp.min(xp.where(self.betas <= 0, self.etas, 1), axis=-1, keepdims=True)
         if self.trials is None:
             rates = np.append(np.geomspace(0.5, 1 / (self.m * (self.m + 1)), 2 * _POINTS), 0)
             chosen = xp.minimum(xp.sum(self.etas[..., None, :] > rates[:, None], axis=-1), corners - 1)
         else:
             # Ranks are fixed before the draws. Fewer than k changes lie above β only if the k-th largest
             # is at most β, so the binomial limit at a rank holds with ties too.
-            above = np.unique(np.round(np.geomspace(1, self.trials, _POINTS)).astype(int) - 1)[::-1]
-            chosen = np.broadcast_to(self.trials - above, (*self.betas.shape[:-1], len(above)))
-        betas = xp.concatenate([xp.zeros_like(at_zero), xp.take_along_axis(self.betas, chosen, -1)], -1)
-        etas = xp.concatenate([at_zero, xp.take_along_axis(self.etas, chosen, -1)], -1)
+            ranks = np.unique(np.round(np.geomspace(1, self.trials, _POINTS)).astype(int))[::-1]
+            chosen = np.broadcast_to(corners - ranks, (*self.betas.shape[:-1], len(ranks)))
+        chosen = xp.concatenate([xp.sum(self.betas <= 0, axis=-1, keepdims=True) - 1, chosen], -1)
+        betas, etas = (xp.take_along_axis(values, chosen, -1) for values in (self.betas, self.etas))
         if self.trials is not None and delta is not None:
             share = check_delta(delta) / etas.shape[-1]
-            rest = binomial_limit(above, self.trials, share) + xp.zeros_like(at_zero)
-            first = binomial_limit(xp.round(at_zero * self.trials), self.trials, share)
-            etas = as_dtype(xp, xp.concatenate([first, rest], -1), betas.dtype)
+            etas = as_dtype(xp, binomial_limit(xp.round(etas * self.trials), self.trials, share), betas.dtype)
         if math.isfinite(self._width):
-            betas = xp.concatenate([betas, xp.full_like(at_zero, self._width)], -1)
-            etas = xp.concatenate([etas, xp.zeros_like(at_zero)], -1)
+            betas = xp.concatenate([betas, xp.full_like(betas[..., :1], self._width)], -1)
+            etas = xp.concatenate([etas, xp.zeros_like(etas[..., :1])], -1)
         ok = xp.asarray(self.ok)[..., None]
         return unless_failed(ok, betas, math.inf), unless_failed(ok, etas, 1.0)
 
@@ -275,7 +266,7 @@ class Curve(Claim):
     def _rate_limit(self, count: Array, delta: Array, side: str) -> Array:
         # Only a lower limit on a maximum pays for both rates: an upper one need only cover the larger.
         rates = 2 if self.notion == "training" and side == "lower" else 1
-        return binomial_limit(count, not_none(self.trials), delta / rates, side)
+        return binomial_limit(count, self._independent_trials(), delta / rates, side)
 
     def _independent_trials(self) -> int:
         if self.notion == "uniform_hypothesis":
@@ -325,19 +316,14 @@ def loss_change(new: tuple[Array, Array], old: tuple[Array, Array], typical: tup
     return jnp.where(jnp.abs(change) <= allowed, 0, change)
 
 
-def uniform_curve(largest: Array, m: int, loss_range: tuple[float, float], flags: Flags) -> Curve:
-    """Uniform stability allows no failure, so its curve is one step, at the largest change seen."""
-    labels = {"m": m, "notion": "uniform_hypothesis", "range": loss_range, "lower_limit": True}
-    return curve_of(largest[..., None], independent=False, flags=flags, **labels)
-
-
 def curve_of(changes: Array, *, independent: bool, flags: Flags, **labels: Any) -> Curve:
     """The exact curve of these absolute changes, of which rounding has been removed."""
     xp, count = namespace(changes), changes.shape[-1]
     betas = xp.concatenate([xp.zeros_like(changes[..., :1]), xp.sort(changes, axis=-1)], axis=-1)
     etas = xp.broadcast_to((np.arange(count, -1, -1) / count).astype(changes.dtype), betas.shape)
-    labels.setdefault("guarantee", "simulated" if independent else "plug-in")
-    return Curve(betas, etas, trials=count if independent else None, _flags=flags, **labels)
+    if independent:
+        labels = {"guarantee": "simulated", "trials": count, **labels}
+    return Curve(betas, etas, _flags=flags, **labels)
 
 
 def training_curve(cv: Curve, overlap: Curve) -> Curve:
@@ -366,10 +352,14 @@ class Notions(Claim):
         """The larger of the CV and the overlap failure rate."""
         return training_curve(self.cv, self.overlap)
 
-    def _curve_lines(self: Any, *more: str) -> list[str]:
-        notions = ("cv", "overlap", "training", "weak_hypothesis", *more)
+    @property
+    def _notions(self) -> tuple[str, ...]:
+        """Those that were measured. Weak error stability needs fresh points."""
+        return NOTIONS if getattr(self, "fresh", 0) else NOTIONS[:-1]
+
+    def _curve_lines(self: Any) -> list[str]:
         return [
-            *(f"{notion + ':':17}{getattr(self, notion)._summary()}" for notion in notions),
+            *(f"{notion + ':':17}{getattr(self, notion)._summary()}" for notion in self._notions),
             f"uniform_hypothesis: β ≥ {self.uniform_hypothesis.beta(0):.3g} (a lower limit)",
             *map(str, self.findings),
         ]

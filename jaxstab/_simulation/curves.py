@@ -6,7 +6,6 @@ m = n − 1, with u = row j.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jaxstab._contracts.learner import NOT_FINITE, Learner, Refits, Singles, ove
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, ceil_div, namespace, same_rank, unless_failed
-from jaxstab._core.pytree import Array, Module, PyTree, field, not_none
+from jaxstab._core.pytree import Array, PyTree, field, not_none
 from jaxstab._data.problem import open_problem
 from jaxstab._data.weights import refuse_sampling_weights
 from jaxstab._engine.candidates import _predictions
@@ -33,46 +32,26 @@ from jaxstab._results.curves import (
     chernoff_upper,
     curve_of,
     loss_change,
-    uniform_curve,
 )
 from jaxstab._results.record import Basis
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device, batch_size, cost_of
 from jaxstab._runtime.precision import to_host
 
-
-def computed_once(index: Array, function: Callable[[PyTree], PyTree], operand: PyTree) -> PyTree:
-    """`function(operand)`, with the operand and the result held in memory. `index` must be at least 0.
-
-    XLA:CPU drops optimization barriers before it fuses, and then repeats a long elementwise chain inside
-    each of its uses. It cannot fuse across a branch whose condition it does not know.
-    """
-    function = jax.jit(function)
-
-    def never(operand: PyTree) -> PyTree:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, operand))
-
-    return jax.lax.cond(index >= 0, function, never, operand)
-
-
 # Up to this many rows, every pair is kept. Beyond it, about SAMPLED_PAIRS are.
 ALL_PAIRS_ROWS, SAMPLED_PAIRS = 1024, 2**18
 _CPU_STRIP_ENTRIES, _FEWEST_MODELS = 2**19, 16
 
 
-class Partners(Module):
+class Partners(NamedTuple):
     """Which entries of the n×n table are kept: `columns[i]` for model i.
 
-    The first `count` of them are i's partners j, drawn independently and uniformly among the other rows.
-    `mirror[i]` says where in the flattened table model j's entry for row i is.
+    They start with i's partners j, drawn independently and uniformly among the other rows. For each of
+    those, `mirror[i]` says where in the flattened table model j's entry for row i is.
     """
 
     columns: Array
     mirror: Array
-
-    @property
-    def count(self) -> int:
-        return int(self.mirror.shape[1])
 
 
 @functools.lru_cache(maxsize=4)
@@ -143,11 +122,8 @@ class StripJob(Job):
         predictions = self.refits.predict_without(self.singles, i, rows).astype(carry.totals.dtype)
         own = i[:, None] == rows[None]
 
-        def changes(predictions: Array) -> Array:
-            losses = jax.vmap(lambda row: row_losses(self.loss, row, self.refits.y))(predictions)
-            return jnp.where(own, 0, loss_change((predictions, losses), self.fitted, self.sizes))
-
-        strip = computed_once(tile, changes, predictions)
+        losses = jax.vmap(row_losses, (None, 0, None))(self.loss, predictions, self.refits.y)
+        strip = jnp.where(own, 0, loss_change((predictions, losses), self.fitted, self.sizes))
         kept = strip if self.columns is None else jnp.take_along_axis(strip, self.columns[i], axis=1)
         return Changes(
             carry.totals.at[position].add(strip @ jnp.ones(n, strip.dtype), mode="drop"),
@@ -160,15 +136,13 @@ class StripJob(Job):
 
 def strip_size(refits: Refits, singles: Singles) -> int:
     """How many models to score at once."""
-    n, entry_bytes = refits.n, singles.prediction.size // refits.n * singles.prediction.dtype.itemsize
-    size = max(1, Device.current().tile_bytes // (8 * n * entry_bytes))
-    if Device.current().is_cpu:
+    n, device = refits.n, Device.current()
+    size = max(1, device.tile_bytes // (8 * singles.prediction.nbytes))
+    if device.is_cpu:
         size = min(size, max(_FEWEST_MODELS, _CPU_STRIP_ENTRIES // n))
     if not overrides(refits, Refits.predict_without):
         cost = cost_of(Refits.fitted, refits)
-        Device.current().require_room(
-            "Scoring one model on all rows", cost.bytes / 8, "Use a subset of the rows."
-        )
+        device.require_room("Scoring one model on all rows", cost.bytes / 8, "Use a subset of the rows.")
         size = min(size, batch_size(cost))
     return min(size, n)
 
@@ -214,15 +188,13 @@ class StabilityCurves(Notions):
 
     @property
     def weak_error(self) -> Curve:
-        raise AttributeError(
-            "Weak error stability needs fresh points, which one sample lacks. Use js.simulate."
-        )
+        raise AttributeError("weak_error needs fresh points, which one sample lacks. Use js.simulate.")
 
     def __repr__(self) -> str:
         total = self.n * self.m
-        counted = (
-            f"all {total:,} pairs" if self.pairs == total else f"{self.pairs:,} sampled pairs of {total:,}"
-        )
+        counted = f"{self.pairs:,} sampled pairs of {total:,}"
+        if self.pairs == total:
+            counted = f"all {total:,} pairs"
         head = f"Stability curves at m = {self.m:,} from one sample ({self.guarantee}), {counted}"
         if namespace(self) is jnp or np.ndim(self.estimate):
             return f"{head}, batch={np.shape(self.estimate)}"
@@ -255,8 +227,9 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
         j: Array = (rows[:, None] + rows[None, 1:]) % n
         on_j, on_i = table.kept[rows[:, None], j], table.kept[j, rows[:, None]]
     else:
-        j = partners.columns[:, : partners.count]
-        on_j, on_i = table.kept[:, : partners.count], table.kept.ravel()[partners.mirror]
+        count = partners.mirror.shape[1]
+        j = partners.columns[:, :count]
+        on_j, on_i = table.kept[:, :count], table.kept.ravel()[partners.mirror]
 
     def gap(first: Array, second: Array) -> Array:
         first, second = same_rank(first, second)
@@ -270,17 +243,17 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
         largest = jax.lax.map(lambda i: jnp.max(gap(on_probes[i], on_probes[j[i]]), axis=1), rows)
     else:
         largest = functools.reduce(jnp.maximum, [gap(probe[:, None], probe[j]) for probe in on_probes.T])
+    # A mean of changes is no larger than their maximum, so it serves the lower limit as well.
+    largest = functools.reduce(jnp.maximum, [largest, cv, gap(own[:, None], on_i), overlap])
     widest_overlap = jnp.max(table.totals + table.highest) - jnp.min(table.totals + table.lowest)
+    ranges = gap(jnp.maximum(own, table.highest), jnp.minimum(own, table.lowest))
     return {
         "cv": cv.ravel(),
         "overlap": overlap.ravel(),
-        # A mean of changes is no larger than their maximum, so it serves the lower limit as well.
-        "weak_hypothesis": functools.reduce(
-            jnp.maximum, [largest, cv, gap(own[:, None], on_i), overlap]
-        ).ravel(),
+        "weak_hypothesis": largest.ravel(),
+        "uniform_hypothesis": jnp.max(ranges, keepdims=True),
         "largest cv": jnp.max(jnp.maximum(gap(own, table.highest), gap(own, table.lowest))),
         "largest overlap": jnp.maximum(widest_overlap, 0) / (n - 2),
-        "largest": jnp.max(gap(jnp.maximum(own, table.highest), jnp.minimum(own, table.lowest))),
     }
 
 
@@ -340,9 +313,8 @@ def stability_curves(
 ) -> StabilityCurves:
     """Estimate CV, overlap, training and weak hypothesis stability from the n leave-one-out models.
 
-    Every model is scored on every row. Up to 256 rows the curves are exact. Up to 1,024 they count every
-    pair and are rounded up to about 1,000 corners. Beyond that they count 2¹⁸ sampled pairs and add the
-    sampling margin, so that a rate is understated anywhere with probability below 1e-6.
+    Every model is scored on every row. Up to 256 rows the curves are exact, and up to 1,024 rounded up to
+    about 1,000 corners. Beyond that 2¹⁸ pairs are sampled, with a margin that fails with chance below 1e-6.
 
     Args:
         learner, X, y, loss, offset, classes, dtype, mesh, progress: as for `js.stability`.
@@ -356,9 +328,7 @@ def stability_curves(
     4 0.7306 0.50
     """
     if not isinstance(seed, int | np.integer) or seed < 0:
-        raise ValueError(
-            f"seed fixes array shapes, so it must be a Python integer of at least 0; got {seed!r}."
-        )
+        raise ValueError(f"seed fixes shapes, so it must be a Python integer of at least 0; got {seed!r}.")
     options = Options(tile, mesh, progress)
     refuse_sampling_weights(
         weights, "These curves count how often a loss changes among rows of equal weight. Use js.stability"
@@ -374,15 +344,14 @@ def stability_curves(
     columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
     table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options)
     flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
-    changes, flags, losses, held_out = to_host(
-        (_pair_changes(table, own, chosen, partners), flags, fitted[1], held_out)
-    )
-    flags = flags.add(ORDER_MATTERS, not problem.learner.symmetric)
-    shared = flags.without(tuple(kind for kind in flags.kinds if not kind.fails and kind != ORDER_MATTERS))
+    changes = _pair_changes(table, own, chosen, partners)
+    changes, flags, losses, held_out = to_host((changes, flags, fitted[1], held_out))
+    advice = Flags().add(ORDER_MATTERS, not problem.learner.symmetric)
 
     def curve(notion: str, lower_limit: bool = False) -> Curve:
         labels: Any = {"m": n - 1, "notion": notion, "range": loss.limits, "lower_limit": lower_limit}
-        if n <= _ALL_CORNERS_ROWS:
+        shared = flags.failures() | advice
+        if n <= _ALL_CORNERS_ROWS or notion == "uniform_hypothesis":
             return curve_of(changes[notion], independent=False, flags=shared, **labels)
         corners = _thinned(changes[notion], changes.get(f"largest {notion}"), n * (n - 1), lower_limit)
         return Curve(*corners, exact=False, _flags=shared, **labels)
@@ -391,13 +360,13 @@ def stability_curves(
         cv=curve("cv"),
         overlap=curve("overlap"),
         weak_hypothesis=curve("weak_hypothesis", lower_limit=True),
-        uniform_hypothesis=uniform_curve(changes["largest"], n - 1, loss.limits, shared),
+        uniform_hypothesis=curve("uniform_hypothesis", lower_limit=True),
         training_error=unless_failed(flags.ok, losses.mean(), math.nan),
         estimate=unless_failed(flags.ok, held_out.mean(), math.nan),
         n=n,
         pairs=len(changes["cv"]),
         probes=probes,
         range=loss.limits,
-        _flags=flags,
+        _flags=flags | advice,
         _basis=Basis.of(problem.learner, loss, problem.draw),
     )

@@ -8,15 +8,15 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.keys import is_too_wide_to_trace
 from jaxstab._core.numerics import namespace, unless_failed
-from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete
+from jaxstab._core.pytree import Array, Numeric, evolve, field
 from jaxstab._results import text
 from jaxstab._results.curves import (
+    NOTIONS,
+    ORDER_MATTERS,
     Curve,
     Notions,
-    as_dtype,
     curve_of,
     norm_limit,
-    uniform_curve,
     weighted_norm,
     with_side,
 )
@@ -95,8 +95,7 @@ class Simulation(Notions):
         seen = self._of("beta")[..., -1, :].max(axis=-1)
 
         def typed(value: Numeric) -> Array:
-            xp = namespace(value, seen)
-            return as_dtype(xp, np.zeros(seen.shape, np.float32) + xp.asarray(value), seen.dtype)[()]
+            return namespace(value, seen).full_like(seen, value)[()]
 
         constants = evolve(
             self._proved or Constants(self.n, range=self.range),
@@ -146,15 +145,16 @@ class Simulation(Notions):
     @property
     def weak_error(self) -> Curve:
         """Only "approximate" unless `exact_risk`."""
-        noisy = self._flags.without(tuple(kind for kind in self._flags.kinds if kind != NOISY_WEAK_ERROR))
+        flags = anywhere(self._flags.without((NOISY_RISK, ORDER_MATTERS)), "some repeats")
         guarantee = self._label if self.exact_risk or self._label == "plug-in" else "approximate"
-        return self._curve("weak_error", guarantee=guarantee, flags=self._failures | noisy)
+        return self._curve("weak_error", guarantee=guarantee, flags=flags)
 
     @property
     def uniform_hypothesis(self) -> Curve:
         """A lower limit: `beta(0)` is the largest change seen."""
-        changes = self._of("weak_hypothesis")
-        return uniform_curve(namespace(changes).max(changes, axis=-1), self.n, self.range, self._failures)
+        largest = self._of("weak_hypothesis").max(axis=-1, keepdims=True)
+        labels = {"m": self.n, "notion": "uniform_hypothesis", "range": self.range, "lower_limit": True}
+        return curve_of(largest, independent=False, flags=self._failures, **labels)
 
     @property
     def risks(self) -> Array:
@@ -244,7 +244,7 @@ class Simulation(Notions):
 
     def __repr__(self) -> str:
         head = f"Simulation at n = {self.n:,}, {self.repeats:,} repeats ({self.guarantee})"
-        if not is_concrete(self) or self.training_errors.ndim > 1:
+        if not text.is_printable(self, self.ok):
             return f"{head}, batch={self.training_errors.shape[:-1]}"
         lines = [head]
         if self.fresh:
@@ -253,16 +253,12 @@ class Simulation(Notions):
                 f"mean risk {self.risk:.5g} ({noise}), mean gen {self.gen.mean():.4g}",
                 ", ".join(f"β{q:g} = {self.beta(q):.4g}" for q in self.orders).replace("βinf =", "β∞ ≥"),
             ]
-        if self.fresh and self.deleted:
-            error = np.sqrt(np.mean(self.errors**2))
-            lines.append(
-                f"deleted estimate: rms error {error:.4g}, v_del {self.v_del:.4g} ({self.deleted} repeats)"
-            )
-        described = "\n  ".join([*lines, *self._curve_lines(*["weak_error"] * bool(self.fresh))])
-        return "\n".join([described, *text.key_lines(self.key)])
+            if self.deleted:
+                error = f"rms error {np.sqrt(np.mean(self.errors**2)):.4g}"
+                lines.append(f"deleted estimate: {error}, v_del {self.v_del:.4g} ({self.deleted} repeats)")
+        return "\n".join(["\n  ".join(lines + self._curve_lines()), *text.key_lines(self.key)])
 
 
-_NOTIONS = ("cv", "overlap", "training", "weak_hypothesis", "weak_error")
 # Twice the log of the likelihood ratio that decides between two laws: odds of 55 to 1.
 _DECISIVE = 8.0
 _TREND_TAIL = 0.025
@@ -388,26 +384,24 @@ class Scaling(Record):
         would leave no failure to follow, as with a 0-1 loss, it is the next lower one.
         """
         self._require_plain()
-        if notion not in _NOTIONS:
-            raise ValueError(f"notion must be one of {_NOTIONS}; got {notion!r}.")
+        if notion not in NOTIONS:
+            raise ValueError(f"notion must be one of {NOTIONS}; got {notion!r}.")
         if lam is not None and not lam >= 0:
             raise ValueError(f"lam must be at least 0; got {lam!r}.")
         curves = [getattr(simulation, notion) for simulation in self.simulations]
         lam = _default_lam(curves[0], failure) if lam is None else lam
         etas, trials = np.array([curve.failure(lam / curve.m) for curve in curves], float), curves[0].trials
         verdict, K, power = fit_decay(np.array(self.sizes, float), np.round(etas * trials), trials)
-        flags = curves[-1]._flags
-        for curve in curves[:-1]:
+        flags = Flags()
+        for curve in curves:
             flags |= curve._flags
         if any(finding.name == "noisy-weak-error" for finding in flags.findings()):
             verdict = "undecided"
         seen = np.array([curve.m * curve.beta(0) for curve in curves])
-        return Decay(
-            notion, self.sizes, lam, etas, verdict, K, power, seen, curves[0].lower_limit, _flags=flags
-        )
+        return Decay(notion, self.sizes, lam, etas, verdict, K, power, seen, curve.lower_limit, _flags=flags)
 
     def _require_plain(self) -> None:
-        if not is_concrete(self) or np.ndim(self.ok):
+        if not text.is_printable(self, self.ok):
             raise TypeError("A verdict is read from one finished result: ask outside jit, vmap and grad.")
         self.check()
 
@@ -427,17 +421,16 @@ class Scaling(Record):
 
     def __repr__(self) -> str:
         head = f"Simulations at {len(self.sizes)} sizes, {self.simulations[0].repeats:,} repeats each"
-        if not is_concrete(self) or np.ndim(self.ok):
+        if not text.is_printable(self, self.ok):
             return head
         if not self.ok:
             return "\n  ".join([head, *map(str, self.findings)])
-        fresh = self.simulations[0].fresh
-        decays = [self.decay(notion) for notion in _NOTIONS if fresh or notion != "weak_error"]
+        decays = list(map(self.decay, self.simulations[0]._notions))
         cells = [["n", *(f"{n:,}" for n in self.sizes)]]
         for name, values in self._columns(decays).items():
             cells.append([name, *("-" if math.isnan(value) else f"{value:.3g}" for value in values)])
         lines = [head, *(line[2:] for line in text.table(list(zip(*cells, strict=True)), range(len(cells))))]
-        if fresh:
+        if self.simulations[0].fresh:
             lines.append(f"β2 (Assumption 1): {self.trend(2)}; √n·β2: {self.trend(2, power=0.5)}")
         described = "\n  ".join([*lines, *map(repr, decays), *map(str, self.findings)])
         return "\n".join([described, *text.key_lines(self.key)])

@@ -31,7 +31,6 @@ from jaxstab._simulation.repeats import (
     deletions,
     read_population,
     replacements,
-    score,
     seed_of,
     shared_rows,
 )
@@ -60,42 +59,35 @@ def _count(name: str, value: Any, least: int, auto: bool = False) -> Any:
 
 @jax.tree_util.register_static
 class _Plan(NamedTuple):
-    """What follows from shapes alone: the fresh points, a repeat's cost, and the pairs of its V_DEL."""
+    """What follows from shapes alone. `cost` is that of one repeat, and `pairs` are those of its V_DEL."""
 
     fresh: int
-    pool_chunk: int
     closed_form: bool
     cost: Any = None
     pairs: Any = None
     deletion_flops: float = 0.0
 
 
-def _pool_plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int) -> _Plan:
-    if fresh == 0:
-        return _Plan(0, 0, closed_form_is_cheaper(experiment, shaped(experiment.n + 1, rows)))
-    learner = experiment.learner
-    model = jax.eval_shape(learner.fit, *shaped(experiment.n, rows))
-    cost = cost_of(score, learner, experiment.loss, model, shaped(_FEWEST_FRESH, rows))
-    affordable = int(_POOL_FLOPS * _FEWEST_FRESH / cost.flops)
-    chunk = max(1, int(Device.current().tile_bytes * _FEWEST_FRESH / cost.bytes))
-    if fresh is None:
-        fresh = max(_FEWEST_FRESH, min(wanted, affordable) * (experiment.risk is None))
-        if experiment.population.table is not None and row_count(rows) <= _EXACT_ALLOWANCE * affordable:
-            fresh = row_count(rows)
-    return _Plan(fresh, chunk, False)
-
-
 # Jitted so that its trace is kept, which would otherwise take longer than a small simulation.
 @functools.partial(jax.jit, static_argnames=("fresh", "wanted", "pairs"))
 def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, pairs: Any) -> _Plan:
-    plan = _pool_plan(experiment, rows, fresh, wanted)
+    learner, n = experiment.learner, experiment.n
+    if fresh is None:
+        model = jax.eval_shape(learner.fit, *shaped(n, rows))
+        flops = cost_of(experiment.score, model, shaped(_FEWEST_FRESH, rows)).flops
+        affordable = int(_POOL_FLOPS * _FEWEST_FRESH / flops)
+        fresh = _FEWEST_FRESH
+        if experiment.population.table is not None and row_count(rows) <= _EXACT_ALLOWANCE * affordable:
+            fresh = row_count(rows)
+        elif experiment.risk is None:
+            fresh = max(fresh, min(wanted, affordable))
+    plan = _Plan(fresh, not fresh and closed_form_is_cheaper(experiment, shaped(n + 1, rows)))
     plan = plan._replace(cost=cost_of(replacements, _planned(experiment, rows, plan), np.zeros(1, np.int32)))
     if pairs is None:
         return plan
-    n, total = experiment.n, math.comb(experiment.n, 2)
-    each = experiment.learner.refits(*jax.tree.map(jnp.zeros_like, shaped(n, rows))).refit_cost(1).pair_flops
+    each = learner.refits(*jax.tree.map(jnp.zeros_like, shaped(n, rows))).refit_cost(1).pair_flops
     if pairs == "auto":
-        pairs = "all" if total * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
+        pairs = "all" if math.comb(n, 2) * each <= _ALL_PAIRS_FLOPS else _PAIRS_PER_ROW * n
     return plan._replace(pairs=pairs, deletion_flops=each * (n + pair_count(pairs, n, each, sparse=False)))
 
 
@@ -118,17 +110,15 @@ def _gather(parts: list[tuple[dict[str, Array], Flags]], flags: Flags, averaged:
 
 
 def _planned(experiment: Experiment, rows: PyTree, plan: _Plan) -> Experiment:
-    if not plan.fresh:
+    if not (fresh := plan.fresh):
         return evolve(experiment, closed_form=plan.closed_form)
     is_table = experiment.population.table is not None
-    whole = is_table and plan.fresh >= row_count(rows)
-    if not whole and plan.fresh < PROBES:
+    whole = is_table and fresh >= row_count(rows)
+    if not whole and fresh < PROBES:
         raise ValueError(f"fresh must be 0 or at least {PROBES}: fewer points cannot show their own noise.")
     if is_table and not whole:
-        rows = shared_rows(experiment.population, plan.fresh)
-    return evolve(
-        experiment, pool=take(rows, slice(plan.fresh)), whole_pool=whole, pool_chunk=plan.pool_chunk
-    )
+        rows = shared_rows(experiment.population, fresh)
+    return evolve(experiment, pool=take(rows, slice(fresh)), whole_pool=whole)
 
 
 @entry_point
@@ -155,11 +145,10 @@ def simulate(
     """Measure a learner's stability, risk and generalisation at size `n` on independent samples.
 
     Args:
-        learner: a `Learner`.
+        learner, loss, mesh, progress: as for `js.stability`.
         draw: a JAX function `draw(key, n) -> (X, y)` of n independent rows, for any n; or a table `(X, y)`
             taken as the population, from which rows are drawn with replacement.
         n: the size of a training sample.
-        loss: one of `js.losses`, or any function `loss(prediction, y)`.
         key: a random JAX key or integer. By default a fresh one is drawn, and `key=sim.key` repeats the
             call. Inside jit, vmap or grad it must be given.
         repeats: the number of samples.
@@ -176,7 +165,6 @@ def simulate(
         classes: a classifier's labels. By default they are read from the table or a pilot draw.
         dtype: float32 or float64. By default, that of the rows.
         tile: repeats at a time. By default it suits the device.
-        mesh, progress: as for `js.stability`.
 
     >>> table = [0.0, 1.0, 2.0, 3.0], [0.0, 1.0, 0.0, 1.0]
     >>> loss = js.losses.Squared(clip=1)
@@ -199,29 +187,20 @@ def simulate(
     population, problem = read_population(learner, draw, loss, key, n, wanted, classes, dtype)
     # Rows that a host has drawn itself may differ by rounding.
     require_same_on_all_hosts(mesh, (population.table, problem.learner, problem.loss, n, repeats))
-    assert problem.loss is not None
-    rows, averaged = (problem.X, problem.y), not problem.learner.symmetric
+    loss, rows = not_none(problem.loss), (problem.X, problem.y)
     flags, proved = problem.flags, None
-    basis = Basis.of(problem.learner, problem.loss).resting_on(_SAME_SOURCE | stated_range(problem.loss))
+    basis = Basis.of(problem.learner, loss).resting_on(_SAME_SOURCE | stated_range(loss))
     if premises is not None:
         # A table shows every class, and a draw may lack one.
         stated = population.table is not None or not (classes is learner.classes is None)
         proved = constants_of(problem, premises, classes_stated=stated, n=n)
-        if not proved._knows_beta(math.inf):
+        if proved._beta_order < math.inf:
             raise ValueError("These premises prove no uniform stability. Leave them out, or state y_bound.")
         flags, basis = proved._flags, basis.resting_on(not_none(proved._basis).premises)
         proved = evolve(proved, uniform=proved._beta(math.inf), _flags=Flags())
-    experiment = Experiment(
-        problem.learner,
-        problem.loss,
-        cast(population, problem.dtype),
-        pool=None,
-        risk=cast(risk, problem.dtype),
-        n=n,
-        dtype=problem.dtype.name,
-        orders=check_orders(orders),
-        premises=cast(premises, problem.dtype),
-    )
+    population, risk, premises = cast((population, risk, premises), problem.dtype)
+    orders, averaged = check_orders(orders), not problem.learner.symmetric
+    experiment = Experiment(problem.learner, loss, population, risk, premises, n, problem.dtype.name, orders)
     deletes = bool(count) or (count is None and points != 0)
     plan = _plan.eval_shape(experiment, rows, points, wanted, pairs if deletes else None)
     experiment = _planned(experiment, rows, plan)
@@ -245,8 +224,8 @@ def simulate(
         fresh=row_count(experiment.pool) if plan.fresh else 0,
         exact_risk=experiment.exact_risk,
         averaged=averaged,
-        orders=experiment.orders,
-        range=problem.loss.limits,
+        orders=orders,
+        range=loss.limits,
         key=storable(key),
         _values=values,
         _flags=flags,

@@ -1,4 +1,4 @@
-"""The base of every bound, the search for its best parameters, and how those move with the constants."""
+"""The base of every bound, and the optimisation of its free parameters."""
 
 import functools
 import math
@@ -25,8 +25,8 @@ _STEPS, _FIRST_RATE, _DECAY = 400, 0.8, 0.968
 REACH = 30.0
 
 
-def descend(radius: Callable[[Array], Array], starts: Array, *, path: bool) -> Array:
-    """The least point found from any start; with `path`, the best so far at each step of that run."""
+def descend(radius: Callable[[Array], Array], starts: Array) -> Array:
+    """The best point so far at each of Adam's steps, from the start that ends lowest."""
     import optax
 
     adam = optax.adam(optax.exponential_decay(_FIRST_RATE, 1, _DECAY), b1=0.5, b2=0.7, eps=1e-15)
@@ -44,13 +44,11 @@ def descend(radius: Callable[[Array], Array], starts: Array, *, path: bool) -> A
 
     def run(start: Array) -> tuple[Array, Array]:
         first = (start, adam.init(start), start, jnp.asarray(jnp.inf, starts.dtype))
-        (*_, best, least), visited = jax.lax.scan(step, first, length=_STEPS)
-        return visited if path else best, least
+        (*_, least), path = jax.lax.scan(step, first, length=_STEPS)
+        return path, least
 
-    if len(starts) == 1:
-        return run(starts[0])[0]
-    found, least = jax.vmap(run)(starts)
-    return found[jnp.argmin(least)]
+    paths, least = jax.vmap(run)(starts)
+    return paths[jnp.argmin(least)]
 
 
 Radius = Callable[[Array, PyTree], Array]
@@ -81,20 +79,22 @@ def _at_optimum_jvp(radius: Radius, smooth: bool, primals: PyTree, tangents: PyT
         above, far_above, below, far_below = jax.vmap(jax.vmap(lambda z: value(z, constants)))(points)
         return 2 * (above - below) - (far_above - far_below)
 
-    slopes = jax.grad(value)
-    slope, curvature = stop_gradient(slopes(z, constants)), jax.jacfwd(slopes)(z, constants)
-    is_flat = jnp.abs(slope) < _NEAR * stop_gradient(jnp.diag(curvature))
-    matrix = jnp.where(is_flat[:, None], curvature, identity)
-    drift = jnp.where(is_flat, jax.jvp(functools.partial(slopes, z), (constants,), tangents[1:])[1], 0)
+    def linearised(equations: Radius) -> tuple[Array, Array, Array]:
+        """Their Jacobian in `z`, its diagonal held fixed, and their change with the constants."""
+        jacobian = jax.jacfwd(equations)(z, constants)
+        change = jax.jvp(functools.partial(equations, z), (constants,), tangents[1:])[1]
+        return jacobian, stop_gradient(jnp.diag(jacobian)), change
+
+    slope = stop_gradient(jnp.abs(jax.grad(value)(z, constants)))
+    hessian, curvature, drift = linearised(jax.grad(value))
+    is_flat = slope < _NEAR * curvature
+    matrix, drift = jnp.where(is_flat[:, None], hessian, identity), jnp.where(is_flat, drift, 0)
     if not smooth:
-        turn = jax.jacfwd(jumps)(z, constants)
-        size, rounding = stop_gradient(jnp.diag(turn)), step**3 * stop_gradient(jnp.abs(value(z, constants)))
+        turns, turn, kink_drift = linearised(jumps)
+        rounding = step * jnp.abs(curvature) + step**3 * stop_gradient(jnp.abs(value(z, constants)))
         # At a minimum on a kink the slope jumps across 0.
-        is_kink = (size > step * jnp.abs(stop_gradient(jnp.diag(curvature))) + rounding) & (
-            2 * size > jnp.abs(slope)
-        )
-        matrix = jnp.where(is_kink[:, None], turn, matrix)
-        drift = jnp.where(is_kink, jax.jvp(functools.partial(jumps, z), (constants,), tangents[1:])[1], drift)
+        is_kink = (turn > rounding) & (2 * turn > slope)
+        matrix, drift = jnp.where(is_kink[:, None], turns, matrix), jnp.where(is_kink, kink_drift, drift)
     scale = stop_gradient(jnp.diag(matrix))
     inverse = jnp.linalg.inv(matrix / scale[:, None]) / scale[None]
     return optimum, -jnp.sum(inverse * drift[None], axis=1).reshape(optimum.shape)
@@ -141,9 +141,9 @@ class Bound(Module):
     def read(self, source: Any, delta: Array) -> Any:
         """The user's argument as an `Inputs`. Override it for another kind of constants."""
         constants = read_constants(source, delta)
-        if constants.sampled_sup and self.lacks(certain := constants._without_sampled_sup()) is None:
-            constants = certain
-        elif constants.sampled_sup:
+        if constants.sampled_sup:
+            if self.lacks(certain := constants._without_sampled_sup()) is None:
+                return certain
             constants = evolve(constants, guarantee=weakest(constants.guarantee, "plug-in"))
         if (reason := self.lacks(constants)) not in (None, self._flagged_lack):
             raise ValueError(f"{type(self).__name__} {reason}.")
@@ -217,6 +217,11 @@ def tail_count(side: str) -> int:
     return 2 if side == "both" else 1
 
 
+def outside_domain(cause: str, inside: Array | bool) -> Flags:
+    kind = Kind("outside-domain", cause, "Leave it out to have it optimised.")
+    return Flags().add(kind, namespace(inside).logical_not(inside))
+
+
 def run_job(job: Callable[..., Any], bound: Bound, source: Any, delta: Any, side: str) -> Any:
     delta = check_delta(delta)
     check_side(side)
@@ -278,18 +283,17 @@ def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path:
     radius, operands = functools.partial(_radius_at, side), (bound, given, delta)
     # Nothing differentiable enters the search: its result is differentiated implicitly.
     origin, fixed = stop_gradient((origin, operands))
-
-    def place(z: Array) -> _B:
-        return bound.place(z, given, delta, side)
-
-    if solved := bound._solves_itself and not path:
-        found = bound._solve(fixed[1])  # type: ignore[attr-defined]
+    if bound._solves_itself and not path:
+        z = bound._solve(fixed[1])  # type: ignore[attr-defined]
     else:
-        starts = jnp.asarray(origin.starts(*fixed[1:], side), delta.dtype)
-        found = descend(lambda z: radius(z, fixed), starts, path=path)
+        steps = descend(lambda z: radius(z, fixed), jnp.asarray(origin.starts(*fixed[1:], side), delta.dtype))
+        z = steps[-1]
     if path:  # the optimiser's steps have no derivative
-        return jax.vmap(place)(unless_failed(np.False_, found + radius(found[-1], operands), found))
-    return place(found if is_concrete(operands) else at_optimum(radius, solved, found, operands))
+        steps = unless_failed(np.False_, steps + radius(z, operands), steps)
+        return jax.vmap(lambda z: bound.place(z, given, delta, side))(steps)
+    if not is_concrete(operands):
+        z = at_optimum(radius, bound._solves_itself, z, operands)
+    return bound.place(z, given, delta, side)
 
 
 def _optimum(bound: _B, constants: Inputs, delta: Array, side: str, path: bool = False) -> _B:
@@ -337,16 +341,19 @@ def _interval(bound: Bound, constants: Inputs, delta: Array, side: str) -> Inter
     flags = flags.add(NO_RADIUS, flags.ok & sound_delta & ~xp.isfinite(radius))
     flags = flags.add(NEGATIVE_RADIUS, flags.ok & (radius < 0))
 
-    centred = constants.estimate is not None
+    estimate, loss_range = constants.estimate, constants.range
+    if estimate is None:
+        estimate, loss_range = xp.zeros_like(radius), (-math.inf, math.inf)
+        flags = flags.add(NO_CENTRE, True)
     guarantee = bound._claim(constants.guarantee)
     interval = make_interval(
         bound.name,
-        estimate=constants.estimate if centred else xp.zeros_like(radius),  # type: ignore[arg-type]
+        estimate=estimate,  # type: ignore[arg-type]
         terms={name: unless_failed(flags.ok, term, math.inf) for name, term in terms.items()},
         delta=delta,
         guarantee=guarantee,
-        loss_range=constants.range if centred else (-math.inf, math.inf),
-        flags=flags if centred else flags.add(NO_CENTRE, True),
+        loss_range=loss_range,
+        flags=flags,
         side=side,
         limits=_plug_in_limits(constants, radius, delta) if guarantee == "plug-in" else None,
     )

@@ -1,5 +1,6 @@
 """Which bounds apply to some constants, the narrowest of them, and the rows that a radius needs."""
 
+import bisect
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from jaxstab._core.pytree import Array
 from jaxstab._results.interval import check_delta
 from jaxstab.bounds._bound import Bound, best_terms
-from jaxstab.bounds._classical import Bernstein, BousquetElisseeff, Moment, SecondMoment
+from jaxstab.bounds._classical import Bernstein, BousquetElisseeff, Moment, SecondMoment, lacks_moments
 from jaxstab.bounds._constants import Constants, read_constants
 from jaxstab.bounds._efron_stein import EfronStein
 
@@ -37,9 +38,7 @@ class Narrowest(Bound):
     """
 
     name = "narrowest bound"
-
-    def lacks(self, constants: Constants) -> str | None:
-        return SecondMoment().lacks(constants)
+    lacks = staticmethod(lacks_moments)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
         radii = {}
@@ -65,13 +64,12 @@ def rows_needed(
     seen = {}
 
     def suffices(n: int) -> bool:
-        interval = bound(constants_at(n), delta=delta, side=side)
-        if np.ndim(interval.radius):
+        seen[n] = bound(constants_at(n), delta=delta, side=side)
+        if np.ndim(seen[n].radius):
             raise ValueError("rows_needed takes one set of constants at each n, not a batch.")
-        seen[n] = interval
-        return bool(interval.radius <= radius)
+        return bool(seen[n].radius <= radius)
 
-    short, enough = 2, 3
+    enough = 3
     while not suffices(enough):
         if enough > _MOST_ROWS:
             n = min(seen, key=lambda n: seen[n].radius)
@@ -81,8 +79,5 @@ def rows_needed(
                 f"{seen[n].radius:.4g}, at n = {n:,}. The constants must fall with n: for a penalised "
                 "learner, let alpha grow with n."
             )
-        short, enough = enough, 2 * enough
-    while enough - short > 1:
-        middle = (short + enough) // 2
-        short, enough = (short, middle) if suffices(middle) else (middle, enough)
-    return enough
+        enough *= 2
+    return bisect.bisect_left(range(enough), True, max(3, enough // 2 + 1), key=suffices)

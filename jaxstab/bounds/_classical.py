@@ -7,27 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxstab._core.flags import Flags, Kind
+from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import mean_norm
 from jaxstab._core.pytree import Array, evolve, not_none
-from jaxstab.bounds._bound import Bound, tail_count
-from jaxstab.bounds._constants import Constants, centring_norm, chaining_factor, top_order
+from jaxstab.bounds._bound import Bound, outside_domain, tail_count
+from jaxstab.bounds._constants import Constants, centring_norm, chaining_factor
 
-BAD_SPLIT = Kind("outside-domain", "split is outside (0, 1)", "Leave it out to have it optimised.")
-BAD_ORDER = Kind(
-    "outside-domain",
-    "q is below 2, infinite, or above the highest order that the constants hold",
-    "Leave it out to have it optimised.",
-)
 _NEEDS_RANGE = "needs a loss with a finite range. Clip the loss, or use SecondMoment"
 # The best order is about log(1/δ) at most, and float64 holds no δ below e^−745.
 _HIGHEST_ORDER = 1024.0
 
 
 def lacks_moments(constants: Constants) -> str | None:
-    if not constants._knows_beta(2):
+    if constants._beta_order < 2:
         return "needs beta of order 2 or higher, or uniform"
-    if constants._width() is None and top_order(constants.spread or {}) < 2:
+    if constants._top_order < 2:
         return "needs a loss with a range, or spread of order 2 or higher"
     return None
 
@@ -51,7 +45,7 @@ class WithSplit(Bound):
 
     def faults(self, given: Any, delta: Array, side: str) -> Flags:
         split = not_none(self.split)
-        return Flags().add(BAD_SPLIT, ~((split > 0) & (split < 1)))
+        return outside_domain("split is outside (0, 1)", (split > 0) & (split < 1))
 
     def place(self, z: Array, given: Any, delta: Array, side: str) -> Self:
         return evolve(self, split=jax.nn.sigmoid(z[0]) * (1 - 2 * jnp.finfo(z.dtype).eps))
@@ -64,9 +58,7 @@ class SecondMoment(Bound):
     """
 
     name = "second-moment"
-
-    def lacks(self, constants: Constants) -> str | None:
-        return lacks_moments(constants)
+    lacks = staticmethod(lacks_moments)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
         deviation = root_sum_of_squares(given._spread(2.0) / jnp.sqrt(given.n), given._beta(2.0, before=True))
@@ -108,30 +100,28 @@ class Moment(Bound):
 
     name = "moment"
     free = ("q",)
-
-    def lacks(self, constants: Constants) -> str | None:
-        return lacks_moments(constants)
+    lacks = staticmethod(lacks_moments)
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
         q = not_none(self.q)
-        n, markov = given.n, delta ** (-1 / q)
-        chaining = chaining_factor(q, n)
+        markov, chaining = delta ** (-1 / q), chaining_factor(q, given.n)
         return {
             "shift": markov * given._beta(q),
-            "sampling": markov * given._spread(q) * jnp.sqrt((q - 1) / n),
+            "sampling": markov * given._spread(q) * jnp.sqrt((q - 1) / given.n),
             "stability": markov * chaining * centring_norm(q) ** 2 * given._beta(q, before=True),
         }
 
     def faults(self, given: Constants, delta: Array, side: str) -> Flags:
         q = not_none(self.q)
-        return Flags().add(BAD_ORDER, ~((q >= 2) & (q <= given._top_order()) & jnp.isfinite(q)))
+        cause = "q is below 2, infinite, or above the highest order that the constants hold"
+        return outside_domain(cause, (q >= 2) & (q <= given._top_order) & jnp.isfinite(q))
 
     def starts(self, given: Constants, delta: Array, side: str) -> Array:
         # Interpolated norms have a kink at each stored order, so the radius may have several minima.
         return np.array([[-6.0], [-2.5], [-1.2], [0.0], [3.0]])
 
     def place(self, z: Array, given: Constants, delta: Array, side: str) -> Self:
-        top = min(given._top_order(), _HIGHEST_ORDER)
+        top = min(given._top_order, _HIGHEST_ORDER)
         return evolve(self, q=jnp.clip(2 * (top / 2) ** jax.nn.sigmoid(z[0]), 2, top))
 
 

@@ -1,9 +1,7 @@
 """What a bound is fed: constants that are measured, simulated, proved or typed by hand."""
 
-import functools
 import math
 import numbers
-import operator
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, fields
 from typing import Any, ClassVar, Self
@@ -13,14 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import (
-    namespace,
-    safe_divide,
-    safe_power,
-    safe_sqrt,
-    same_rank,
-    stop_gradient,
-)
+from jaxstab._core.numerics import namespace, safe_divide, safe_power, safe_sqrt, stop_gradient, unit_scale
 from jaxstab._core.pytree import Array, Module, Numeric, _brief, evolve, field, is_concrete
 from jaxstab._results.curves import weighted_norm
 from jaxstab._results.interval import GUARANTEES, weakest
@@ -44,10 +35,6 @@ def chaining_factor(q: Numeric, n: Numeric) -> Array:
     return jnp.minimum(jnp.sqrt((q - 1) * n), (q - 1) * levels)
 
 
-def top_order(norms: Norms) -> float:
-    return max(norms, default=0.0)
-
-
 def capped(norms: Norms, cap: Numeric | None) -> Norms:
     """The norms of a variable that is also known to be at most `cap` in size."""
     if cap is None:
@@ -62,21 +49,18 @@ def norm_at(norms: Norms, q: Numeric) -> Array:
     """
     if isinstance(q, int | float) and q in norms:
         return norms[q]
-    values = jnp.stack(list(norms.values()))
-    inverse = 1 / np.array(list(norms), values.dtype)
-    wanted = 1 / jnp.asarray(q, values.dtype)[..., None, None]
+    values = jnp.stack([norms[order] for order in sorted(norms)])
     known = ~jnp.isposinf(values)
     values = jnp.where(known, values, 1)
-    # Rows hold the lower order of a pair and columns the higher; the diagonal is monotonicity alone.
-    wanted, low, high, of_low, of_high, known, alone = same_rank(
-        *(wanted, inverse[:, None], inverse, values[:, None], values),
-        *(known[:, None] & known[None], np.eye(len(norms), dtype=bool)),
-    )
-    gap = low - high
-    usable = (high <= wanted) & (alone | ((gap > 0) & (wanted <= low))) & known
-    weight = jnp.where(usable & ~alone, (wanted - high) / jnp.where(gap > 0, gap, 1), 0)
-    between = of_high * safe_power(safe_divide(of_low, of_high), weight)
-    return jnp.min(jnp.where(usable, between, jnp.inf), axis=(-2, -1))
+    # Every two stored orders are tried, along a new last axis. One paired with itself is monotonicity.
+    low, high = np.reshape(np.triu_indices(len(norms)), (2, *(1,) * np.ndim(q), -1))
+    inverse = 1 / np.array(sorted(norms), values.dtype)
+    wanted = 1 / jnp.asarray(q, values.dtype)[..., None]
+    gap = np.where(low == high, np.inf, inverse[low] - inverse[high])
+    weight = (wanted - inverse[high]) / gap
+    usable = (inverse[high] <= wanted) & ((low == high) | (wanted <= inverse[low])) & known[low] & known[high]
+    between = values[high] * safe_power(safe_divide(values[low], values[high]), jnp.where(usable, weight, 0))
+    return jnp.min(jnp.where(usable, between, jnp.inf), axis=-1)
 
 
 class Proxy(Module):
@@ -96,20 +80,17 @@ class Proxy(Module):
 def measured_proxy(changes: Array) -> Proxy:
     """The plug-in proxy of a statistic that moves by `changes[..., i]` when row i is removed."""
     xp = namespace(changes)
-    largest = xp.max(abs(changes), axis=-1)
-    unit = stop_gradient(xp.where(largest > 0, largest, 1))
-    squares, b = (changes / unit[..., None]) ** 2, largest / unit
-    return Proxy(
-        xp.sum(squares, axis=-1), changes.shape[-1] * xp.var(squares, axis=-1), b**2 / 3, b, _unit=unit
-    )
+    unit = unit_scale(changes, axis=-1)
+    squares, b = (changes / unit[..., None]) ** 2, xp.max(abs(changes), axis=-1) / unit
+    v = changes.shape[-1] * xp.var(squares, axis=-1)
+    return Proxy(xp.sum(squares, axis=-1), v, b**2 / 3, b, _unit=unit)
 
 
 def in_unit(proxy: Proxy, unit: Array) -> Proxy:
     ratio = proxy._unit / unit
-    square = ratio * ratio
-    return Proxy(
-        proxy.mean * square, proxy.v * square * square, proxy.c * square, proxy.b * ratio, _unit=unit
-    )
+    square = ratio**2
+    v = proxy.v * square * square  # a fourth power could overflow
+    return Proxy(proxy.mean * square, v, proxy.c * square, proxy.b * ratio, _unit=unit)
 
 
 def natural_size(proxy: Proxy, log_term: Array) -> Array:
@@ -162,8 +143,7 @@ class Premises(Module):
             vars(self).update(x_range={name: _as_range(ends) for name, ends in self.x_range.items()})
         elif self.x_range is not None:
             vars(self).update(x_range=_as_range(self.x_range))
-        for name in ("x_norm", "y_bound", "y_norms", "lipschitz"):
-            check_not_negative(name, getattr(self, name))
+        check_not_negative(**{name: getattr(self, name) for name in self._field_names if name != "x_range"})
 
 
 BAD_CONSTANT = Kind(
@@ -216,12 +196,12 @@ class Inputs(Claim):
         stated = stated if isinstance(stated, tuple) else (0.0, stated)
         if len(stated) != 2 or not stated[0] < stated[1]:
             raise ValueError(f"range must be (low, high) with low < high; got {self.range!r}.")
-        object.__setattr__(self, "range", tuple(map(float, stated)))
+        vars(self).update(range=tuple(map(float, stated)))
         if self.guarantee not in GUARANTEES:
             raise ValueError(f"guarantee must be one of {tuple(GUARANTEES)}; got {self.guarantee!r}.")
         if is_concrete(self.n) and not np.all((np.asarray(self.n) >= 2) & np.isfinite(self.n)):
             raise ValueError(f"n must be at least 2; got {self.n!r}.")
-        check_not_negative("spent", self.spent)
+        check_not_negative(**self._magnitudes())
         if self._basis is not None:  # `dataclasses.replace` has edited tied constants
             vars(self).update(vars(self._untied()))
 
@@ -283,13 +263,16 @@ class Inputs(Claim):
             return namespace(largest).minimum(largest, high) - low
         return high - low if math.isfinite(high - low) else None
 
+    def _magnitudes(self) -> dict[str, Any]:
+        """The public fields that hold numbers of at least 0."""
+        others = (*vars(self)["_static_names"], "estimate")
+        return {f.name: getattr(self, f.name) for f in fields(self) if f.repr and f.name not in others}
+
     def _faults(self) -> Flags:
         """What `__post_init__` could not check because it was traced."""
-        xp = namespace(self.n)
-        leaves = jax.tree.leaves(
-            evolve(self, estimate=None, _flags=Flags(), _if_vacuous=Flags(), _basis=None)
-        )
-        sound = functools.reduce(operator.and_, (xp.all(leaf >= 0) for leaf in leaves), self.n >= 2)
+        xp, sound = namespace(self.n), self.n >= 2
+        for leaf in jax.tree.leaves(self._magnitudes()):
+            sound &= xp.all(leaf >= 0)
         if self.estimate is not None:
             sound &= xp.isfinite(self.estimate) & ~self._outside(self.estimate)
         return Flags().add(BAD_CONSTANT, ~sound)
@@ -310,10 +293,11 @@ class Inputs(Claim):
         return "\n  ".join([f"{type(self).__name__}({', '.join(shown)})", *premises])
 
 
-def check_not_negative(name: str, tree: Any) -> None:
-    for leaf in jax.tree.leaves(tree):
-        if is_concrete(leaf) and not (np.asarray(leaf).dtype.kind in "iuf" and np.all(np.asarray(leaf) >= 0)):
-            raise ValueError(f"{name} must hold numbers of at least 0; got {leaf!r}.")
+def check_not_negative(**named: Any) -> None:
+    for name, tree in named.items():
+        for leaf in filter(is_concrete, jax.tree.leaves(tree)):
+            if np.asarray(leaf).dtype.kind not in "iuf" or not np.all(leaf >= 0):
+                raise ValueError(f"{name} must hold numbers of at least 0; got {leaf!r}.")
 
 
 def _as_number(value: Any) -> Any:
@@ -343,6 +327,9 @@ def _for_both_terms(name: str, stated: Any, lengths: tuple[int, ...], form: str)
         raise ValueError(f"{name} must be {form}, or a pair of those for terms I and II; got {stated!r}.")
     first, second = (p if isinstance(p, Proxy) else tuple(map(_as_number, p)) for p in pair)
     return first, second
+
+
+_NORMS = ("beta", "beta_before", "spread")
 
 
 class Constants(Inputs):
@@ -380,22 +367,20 @@ class Constants(Inputs):
     _measured: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("beta", "beta_before", "spread"):
-            object.__setattr__(self, name, as_norms(name, getattr(self, name)))
+        for name in _NORMS:
+            vars(self)[name] = as_norms(name, getattr(self, name))
         if self.growth is not None:
-            object.__setattr__(self, "growth", _for_both_terms("growth", self.growth, (2,), "(u, w)"))
+            vars(self).update(growth=_for_both_terms("growth", self.growth, (2,), "(u, w)"))
         if self.proxy is not None:
             pair = _for_both_terms("proxy", self.proxy, (3, 4), "(EV, v, c) or (EV, v, c, b)")
-            object.__setattr__(self, "proxy", tuple(p if isinstance(p, Proxy) else Proxy(*p) for p in pair))
-        for name in ("beta", "beta_before", "spread", "uniform", "largest_loss", "growth", "proxy"):
-            check_not_negative(name, getattr(self, name))
+            vars(self).update(proxy=tuple(p if isinstance(p, Proxy) else Proxy(*p) for p in pair))
+        super().__post_init__()
         if self.largest_loss is not None and not math.isfinite(self.range[0]):
             raise ValueError("largest_loss needs a range with a finite low end, such as (0, math.inf).")
 
-    def _faults(self) -> Flags:
+    def _magnitudes(self) -> dict[str, Any]:
         # A sample's own norms cannot be negative, and checking them would compile them for every bound.
-        return Inputs._faults(self if self._measured is None else evolve(self, spread=None, _measured=None))
+        return super()._magnitudes() if self._measured is None else {}
 
     def _stated_betas(self, before: bool) -> Norms:
         return (self.beta_before if before and self.beta_before else self.beta) or {}
@@ -410,23 +395,25 @@ class Constants(Inputs):
         stated = norm_at(capped(self.spread or {}, width), q)
         return stated if width is None else jnp.minimum(stated, centring_norm(q) * width / 2)
 
-    def _knows_beta(self, q: float) -> bool:
-        """Whether order q or a higher one is stated at both sizes. The range alone does not count."""
-        return self.uniform is not None or all(top_order(self._stated_betas(b)) >= q for b in (False, True))
+    @property
+    def _beta_order(self) -> float:
+        """The highest order at which `β_q` is stated at both sizes. The range alone does not count."""
+        if self.uniform is not None:
+            return math.inf
+        return min(max(self._stated_betas(before), default=0) for before in (False, True))
 
+    @property
     def _top_order(self) -> float:
-        """The highest order at which `β_q` at both sizes and `s_q` all have a limit."""
+        """The highest order at which `β_q` and `s_q` both have a limit."""
         if self._width() is not None:
             return math.inf
-        betas = [] if self.uniform is not None else [self._stated_betas(False), self._stated_betas(True)]
-        return min(map(top_order, [self.spread or {}, *betas]))
+        return min(self._beta_order, max(self.spread or {}, default=0))
 
     def _without_sampled_sup(self) -> Self:
         def finite(norms: Norms | None) -> Norms | None:
-            return norms and ({q: value for q, value in norms.items() if q < math.inf} or None)
+            return {q: value for q, value in (norms or {}).items() if q < math.inf} or None
 
-        names = ("beta", "beta_before", "spread")
-        return evolve(self, sampled_sup=False, **{name: finite(getattr(self, name)) for name in names})
+        return evolve(self, sampled_sup=False, **{name: finite(getattr(self, name)) for name in _NORMS})
 
 
 _ALL_EQUAL = Kind(
@@ -452,7 +439,7 @@ def _plug_in(sample: Stability) -> Constants:
 
     # A failed sample's NaN travels with its flags, so the constructor must not refuse it.
     return evolve(
-        Constants(xp.asarray(sample.n, sample.estimate.dtype), range=limits),
+        Constants(sample.n, range=limits),
         n=xp.asarray(sample._size, sample.estimate.dtype),
         estimate=sample.estimate,
         guarantee=weakest(sample.guarantee, "plug-in"),
@@ -466,11 +453,10 @@ def _plug_in(sample: Stability) -> Constants:
 
 def read_constants(source: Any, delta: Array) -> Constants:
     """The `Constants` that a `Stability`, an assessment or an object with `constants(delta)` stands for."""
-    if isinstance(getattr(source, "stability", None), Stability) and not hasattr(source, "constants"):
-        source = source.stability
-    if isinstance(source, Stability):
-        source._require_rows("A bound")
-        return evaluate(_plug_in, source)
+    sample = getattr(source, "stability", source)
+    if isinstance(sample, Stability) and not hasattr(source, "constants"):
+        sample._require_rows("A bound")
+        return evaluate(_plug_in, sample)
     constants = source.constants(delta) if callable(getattr(source, "constants", None)) else source
     if not isinstance(constants, Constants):
         raise TypeError(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, same_rank, stop_gradient
 from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, not_none
-from jaxstab.bounds._bound import REACH, Bound, at_optimum, run_job, tail_count
+from jaxstab.bounds._bound import REACH, Bound, at_optimum, outside_domain, run_job, tail_count
 from jaxstab.bounds._classical import lacks_moments
 from jaxstab.bounds._constants import Constants, Proxy, in_unit, natural_size, normalised
 
@@ -60,14 +60,15 @@ def _edge(proxy: Proxy, theta: Numeric) -> Array:
 
 
 def _at_best_theta(z: Array, proxy: Proxy) -> tuple[Array, Array, Array, Array]:
-    """The `a` that `z` places, `room = 1 − c·a²`, `tail = a²v/(2·room)` and `odds = √(tail/(tail + EV))`.
+    """`(a, room, excess, odds)` at the `a` that `z` places, and the best θ for it.
 
-    The best θ for this `a` is `c·a² + room·odds/(1 + odds)`.
+    There `ε = L/a + a·excess/room` with `room = 1 − c·a²`, and `θ = c·a² + room·odds/(1 + odds)`.
     """
     a = 1 / (_edge(proxy, 1) + namespace(z, proxy).exp(-z))
     room = 1 - proxy.c * a**2
     tail = a**2 * proxy.v / (2 * room)
-    return a, room, tail, safe_sqrt(safe_divide(tail, tail + proxy.mean))
+    root = safe_sqrt(tail * (tail + proxy.mean))
+    return a, room, proxy.mean + 2 * (tail + root), safe_divide(tail, root)
 
 
 def _least_z(proxy: Proxy, log_term: Array) -> Array:
@@ -78,9 +79,9 @@ def _least_z(proxy: Proxy, log_term: Array) -> Array:
     points = np.arange(1, _GRID_POINTS, dtype=dtype).reshape((1,) * (proxy.mean.ndim - 1) + (-1,))
 
     def refine(low: Any, step: Array) -> Any:
-        a, room, tail, odds = _at_best_theta(low[..., None] + step * points, proxy)
-        rise = (tail + proxy.mean) * (1 + odds) ** 2 * (2 * (1 + odds) - room)
-        return low + step * xp.sum(rise * a**2 < log_term * room**2, axis=-1, dtype=dtype)
+        a, room, excess, odds = _at_best_theta(low[..., None] + step * points, proxy)
+        falls = a**2 * excess * (2 * (1 + odds) - room) < log_term * room**2
+        return low + step * xp.sum(falls, axis=-1, dtype=dtype)
 
     low, steps = np.full(proxy.mean.shape[:-1], -REACH, dtype), _GRID_STEPS.astype(dtype)
     if xp is np:
@@ -90,8 +91,8 @@ def _least_z(proxy: Proxy, log_term: Array) -> Array:
 
 def _profile(z: Array, proxy: Proxy, log_term: Array) -> Array:
     """ε at the `a` that `z` places and the best θ for it."""
-    a, room, tail, odds = _at_best_theta(z, proxy)
-    epsilon = log_term / a + a / room * (tail + proxy.mean) * (1 + odds) ** 2
+    a, room, excess, _ = _at_best_theta(z, proxy)
+    epsilon = log_term / a + a * excess / room
     return namespace(z, proxy).where(_is_constant(proxy), 0, proxy._unit * epsilon)
 
 
@@ -134,7 +135,6 @@ OUTSIDE_DOMAIN = Kind(
     "a and theta are outside the bound's domain, 0 < a ≤ 1/b and c·a² < theta < 1",
     "Leave them out to have them optimised; bound.proxies(...) shows b and c.",
 )
-A_NOT_POSITIVE = Kind("outside-domain", "a is not positive", "Leave it out to have it optimised.")
 _NEEDS_ALL_ORDERS = (
     "needs a limit at every order: a loss with a range, orders up to math.inf, or growth=(u, w)"
 )
@@ -152,42 +152,32 @@ class Given(NamedTuple):
     log_term: Array
     bias: Any
 
+    def terms(self, deviations: Array) -> dict[str, Array]:
+        first, second = deviations
+        return {"I": first, "II": second, "III": self.bias}
 
-def natural_start(given: Any, shape: tuple[int, ...]) -> Array:
+    def faults(self, of_parameters: Flags) -> Flags:
+        """The parameters are blamed only if the proxies are finite."""
+        xp, proxy = namespace(self), self.proxy
+        bounded = xp.all(xp.isfinite(proxy.v + proxy.c + proxy.mean))
+        return Flags().add(UNBOUNDED_MOMENTS, ~bounded) | of_parameters.where(bounded)
+
+
+def natural_start(bound: Bound, given: Given, delta: Array, side: str) -> Array:
     """Coordinates that put `1/a` at the proxy's natural size. `Unconstrained` needs their derivative."""
     z = -jnp.log(natural_size(given.proxy, given.log_term))
-    return jnp.zeros((1, *shape), z.dtype).at[0, 0].set(z)
+    return jnp.zeros((1, *bound._shape), z.dtype).at[0, 0].set(z)
 
 
 def _is_constant(proxy: Proxy) -> Array | bool:
     return (proxy.mean == 0) & (proxy.v == 0) & (proxy.c == 0) & (proxy.b == 0)
 
 
-def _in_units(a: Numeric, proxy: Proxy) -> tuple[Array, Array]:
+def _in_units(a: Numeric | None, proxy: Proxy) -> tuple[Array, Array]:
     """`a` in the proxy's unit, and where it is the limit +inf, which only a constant statistic allows."""
     xp = namespace(a, proxy)
     limit = _is_constant(proxy) & xp.isposinf(a)
     return xp.where(limit, 1, a) * proxy._unit, limit
-
-
-def deviation(a: Numeric, theta: Numeric, proxy: Proxy, log_term: Array) -> Array:
-    """ε(a, θ), inside its domain."""
-    a, limit = _in_units(a, proxy)
-    excess = proxy.mean + safe_divide(a**2 * proxy.v, 2 * (theta - proxy.c * a**2))
-    return namespace(a, theta, proxy).where(limit, 0, proxy._unit * (log_term / a + a / (1 - theta) * excess))
-
-
-def in_domain(a: Numeric, theta: Numeric, proxy: Proxy) -> Array:
-    a, _ = _in_units(a, proxy)
-    within_b = a * proxy.b <= 1 + 4 * np.finfo(a.dtype).eps
-    return (a > 0) & within_b & (proxy.c * a**2 < theta) & (theta < 1)
-
-
-def relaxed_deviation(a: Numeric, proxy: Proxy, log_term: Array) -> Array:
-    """Lemma 1, corrected."""
-    a, limit = _in_units(a, proxy)
-    root = 2 * safe_sqrt((proxy.mean + a**2 * proxy.v / 2) * log_term)
-    return jnp.where(limit, 0, proxy._unit * (root + jnp.maximum(proxy.b, a * proxy.c + 1 / a) * log_term))
 
 
 class _FromProxies(Bound):
@@ -195,6 +185,7 @@ class _FromProxies(Bound):
 
     _axes: ClassVar[dict[str, int]] = {"a": 1, "theta": 1}
     _flagged_lack = _NEEDS_ALL_ORDERS
+    starts = natural_start
     # How many statistics share delta: the estimate and the true risk.
     _statistics: ClassVar[int] = 2
 
@@ -205,7 +196,7 @@ class _FromProxies(Bound):
             value = getattr(self, name)
             if isinstance(value, tuple | list):
                 value = np.asarray(value, float) if is_concrete(value) else jnp.asarray(value)
-                object.__setattr__(self, name, value)
+                vars(self)[name] = value
             if np.shape(value)[-1:] not in ((), (2,)):
                 raise ValueError(
                     f"{name} must be a number, or a pair for terms I and II; got shape {np.shape(value)}. "
@@ -229,12 +220,12 @@ class _FromProxies(Bound):
         if constants.averaged:
             return "needs β for every position of the removed row, not its average. Use SecondMoment"
         if self._stated(constants) is not None:
-            return None if constants._knows_beta(1) else "needs beta={1: ...} for its term III"
+            return None if constants._beta_order >= 1 else "needs beta={1: ...} for its term III"
         if self.source == "measured":
             return 'with source="measured" needs the result of js.stability'
         if (reason := lacks_moments(constants)) is not None:
             return f"{reason}; or else proxy=(EV, v, c)"
-        return _NEEDS_ALL_ORDERS if constants.growth is None and constants._top_order() < math.inf else None
+        return _NEEDS_ALL_ORDERS if constants.growth is None and constants._top_order < math.inf else None
 
     def prepare(self, constants: Constants, delta: Array, side: str) -> Given:
         xp = namespace(delta)
@@ -249,15 +240,6 @@ class _FromProxies(Bound):
     @property
     def _shape(self) -> tuple[int, ...]:
         return len(self.free), 2
-
-    def starts(self, given: Given, delta: Array, side: str) -> Array:
-        return natural_start(given, self._shape)
-
-    @staticmethod
-    def _blame(given: Given, kind: Kind, inside: Array | bool) -> Flags:
-        xp = namespace(inside, given)
-        bounded = xp.all(xp.isfinite(given.proxy.v + given.proxy.c + given.proxy.mean))
-        return Flags().add(UNBOUNDED_MOMENTS, ~bounded).add(kind, bounded & ~xp.all(inside))
 
 
 def _proxies(bound: _FromProxies, constants: Constants, delta: Array, side: str) -> Proxy:
@@ -288,15 +270,20 @@ class EfronStein(_FromProxies):
     free = ("a", "theta")
 
     def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
+        proxy, log_term, _ = given
         if self._solves_itself:
-            first, second = least_deviation(given.proxy, given.log_term)
-        else:
-            first, second = deviation(not_none(self.a), not_none(self.theta), given.proxy, given.log_term)
-        return {"I": first, "II": second, "III": given.bias}
+            return given.terms(least_deviation(proxy, log_term))
+        (a, limit), theta = _in_units(self.a, proxy), not_none(self.theta)
+        excess = proxy.mean + safe_divide(a**2 * proxy.v, 2 * (theta - proxy.c * a**2))
+        return given.terms(jnp.where(limit, 0, proxy._unit * (log_term / a + a / (1 - theta) * excess)))
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        inside = self._solves_itself or in_domain(not_none(self.a), not_none(self.theta), given.proxy)
-        return self._blame(given, OUTSIDE_DOMAIN, inside)
+        if self._solves_itself:
+            return given.faults(Flags())
+        a, theta = _in_units(self.a, given.proxy)[0], not_none(self.theta)
+        within_b = a * given.proxy.b <= 1 + 4 * np.finfo(a.dtype).eps
+        inside = (a > 0) & within_b & (given.proxy.c * a**2 < theta) & (theta < 1)
+        return given.faults(Flags().add(OUTSIDE_DOMAIN, ~inside.all()))
 
     @property
     def _solves_itself(self) -> bool:
@@ -312,7 +299,7 @@ class EfronStein(_FromProxies):
         return xp.stack([z, xp.maximum(xp.log(odds), -REACH)])
 
     def starts(self, given: Given, delta: Array, side: str) -> Array:
-        natural = super().starts(given, delta, side)
+        natural = natural_start(self, given, delta, side)
         if self.a is None or self.theta is None:
             return natural
         proxy = given.proxy
@@ -348,11 +335,14 @@ class RelaxedEfronStein(_FromProxies):
     free = ("a",)
 
     def terms(self, given: Given, delta: Array, side: str) -> dict[str, Array]:
-        first, second = relaxed_deviation(not_none(self.a), given.proxy, given.log_term)
-        return {"I": first, "II": second, "III": given.bias}
+        proxy, log_term, _ = given
+        a, limit = _in_units(self.a, proxy)
+        root = 2 * safe_sqrt((proxy.mean + a**2 * proxy.v / 2) * log_term)
+        linear = jnp.maximum(proxy.b, a * proxy.c + 1 / a) * log_term
+        return given.terms(jnp.where(limit, 0, proxy._unit * (root + linear)))
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        return self._blame(given, A_NOT_POSITIVE, not_none(self.a) > 0)
+        return given.faults(outside_domain("a is not positive", jnp.all(not_none(self.a) > 0)))
 
     def place(self, z: Array, given: Given, delta: Array, side: str) -> Self:
         proxy = given.proxy

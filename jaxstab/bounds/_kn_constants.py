@@ -4,22 +4,22 @@ import math
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Self
 
-import jax.numpy as jnp
 import numpy as np
 
+from jaxstab._core.hyperparameters import SHARE
 from jaxstab._core.numerics import namespace, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field, is_concrete, not_none
 from jaxstab._results.curves import Curve, Notions
 from jaxstab._results.interval import check_delta, weakest
 from jaxstab._results.moments import Stability
 from jaxstab._results.record import Record
-from jaxstab.bounds._constants import LIMITS_SHARE, Constants, Inputs, check_not_negative
+from jaxstab.bounds._constants import LIMITS_SHARE, Constants, Inputs
 
 NOTIONS = ("uniform_hypothesis", "weak_hypothesis", "training", "cv", "overlap", "weak_error")
 # What each notion gives at the same (β, η), by Definition 3.14 and Observation 3.15.
 IMPLIES = {
     "uniform_hypothesis": NOTIONS,
-    "weak_hypothesis": ("weak_hypothesis", "training", "cv", "overlap", "weak_error"),
+    "weak_hypothesis": NOTIONS[1:],
     "training": ("training", "cv", "overlap"),
     "cv": ("cv",),
     "overlap": ("overlap",),
@@ -30,12 +30,6 @@ IMPLIES = {
 def check_notion(notion: str) -> None:
     if notion not in NOTIONS:
         raise ValueError(f"notion must be one of {NOTIONS}; got {notion!r}.")
-
-
-def _check_failure(failure: Numeric) -> None:
-    check_not_negative("failure", failure)
-    if is_concrete(failure) and np.any(np.asarray(failure) > 1):
-        raise ValueError(f"failure is a probability, so at most 1; got {failure!r}.")
 
 
 class DifferenceBounded(Inputs):
@@ -53,8 +47,7 @@ class DifferenceBounded(Inputs):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_not_negative("b and c", (self.b, self.c))
-        _check_failure(self.failure)
+        SHARE.require(self, "failure", self.failure)
 
     def __neg__(self) -> Self:
         estimate = None if self.estimate is None else -self.estimate
@@ -63,14 +56,15 @@ class DifferenceBounded(Inputs):
     def __add__(self, other: Self) -> Self:
         if not isinstance(other, DifferenceBounded):
             return NotImplemented
-        xp = namespace(self, other)
-        if is_concrete((self.n, other.n)) and np.any(np.asarray(self.n) != other.n):
-            raise ValueError(f"Both variables must depend on the same rows, but n is {self.n} and {other.n}.")
+        xp, n = namespace(self, other), self.n
+        if not is_concrete((n, other.n)):
+            n = xp.where(n == other.n, n, math.nan)  # which is flagged as a bad constant
+        elif np.any(n != other.n):
+            raise ValueError(f"Both variables must depend on the same rows, but n is {n} and {other.n}.")
         observed = self.estimate is not None and other.estimate is not None
         return evolve(
             self,
-            # Traced sizes that differ become a bad constant, which is flagged.
-            n=self.n if is_concrete((self.n, other.n)) else jnp.where(self.n == other.n, self.n, jnp.nan),
+            n=n,
             b=self.b + other.b,
             c=self.c + other.c,
             failure=xp.minimum(self.failure + other.failure, 1),
@@ -113,10 +107,8 @@ class Stable(Inputs):
         if self.failure is None:
             if not uniform:
                 raise ValueError(f"{self.notion} stability needs failure=, how often beta is exceeded.")
-            object.__setattr__(self, "failure", 0.0)
-        check_not_negative("beta", self.beta)
-        check_not_negative("largest_loss", self.largest_loss)
-        _check_failure(self.failure)
+            vars(self).update(failure=0.0)
+        SHARE.require(self, "failure", self.failure)
         if uniform and is_concrete(self.failure) and np.any(self.failure):
             raise ValueError('Uniform stability never fails. With failure > 0, it is "weak_hypothesis".')
         low, high = self.range
@@ -183,9 +175,8 @@ class Stable(Inputs):
     def training_error_differences(self) -> DifferenceBounded:
         """Lemma 4.3: the training error is weakly difference-bounded by `(M, β + M/n, η)`."""
         overlap = self.implied("overlap")
-        return overlap._differences(
-            overlap.beta + self._each_point(not_none(self._width()) / self.n), self.estimate
-        )
+        own_row = self._each_point(not_none(self._width()) / self.n)
+        return overlap._differences(overlap.beta + own_row, self.estimate)
 
     def _differences(self, c: Numeric, estimate: Numeric | None) -> DifferenceBounded:
         return self._converted(
@@ -207,8 +198,8 @@ class StableCurve(Stable):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("beta", "failure"):
-            object.__setattr__(self, name, namespace(self).asarray(getattr(self, name)))
+        xp = namespace(self)
+        vars(self).update(beta=xp.asarray(self.beta), failure=xp.asarray(self.failure))
         betas, failures = np.shape(self.beta), np.shape(self.failure)
         if betas[-1:] in ((), (0,)) or betas[-1:] != failures[-1:]:
             raise ValueError(f"beta and failure must list the same points; got shapes {betas}, {failures}.")
@@ -218,7 +209,7 @@ class StableCurve(Stable):
         xp = namespace(self, beta)
         failure = xp.min(xp.where(self.beta <= self._each_point(beta), self.failure, 1), axis=-1)
         fields = {name: getattr(self, name) for name in self._field_names}
-        return Stable(**{**fields, "beta": beta, "failure": failure})
+        return Stable(**dict(fields, beta=beta, failure=failure))
 
     def mean_gap(self) -> Array:
         return super().mean_gap().min(axis=-1)

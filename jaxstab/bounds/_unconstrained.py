@@ -33,8 +33,8 @@ class Unconstrained(Bound):
         if not isinstance(self.bound, Bound) or not is_concrete(self.bound):
             raise TypeError(f"Unconstrained takes a bound that holds no traced value; got {self.bound!r}.")
         if self.coordinates is None:
-            object.__setattr__(self, "coordinates", np.zeros(self.bound._shape))
-        object.__setattr__(self, "_shape", np.shape(self.coordinates))  # type: ignore[arg-type]
+            vars(self).update(coordinates=np.zeros(self.bound._shape))
+        vars(self).update(_shape=np.shape(self.coordinates))  # type: ignore[arg-type]
 
     def constrained(self, constants: Any, *, delta: Numeric, side: str = "both") -> Any:
         """The wrapped bound, with the parameters that the coordinates stand for on these constants."""

@@ -19,9 +19,9 @@ from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, evolve, field, not_none, take
 from jaxstab._runtime.precision import evaluate
-from jaxstab.bounds._bound import Bound, _compiled
+from jaxstab.bounds._bound import Bound, _compiled, outside_domain
 from jaxstab.bounds._constants import Constants, Proxy, normalised, read_constants
-from jaxstab.bounds._efron_stein import A_NOT_POSITIVE, ORDERS, Given, envelopes, natural_start
+from jaxstab.bounds._efron_stein import ORDERS, Given, envelopes, natural_start
 
 __all__ = ["Lemma1", "Lemma3", "Lemma5", "Theorem4", "lemma_2"]
 
@@ -35,14 +35,21 @@ def _lemma_1(a: Numeric, proxy: Proxy, log_term: Array) -> dict[str, Array]:
     }
 
 
-class _Published(Bound):
+class Lemma1(Bound):
+    """`|Z − EZ| ≤ (2/3)(a·c + 1/a)·log(1/δ) + 2√((EV + a²v/2)·log(1/δ))`, on the proxy of term I."""
+
     a: float | Array | None = None
 
+    name = "Lemma 1 as published"
     free = ("a",)
     guarantee = "none"
+    starts = natural_start
+
+    def lacks(self, constants: Constants) -> str | None:
+        return None if constants.proxy or constants._measured else "needs proxy=(EV, v, c)"
 
     def _proxy(self, constants: Constants, log_term: Array) -> Proxy:
-        raise NotImplementedError
+        return constants.proxy[0] if constants.proxy else take(constants._measured, 0)
 
     def prepare(self, constants: Constants, delta: Array, side: str) -> Given:
         log_term = -jnp.log(delta)
@@ -53,25 +60,10 @@ class _Published(Bound):
         return _lemma_1(not_none(self.a) * given.proxy._unit, given.proxy, given.log_term)
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
-        return Flags().add(A_NOT_POSITIVE, ~(not_none(self.a) * given.proxy._unit > 0))
-
-    def starts(self, given: Given, delta: Array, side: str) -> Array:
-        return natural_start(given, self._shape)
+        return outside_domain("a is not positive", not_none(self.a) * given.proxy._unit > 0)
 
     def place(self, z: Array, given: Given, delta: Array, side: str) -> Self:
         return evolve(self, a=jnp.exp(z[0]) / given.proxy._unit)
-
-
-class Lemma1(_Published):
-    """`|Z − EZ| ≤ (2/3)(a·c + 1/a)·log(1/δ) + 2√((EV + a²v/2)·log(1/δ))`, on the proxy of term I."""
-
-    name = "Lemma 1 as published"
-
-    def lacks(self, constants: Constants) -> str | None:
-        return None if constants.proxy or constants._measured else "needs proxy=(EV, v, c)"
-
-    def _proxy(self, constants: Constants, log_term: Array) -> Proxy:
-        return constants.proxy[0] if constants.proxy else take(constants._measured, 0)
 
 
 def lemma_2(constants: Any, q: float = 0.5) -> Array:
@@ -81,27 +73,25 @@ def lemma_2(constants: Any, q: float = 0.5) -> Array:
     1.0
     """
     given = read_constants(constants, np.asarray(0.05))
-    if not (q >= 0.5 and given._knows_beta(4 * q)):
+    if not 2 <= 4 * q <= given._beta_order:
         raise ValueError(f"lemma_2 needs q of at least 1/2, and beta of order 4q or higher; got q = {q!r}.")
     return evaluate(functools.partial(_compiled, _lemma_2, "both"), Lemma3(q=q), given, 0.05, like=given)
 
 
 def _lemma_2(bound: "Lemma3", constants: Constants, delta: Array, side: str) -> Array:
-    beta = constants._beta(bound._order(), before=True)
+    beta = constants._beta(bound._order, before=True)
     return unless_failed(constants.ok, constants.n * beta**2, math.inf)
 
 
-class _FromStability(_Published):
+class _FromStability(Lemma1):
     # 0 for term I, which reads β at size n − 1, and 1 for term II.
     _term: ClassVar[int] = 0
-
-    def _order(self) -> float:
-        return 2.0
+    _order: ClassVar[Any] = 2.0
 
     def lacks(self, constants: Constants) -> str | None:
-        if not constants._knows_beta(self._order()):
-            return f"needs beta of order {self._order():g} or higher"
-        if constants.growth is None and constants._width() is None and not constants._knows_beta(math.inf):
+        if constants._beta_order < self._order:
+            return f"needs beta of order {self._order:g} or higher"
+        if constants.growth is None and constants._width() is None and constants._beta_order < math.inf:
             return "needs growth=(u, w), or a range or uniform stability to fit them from"
         return None
 
@@ -109,12 +99,11 @@ class _FromStability(_Published):
         def root(q: Numeric) -> Array:
             return jnp.sqrt(constants.n) * constants._beta(q, before=self._term == 0)
 
-        def proxy(u: float | Array, w: float | Array, unit: float | Array) -> Proxy:
-            return Proxy((root(self._order()) / unit) ** 2, 2 * (2.2 * u + 1.07 * w**2), 1.46 * w, _unit=unit)
+        def proxy(u: float | Array, w: float | Array, unit: float | Array = 1.0) -> Proxy:
+            return Proxy((root(self._order) / unit) ** 2, 2 * (2.2 * u + 1.07 * w**2), 1.46 * w, _unit=unit)
 
         if constants.growth is not None:
-            u, w = constants.growth[self._term]
-            return proxy(u, w, 1.0)
+            return proxy(*constants.growth[self._term])
         roots = root(jnp.asarray(ORDERS, log_term.dtype))
         unit = jax.lax.stop_gradient(jnp.where(roots[-1] > 0, roots[-1], 1))
         us, ws = envelopes((roots / unit) ** 2)
@@ -138,6 +127,7 @@ class Lemma3(_FromStability):
         if not self.q >= 0.5:
             raise ValueError(f"q must be at least 1/2; got {self.q!r}.")
 
+    @property
     def _order(self) -> float:
         return 4.0 * self.q
 

@@ -5,15 +5,17 @@ Like a formula outside its domain, a limit that does not exist is +inf.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln, logsumexp
+from jax.scipy.special import logsumexp
 
-from jaxstab._core.numerics import safe_sqrt, same_rank, unless_failed
+from jaxstab._core.numerics import namespace, safe_sqrt, same_rank, unless_failed
 from jaxstab._core.pytree import Array, Numeric, PyTree, row_count, take
+from jaxstab._results.curves import weighted_norm
 from jaxstab._results.interval import check_delta, check_side
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import batch_size, cost_of
@@ -116,7 +118,7 @@ def cgf_bound(proxy: Proxy | Array, *, lam: float, theta: float, b: float | None
     """
     if b is None and not isinstance(proxy, Proxy):
         raise ValueError("Values of V need b=: a limit on every |Z − Z₋ᵢ|, or 0 for a replacement proxy.")
-    check_not_negative("proxy and b", (proxy, b))
+    check_not_negative(proxy=proxy, b=b)
     return evaluate(_cgf_bound, proxy, lam * 1.0, theta * 1.0, 0.0 if b is None else b * 1.0)
 
 
@@ -132,36 +134,30 @@ def deviation(
     return _OneStatistic(a, theta)(constants, delta=delta, side=side).terms["I"]
 
 
-@cached_jit
-def _tail(v: Array, c: Array, level: Array) -> Array:
-    t = -jnp.log(level)
-    return safe_sqrt(2 * v * t) + c * t
-
-
 def sub_gamma_tail(v: float, c: float, *, delta: float, side: str = "both") -> Array:
     """Equation (7): `√(2vt) + ct`, which a centred sub-gamma variable passes with chance at most `delta`.
 
     `t = log(2/δ)`, or `log(1/δ)` for one side.
     """
     check_side(side)
-    check_not_negative("v and c", (v, c))
-    return evaluate(_tail, v * 1.0, c * 1.0, check_delta(delta) / tail_count(side))
-
-
-@cached_jit
-def _moment(v: Array, c: Array, q: Array) -> Array:
-    gaussian = safe_sqrt(8 * v) * jnp.exp(gammaln(q + 1) / (2 * q))
-    exponential = 4 * c * jnp.exp(gammaln(2 * q + 1) / (2 * q))
-    larger, smaller = jnp.maximum(gaussian, exponential), jnp.minimum(gaussian, exponential)
-    return larger * (1 + (smaller / jnp.where(larger > 0, larger, 1)) ** (2 * q)) ** (1 / (2 * q))
+    check_not_negative(v=v, c=c)
+    t = namespace(delta).log(tail_count(side) / check_delta(delta))
+    return evaluate(lambda v, c, t: safe_sqrt(2 * v * t) + c * t, v * 1.0, c * 1.0, t, like=(v, c))
 
 
 def moment_from_sub_gamma(v: float, c: float, q: int) -> Array:
     """Theorem 3: `‖X‖_2q ≤ (q!·(8v)^q + (2q)!·(4c)^2q)^(1/2q)` for a centred sub-gamma X and integer q."""
     if q < 1 or q % 1:
         raise ValueError(f"q must be a whole number of at least 1; got {q!r}.")
-    check_not_negative("v and c", (v, c))
-    return evaluate(_moment, v * 1.0, c * 1.0, float(q))
+    check_not_negative(v=v, c=c)
+
+    def norm(v: Array, c: Array) -> Array:
+        xp = namespace(v, c)
+        gaussian = safe_sqrt(8 * v) * math.exp(math.lgamma(q + 1) / (2 * q))
+        exponential = 4 * c * math.exp(math.lgamma(2 * q + 1) / (2 * q))
+        return weighted_norm(xp.stack(xp.broadcast_arrays(gaussian, exponential), axis=-1), 1, 2 * q)
+
+    return evaluate(norm, v * 1.0, c * 1.0)
 
 
 def sub_gamma_from_moments(u: float, w: float, *, non_negative: bool = False) -> tuple[Numeric, Numeric]:
@@ -169,5 +165,5 @@ def sub_gamma_from_moments(u: float, w: float, *, non_negative: bool = False) ->
 
     With `non_negative`, the norms are those of an uncentred `X ≥ 0`, and `X − EX` gets smaller parameters.
     """
-    check_not_negative("u and w", (u, w))
+    check_not_negative(u=u, w=w)
     return sub_gamma(u, w) if non_negative else (4 * (1.1 * u + 0.53 * w**2), 1.46 * w)

@@ -132,6 +132,13 @@ def test_the_third_derivative_of_efron_steins_radius():
     assert_matches_differences(jax.grad(log_radius(0.0)), jax.jacfwd, jax.jacrev)
 
 
+def test_a_constant_statistic_has_the_gradient_0_in_float32():
+    def radius(proxy):
+        return bounds.EfronStein()(stated(beta={1: 0.0}, proxy=tuple(proxy)), delta=0.05).radius
+
+    np.testing.assert_array_equal(jax.jit(jax.grad(radius))(np.zeros(4, np.float32)), 0)
+
+
 def test_the_hessian_of_an_optimised_radius():
     def radius(b):
         return bounds.Bernstein()(stated(beta={2: b}), delta=0.05).radius

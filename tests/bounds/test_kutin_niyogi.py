@@ -283,7 +283,7 @@ def test_parameters_outside_their_domain_are_flagged():
         (lambda: kn.Stable(100, "cv", beta=0, failure=0), "finite range"),
         (lambda: kn.Stable(100, "cv", beta=0, range=1), "needs failure="),
         (lambda: stable(failure=0.1, notion="uniform_hypothesis"), "never fails"),
-        (lambda: stable(failure=2), "at most 1"),
+        (lambda: stable(failure=2), "failure must be from 0 to 1"),
         (lambda: stable().centred(1.5), "outside the loss's range"),
         (lambda: stable(notion="hypothesis"), "notion must be one of"),
         (lambda: stable(notion="cv").implied("weak_error"), "Pass alpha="),

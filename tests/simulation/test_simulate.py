@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from reference import names, ridge_predictor
 
 import jaxstab as js
@@ -278,6 +279,11 @@ def test_a_classifier_matches_real_refits_repeat_by_repeat(fresh):
             expected["beta_before"] = [np.mean(abs(less - least)[n + 1 :] ** q) ** (1 / q) for q in (1, 2)]
         for name, value in expected.items():
             np.testing.assert_allclose(sim._values[name][..., repeat], value, atol=2e-5, err_msg=name)
+
+
+def test_without_fresh_points_the_other_curves_are_plotted():
+    ax = js.plot.curves(coin(fresh=0, deleted=0), ax=Figure().subplots())
+    assert [line.get_label().split()[0] for line in ax.lines] == ["cv", "overlap", "weak"]
 
 
 def test_sizes_show_the_trend():
