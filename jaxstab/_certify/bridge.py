@@ -1,6 +1,5 @@
 """From the ladder's last model to the full fit, by how far apart two linear models can predict in a box."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -217,7 +216,7 @@ def lipschitz_constant(loss: Any, premises: Premises) -> Array:
     return slope / (high - low)
 
 
-@functools.partial(cached_jit, static_argnames=("is_stated",))
+@cached_jit.static("is_stated")
 def _compare(box: Box, found: list[Scores], failure: Array, is_stated: bool) -> tuple[Distances, Flags]:
     losses, status, (weights, is_linear) = jax.tree.map(lambda *each: jnp.stack(each), *found)
     flags = Flags().add(NOT_LINEAR, jnp.any(~is_linear & (status & NOT_FINITE == 0)))

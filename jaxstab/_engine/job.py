@@ -138,7 +138,7 @@ def compiled_if_eager(function: Callable[..., _T]) -> Callable[..., _T]:
 
 _MESH_CHUNKS = 256
 _IDLE_SHARE = 0.25
-_mesh_stage = functools.partial(cached_jit, static_argnames=("mesh",))
+_mesh_stage = cached_jit.static("mesh")
 
 
 def _on_each_device(function: Callable[..., PyTree], mesh: Mesh, stacked: tuple[bool, ...]) -> Any:

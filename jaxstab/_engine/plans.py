@@ -1,6 +1,5 @@
 """Which pairs to leave out, and their division into tiles."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -55,14 +54,14 @@ def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool = False) -> i
     return min(int(pairs), total)
 
 
-@functools.partial(cached_jit, static_argnames=("count",))
+@cached_jit.static("count")
 def _largest(scores: Array, count: int) -> Array:
     # top_k is a hundred times slower in float64 on a CPU.
     scores = jnp.nan_to_num(jax.lax.stop_gradient(scores).astype(jnp.float32))
     return jax.lax.top_k(scores, count)[1].astype(jnp.int32)
 
 
-@functools.partial(cached_jit, static_argnames=("n",))
+@cached_jit.static("n")
 def _shuffled(key: Array, n: int) -> Array:
     return jax.random.permutation(key, n).astype(jnp.int32)
 

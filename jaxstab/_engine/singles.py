@@ -1,7 +1,6 @@
 """The leave-one-out pass, and the checks on its predictions."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -49,7 +48,7 @@ DEPENDENT = Kind(
 _LEAST_CORRELATION, _FAR = 0.25, 3.5
 
 
-@functools.partial(cached_jit, static_argnames=("output", "class_count"))
+@cached_jit.static("output", "class_count")
 def _is_correlated(predictions: Array, y: Array, rows: Array, output: str, class_count: int) -> Array:
     predictions, y = take((predictions, y), rows)
     if class_count:

@@ -1,6 +1,5 @@
 """Many candidates at once, so that one pass over the pairs gives their moments and covariances."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -41,7 +40,7 @@ def stacked(trees: Sequence[PyTree], xp: Any) -> PyTree:
     return jax.tree.map(lambda *leaves: xp.stack([xp.asarray(leaf) for leaf in leaves]), *trees)
 
 
-@functools.partial(cached_jit, static_argnames=("function",))
+@cached_jit.static("function")
 def _vmapped(function: Callable[..., PyTree], own: tuple[PyTree, ...], shared: tuple[PyTree, ...]) -> PyTree:
     return jax.vmap(lambda own: function(*own, *shared))(own)
 
@@ -126,7 +125,7 @@ class Family(Module):
         return jax.vmap(function)(self.members, *others)
 
 
-@functools.partial(cached_jit, static_argnames=("options", "in_turn"))
+@cached_jit.static("options", "in_turn")
 def _members(
     problem: Problem, learners: Learner | Array, shared: PyTree, options: Options, in_turn: bool
 ) -> Candidate:
@@ -352,7 +351,7 @@ class _Stages(Family):
         return jax.vmap(at)(jnp.arange(self.size, dtype=jnp.int32), self.members, *others)
 
 
-@functools.partial(cached_jit, static_argnames=("steps", "options"))
+@cached_jit.static("steps", "options")
 def _at_each_step(problem: Problem, steps: tuple[int, ...], options: Options) -> Candidate:
     def stage(index: Array) -> Candidate:
         return _with_refits(candidate_of(_stopped(problem, steps, index), options), None)

@@ -1,6 +1,5 @@
 """Logistic and Poisson regression, and their fast path."""
 
-import functools
 from typing import Any, ClassVar
 
 import jax
@@ -159,7 +158,7 @@ def _coefficients(X: Array, alpha: Array) -> int:
     return min(X.shape[1], len(X) * (1 + alpha.ndim))
 
 
-@functools.partial(cached_jit, static_argnames=("intercept", "max_iter"))
+@cached_jit.static("intercept", "max_iter")
 def _solve(
     family: Family,
     alpha: Array,

@@ -28,7 +28,7 @@ from jaxstab.losses import _predicted_class
 _outputs = cached_jit(predict_trees)
 
 
-@functools.partial(cached_jit, static_argnames=("read", "output"))
+@cached_jit.static("read", "output")
 def _read_each(read: Any, output: str, outputs: Array) -> Array:
     return jax.vmap(lambda each: read(each, output))(outputs)
 

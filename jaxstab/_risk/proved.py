@@ -168,7 +168,7 @@ def premise_flags(learner: Any, premises: Premises, X: Array, y: Array) -> Flags
     return flags
 
 
-@functools.partial(cached_jit, static_argnames=("family", "limits"))
+@cached_jit.static("family", "limits")
 def _constants(
     family: str, limits: tuple[float, float], learner: Any, premises: Premises, n: Array, data: Any
 ) -> Constants:

@@ -100,6 +100,11 @@ class cached_jit(Generic[_T]):
         self._recent = _Latest(_RECENT)
         self._seen = _Latest(_RETURNING)
 
+    @staticmethod
+    def static(*names: str) -> Callable[..., "cached_jit"]:
+        """The decorator for a function whose arguments of these names are static."""
+        return functools.partial(cached_jit, static_argnames=names)
+
     def __get__(self, instance: Any, owner: Any = None) -> Callable[..., _T]:
         return self if instance is None else types.MethodType(self, instance)
 

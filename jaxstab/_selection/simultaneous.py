@@ -102,7 +102,7 @@ def _root(matrix: Array) -> Array:
     return (vectors * safe_sqrt(values)[None]) @ vectors.T
 
 
-@functools.partial(cached_jit, static_argnames=("count", "dtype"))
+@cached_jit.static("count", "dtype")
 def _draw_normals(*, count: int, dtype: np.dtype) -> Array:
     return jax.random.normal(jax.random.key(0), (count, _DRAWS), dtype)
 

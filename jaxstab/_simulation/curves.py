@@ -202,7 +202,7 @@ class StabilityCurves(Notions):
         return "\n  ".join([head, errors, *(self._curve_lines() if self.ok else map(str, self.findings))])
 
 
-@functools.partial(cached_jit, static_argnames=("probes",))
+@cached_jit.static("probes")
 def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tuple[Any, ...]:
     """The fit to all rows, and each row's held-out loss against it."""
     predictions, status, _ = _predictions(refits, None)

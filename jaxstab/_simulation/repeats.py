@@ -83,7 +83,7 @@ class Population(Module):
         return tuple(rows)
 
 
-@functools.partial(cached_jit, static_argnames=("size",))
+@cached_jit.static("size")
 def shared_rows(population: Population, size: int) -> PyTree:
     key = population.key(_SHARED_STREAM)
     try:

@@ -91,7 +91,7 @@ def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, 
     return plan._replace(pairs=pairs, deletion_flops=each * (n + pair_count(pairs, n, each, sparse=False)))
 
 
-@functools.partial(cached_jit, static_argnames=("averaged",))
+@cached_jit.static("averaged")
 def _gather(parts: list[tuple[dict[str, Array], Flags]], flags: Flags, averaged: bool) -> tuple[Any, Flags]:
     values, repeats = dict[str, Array](), len(parts[0][0]["cv"])
     for measured, counts in parts:

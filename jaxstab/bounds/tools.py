@@ -59,7 +59,7 @@ def _map(function: Callable[[Array], Array], count: int, statistic: Statistic, s
     return jax.lax.map(jax.checkpoint(function), jnp.arange(count), batch_size=tile)
 
 
-@functools.partial(cached_jit, static_argnames=("statistic",))
+@cached_jit.static("statistic")
 def _removal(statistic: Statistic, sample: PyTree) -> Proxy:
     n = row_count(sample)
     kept = jnp.arange(n - 1)
@@ -78,7 +78,7 @@ def removal_proxy(statistic: Statistic, sample: PyTree) -> Proxy:
     return evaluate(functools.partial(_removal, statistic), sample)
 
 
-@functools.partial(cached_jit, static_argnames=("statistic",))
+@cached_jit.static("statistic")
 def _replacement(statistic: Statistic, sample: PyTree, fresh: PyTree) -> Replacement:
     n, m = row_count(sample), row_count(fresh)
 
