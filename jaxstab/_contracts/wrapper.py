@@ -136,8 +136,12 @@ class HostLearner(Learner):
     bad_fit: ClassVar[Kind] = Kind(
         "not-converged", "The fit to all rows did not converge, or failed", "Look at it with js.fit."
     )
-    # Named again, so that a subclass falls back on this class's real refits.
-    _describes: ClassVar = {"refits": Learner._describes["refits"]}
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # These refits are real, so unlike a fast path they survive a new `fit`.
+        if cls.refits is Learner.refits:
+            cls.refits = HostLearner.refits  # type: ignore[method-assign]
 
     @property
     def fits_inside(self) -> int:

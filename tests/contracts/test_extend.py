@@ -173,3 +173,17 @@ def test_tuned_and_pipeline_nest_in_either_order_with_groups(learner):
         fitted = js.fit(learner, X[kept], Y[kept], groups=groups[kept])
         expected = np.mean((fitted.predict(X[held]) - Y[held]) ** 2)
         np.testing.assert_allclose(found[g, h], expected, rtol=1e-6)
+
+
+def test_a_wrapper_on_the_host_refits_on_the_host():
+    class Mean(js.extend.HostLearner):
+        def fit(self, words, y):
+            return np.mean(y)
+
+        def predict(self, mean, words):
+            return np.full(len(words), mean)
+
+    class Around(js.extend.Wrapper, js.extend.HostLearner):
+        learner: js.Learner
+
+    assert js.leave_one_out(Around(Mean()), ["a", "b", "c"], [1, 3, 5]).tolist() == [4, 3, 2]
