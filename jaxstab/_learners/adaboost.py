@@ -170,9 +170,8 @@ class AdaBoost(BuiltInLearner):
 
     def _table(self, X: Array, y: Array) -> _Table:
         X, _ = self._read_table(X, y)
-        Device.current().require_room(
-            "AdaBoost's sweep", self._bytes(X, y), "Use fewer rows, columns or classes."
-        )
+        needed = self._bytes(X, y)
+        Device.current().require_room("AdaBoost's sweep", needed, "Use fewer rows, columns or classes.")
         X = X.astype(np.promote_types(X.dtype, np.float32))
         order = jnp.argsort(X, axis=0).astype(jnp.int32)
         ranked = jnp.take_along_axis(X, order, axis=0)
@@ -195,10 +194,10 @@ class AdaBoost(BuiltInLearner):
 
     def predict(self, model: Stumps, x: Array) -> Array:
         named = jnp.where(jnp.asarray(x)[model.feature] > model.threshold, model.above, model.below)
-        count, total = len(model.against), model.vote.sum()
-        scores = model.vote @ jnp.where(
-            named[:, None] == jnp.arange(count, dtype=named.dtype)[None], 1, -model.against
-        )
+        count = len(model.against)
+        is_named = named[:, None] == jnp.arange(count, dtype=named.dtype)[None]
+        scores = model.vote @ jnp.where(is_named, 1, -model.against)
+        total = model.vote.sum()
         scores /= jnp.where(total == 0, 1, total)
         scores = scores[1] - scores[0] if count == 2 else scores
         return settle_ties(scores, tie_width(scores.dtype), lone=count == 2)

@@ -75,24 +75,19 @@ class NetworkRefits(Refits):
         return values.T
 
     @cached_jit
-    def _model(self, rows: Array) -> Any:
-        """The fit without the first and the last of `rows`, which may be the same."""
-        index = jnp.arange(self.n, dtype=rows.dtype)
-        kept = (index != rows[0]) & (index != rows[-1])
+    def _model(self, kept: Array) -> "NetworkModel":
         outputs = functools.partial(self._outputs, kept)
         return self.learner._train(self.X, self.y, kept.astype(self.X.dtype), None, self.start, outputs)
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
         if removed.width > 2:
             return super().without(removed, at)
-        # One trace of `_model` then serves single rows and pairs.
-        ends = jnp.where(removed.is_row, removed.rows, removed.rows.min(axis=1, keepdims=True))[:, [0, -1]]
-        return self.predictions_of(jax.vmap(self._model)(ends), removed, at)
+        return self.predictions_of(jax.vmap(self._model)(removed.kept), removed, at)
 
     def refit_cost(self, width: int) -> Work:
         if width > 2:
             return super().refit_cost(width)
-        cost = cost_of(self._model, jax.ShapeDtypeStruct((2,), jnp.int32))
+        cost = cost_of(self._model, jax.ShapeDtypeStruct((self.n,), bool))
         tile = batch_size(cost)
         if Device.current().is_cpu:
             layer_bytes = self.n * max(map(len, self.start)) * self.columns.dtype.itemsize

@@ -339,10 +339,10 @@ class NeighbourRefits(SparseRefits):
             others, distances = singles.state.rows[row], singles.state.distances[row]
             # The row itself now votes, after any earlier copies of it.
             row = row.astype(others.dtype)
-            own_place, places = jnp.sum((distances == 0) & (others < row)), jnp.arange(len(others))
-            voters = jnp.where(
-                places == own_place, row, others[jnp.where(places > own_place, places - 1, places)]
-            )
+            own_place = jnp.sum((distances == 0) & (others < row))
+            places = jnp.arange(len(others))
+            voters = jnp.where(places < own_place, others, jnp.roll(others, 1))
+            voters = jnp.where(places == own_place, row, voters)
             total = self.targets[voters[:-1]].sum(axis=0)
             before = self.learner._mean(total)
             return jax.vmap(lambda removed: self._after_removing(removed, voters, total, before))(i)

@@ -76,6 +76,7 @@ def regress(design: Design, components: int) -> tuple[Array, Array]:
     This is NIPALS, with each score orthogonalised against the earlier ones in place of a deflated X.
     """
     signs, targets = design.signs, design.targets.T
+    components = min(components, *design.table.shape)
     dtype = targets.dtype
     eps = float(jnp.finfo(dtype).eps)
     lengths = jnp.sqrt(targets**2 @ jnp.abs(signs))
@@ -129,13 +130,6 @@ def _centred(X: Array, y: Array, weights: Array) -> tuple[Design, Array, Array]:
     return Design(X, X[:0], y, jnp.ones_like(roots), roots, norms, sizes), x_mean, y_mean
 
 
-@cached_jit
-def _fit(learner: "PLS", X: Array, y: Array, weights: Array) -> LinearModel:
-    design, x_mean, y_mean = _centred(X, y, weights)
-    coef, status = regress(design, min(learner.components, *X.shape))
-    return LinearModel(coef, x_mean, y_mean, status)
-
-
 # A refit that keeps less than this share of the squares would inherit the rounding of the rows it lacks.
 _LEAST_KEPT = 1 / 64
 
@@ -177,7 +171,8 @@ class Rotation(Module):
 
     def fit_without(self, removed: Array, components: int) -> tuple[LinearModel, Array]:
         """The model, in the coordinates of `inputs`, and whether it is as accurate as a real fit."""
-        n, design = len(self.roots), self.design
+        n = len(self.roots)
+        design = self.design
         roots, rows, targets = (
             jnp.take(each, removed, axis=0, fill_value=0) for each in (self.roots, self.inputs, self.targets)
         )
@@ -223,7 +218,7 @@ def _refit_each(refits: "PLSRefits", new: Array, removed: Array) -> tuple[Array,
         turned @= rotation.basis
 
     def rotated(removed: Array) -> tuple[tuple[Array, Array], Array]:
-        model, accurate = rotation.fit_without(removed, refits.components)
+        model, accurate = rotation.fit_without(removed, refits.learner.components)
         own = model.scores(rotation.inputs[removed % refits.n])
         others = turned @ model.coef + model.intercept[None]
         return (jnp.concatenate([own, others]), model.status), accurate
@@ -248,12 +243,12 @@ def _refit_each_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
 class PLSRefits(Refits):
     learner: "PLS"
     weights: Array
-    components: int
     rotation: Rotation
 
     def real_fit(self, new: Array, removed: Array) -> tuple[Array, Array]:
         """Its predictions on the `removed` rows and then on `new`, and its status."""
-        model = _fit(self.learner, self.X, self.y, jnp.asarray(self.weights).at[removed].set(0, mode="drop"))
+        kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
+        model = self.learner._solve(self.X, self.y, kept)
         return model.scores(jnp.concatenate([self.X[removed % self.n], new])), model.status
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
@@ -269,8 +264,9 @@ class PLSRefits(Refits):
     def refit_cost(self, width: int) -> Work:
         device = Device.current()
         rows, columns = self.rotation.design.table.shape
+        components = min(self.learner.components, rows, columns)
+        outputs = len(self.rotation.y_mean)
         rows += max(width, 2)
-        components, outputs = self.components, len(self.rotation.y_mean)
         held = (components + outputs) * (rows + columns) + max(width, 2) * columns
         room = _CPU_TILE_BYTES if device.is_cpu else device.tile_bytes // 8
         tile = min(max(8, room // (held * self.X.dtype.itemsize)), 2**14)
@@ -295,8 +291,14 @@ class PLS(LinearLearner):
 
     _constraints: ClassVar = {"components": COUNT}
 
+    @cached_jit
+    def _solve(self, X: Array, y: Array, weights: Array) -> LinearModel:
+        design, x_mean, y_mean = _centred(X, y, weights)
+        coef, status = regress(design, self.components)
+        return LinearModel(coef, x_mean, y_mean, status)
+
     def fit(self, X: Array, y: Array, weights: Array | None = None) -> LinearModel:
-        model = _fit(self, *self._as_floats(X, y, weights))
+        model = self._solve(*self._as_floats(X, y, weights))
         return model if y.ndim == 2 else model._replace(coef=model.coef[:, 0], level=model.level[0])
 
     fit_weighted = fit
@@ -304,4 +306,4 @@ class PLS(LinearLearner):
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         X, y, weights = self._as_floats(X, y, weights)
         rotation = Rotation.of(*jax.lax.stop_gradient((X, y, weights)))
-        return PLSRefits(self, X, y, weights, min(self.components, *X.shape), rotation)
+        return PLSRefits(self, X, y, weights, rotation)

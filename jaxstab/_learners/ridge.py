@@ -40,7 +40,8 @@ class Spectrum(NamedTuple):
 
 def _condition(spectrum: Spectrum, penalty: Numeric) -> Array:
     """How much whitening magnifies relative errors in A's columns."""
-    xp, (vectors, values, norms) = namespace(spectrum, penalty), spectrum
+    xp = namespace(spectrum, penalty)
+    vectors, values, norms = spectrum
     return xp.sqrt(xp.max((norms + penalty) * (vectors**2 @ (1 / (values + penalty)))))
 
 
@@ -80,9 +81,8 @@ def spectrum_of(A: Array, offsets: Numeric, least_penalty: Array, dtype: np.dtyp
 
     # A larger penalty only shrinks what lies off the diagonal.
     scales = (spectrum.values + least_penalty) ** -0.5
-    defect = xp.max(
-        xp.linalg.norm(scales[:, None] * (gram - xp.diag(spectrum.values)) * scales[None], axis=0)
-    )
+    off_diagonal = scales[:, None] * (gram - xp.diag(spectrum.values)) * scales[None]
+    defect = xp.max(xp.linalg.norm(off_diagonal, axis=0))
     error = eps * (1 + _condition(spectrum, least_penalty))
     with_offsets = eps * _condition(spectrum._replace(norms=norms + len(A) * offsets**2), least_penalty)
     accurate = (defect < _MOST_DEFECT * error) & (_MOST_DEFECT * error < tolerance(dtype))

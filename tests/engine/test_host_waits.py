@@ -98,3 +98,11 @@ def test_a_job_of_the_benchmark_seldom_waits(job):
     with counting_waits() as waits, jax.numpy_rank_promotion("allow"):
         jax.block_until_ready(call())
     assert len(waits) <= MOST_WAITS
+
+
+@pytest.mark.slow
+def test_the_svm_waits_for_rounds_of_steps_and_not_for_each():
+    call = next(job for job in JOBS if job.name == "card_svm").prepare(200)
+    with counting_waits() as waits:
+        jax.block_until_ready(call())
+    assert len(waits) <= 100
