@@ -20,8 +20,9 @@ from jaxstab._risk.stability import NEAR_ROUNDING, describe, measure
 from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast
 from jaxstab.metrics._means import Metric, Risk
+from jaxstab.metrics._measure import measure_metrics
 from jaxstab.metrics._moments import JointMoments, quantile
-from jaxstab.metrics._request import loss_or_metric, measure_several, suited
+from jaxstab.metrics._names import loss_or_metric, suited
 
 
 class Comparison(Estimate):
@@ -167,7 +168,7 @@ def compare(
     needs_rows = orders is not DEFAULT_ORDERS
     orders = check_orders(orders)
     options = Options(tile, mesh, progress)
-    learners = suited((first, second), [metric] * (metric is not None), positive)
+    learners = suited((first, second), [metric], positive)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problems = open_each(learners, X, y, loss, columns, **data)
     problems, pairs = leaving_out(problems, folds, pairs, key, needs_rows=needs_rows)
@@ -181,7 +182,6 @@ def compare(
         result = _conclude(s, level, *(each.losses for each in candidates))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        metric = cast(metric, level.dtype)
-        joint = measure_several(problems, (None, None), metric, (positive, threshold), pairs, key, options)
-        result = compare_metric(metric, joint, level)
+        measured = measure_metrics(problems, (None, None), [metric], positive, threshold, pairs, key, options)
+        result = compare_metric(metric, measured.whole[0], level)
     return evolve(result, names=(text.describe(first), text.describe(second)))

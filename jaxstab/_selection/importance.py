@@ -35,8 +35,9 @@ from jaxstab._runtime.precision import HostData, cast
 from jaxstab._selection.compare import compare_metric
 from jaxstab._selection.simultaneous import metric_errors, shared_delta
 from jaxstab.metrics._means import Metric, Risk
+from jaxstab.metrics._measure import measure_metrics
 from jaxstab.metrics._moments import JointMoments
-from jaxstab.metrics._request import loss_or_metric, measure_several, suited
+from jaxstab.metrics._names import loss_or_metric, suited
 
 NEEDS_COLUMN = Kind(
     "constant-column",
@@ -223,10 +224,10 @@ def importance(
     """
     loss, metric = loss_or_metric(loss, metric, positive, threshold)
     options = Options(tile, mesh, progress)
-    (learner,) = suited([learner], [metric] * (metric is not None), positive)
+    (learner,) = suited([learner], [metric], positive)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problem = open_problem(learner, X, y, loss, **data)
-    metric = cast(Risk(not_none(problem.loss)) if metric is None else metric, problem.dtype)
+    metric = metric or Risk(not_none(problem.loss))
     sets, width = _sets_of(columns, X, problem.X)
     kept = np.array([~np.isin(np.arange(width), removed) for removed in ([], *sets.values())])
     (problem,), pairs = leaving_out([problem], folds, pairs, key, candidates=[len(kept)])
@@ -235,6 +236,6 @@ def importance(
         together: list[Array | None] = [None] * len(kept)
     else:
         problems, together = [problem], [kept]
-    joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+    (joint,) = measure_metrics(problems, together, [metric], positive, threshold, pairs, key, options).whole
     result = (_conclude_traced if is_tracing() else _conclude)(metric, joint, cast(delta, problem.dtype))
     return evolve(result, names=tuple(map(text.plain_label, sets)), learner_name=text.describe(learner))

@@ -44,8 +44,9 @@ from jaxstab._selection.simultaneous import (
     simultaneous_through_anchors,
 )
 from jaxstab.metrics._means import Metric
+from jaxstab.metrics._measure import measure_metrics
 from jaxstab.metrics._moments import JointMoments
-from jaxstab.metrics._request import loss_or_metric, measure_several, suited
+from jaxstab.metrics._names import loss_or_metric, suited
 
 # Hyperparameters whose names tell which way the fit gets simpler.
 _LARGER = ("alpha", "noise", "lengthscale", "n_neighbors", "min_samples_leaf", "ccp_alpha")
@@ -402,7 +403,7 @@ def select(
     if rule not in ("best", "one-se"):
         raise ValueError(f'rule must be "best" or "one-se"; got {rule!r}.')
     options = Options(tile, mesh, progress)
-    candidates = suited(_candidates(learners, grid), [metric] * (metric is not None), positive)
+    candidates = suited(_candidates(learners, grid), [metric], positive)
     if columns is not None and len(columns) != len(candidates):
         raise ValueError(
             f"columns must have one entry for each of the {len(candidates)} candidates (None for all)."
@@ -439,7 +440,8 @@ def select(
         result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        metric = cast(metric, dtype)
-        joint = measure_several(problems, together, metric, (positive, threshold), pairs, key, options)
+        (joint,) = measure_metrics(
+            problems, together, [metric], positive, threshold, pairs, key, options
+        ).whole
         result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(metric, joint, choice)
     return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

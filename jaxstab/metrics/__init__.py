@@ -3,23 +3,20 @@
 Each also has a name, such as "roc_auc". Any loss serves as a metric too.
 """
 
-from jaxstab.metrics._classes import (
-    AUC,
+from jaxstab.metrics._confusion import (
     F1,
     MCC,
     NPV,
     Accuracy,
-    AveragePrecision,
     BalancedAccuracy,
-    CalibrationIntercept,
-    CalibrationSlope,
-    Concordance,
     Precision,
     Recall,
     Specificity,
 )
 from jaxstab.metrics._means import R2, RMSE, Metric, OfMeans, Skill
-from jaxstab.metrics._net_benefit import NetBenefit
+from jaxstab.metrics._precision_recall import AveragePrecision
+from jaxstab.metrics._probabilities import CalibrationIntercept, CalibrationSlope, NetBenefit
+from jaxstab.metrics._ranking import AUC, Concordance
 
 __all__ = [
     "AUC",

@@ -1,6 +1,5 @@
 """`evaluate`: the figures that people publish, each with an interval, from one set of refits."""
 
-import collections
 import functools
 import html
 import operator
@@ -22,33 +21,21 @@ from jaxstab._engine.candidates import candidate_of
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
-from jaxstab._engine.stack import family_of
 from jaxstab._results import text
 from jaxstab._results.moments import NamedIntervals, Pairs
 from jaxstab._results.text import Table
 from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab.losses import ZeroOne
-from jaxstab.metrics._calibration import Recalibration
-from jaxstab.metrics._classes import AUC, ConfusionMetric, balance_bias
+from jaxstab.metrics._confusion import ConfusionMetric, balance_bias
 from jaxstab.metrics._means import Metric, Risk
-from jaxstab.metrics._measuring import measure_metrics
+from jaxstab.metrics._measure import judges_calls, measure_metrics, with_loss
 from jaxstab.metrics._moments import JointMoments
-from jaxstab.metrics._readings import Decoder
-from jaxstab.metrics._request import (
-    as_metric,
-    decoder_of,
-    judges_calls,
-    named_metrics,
-    needs_of,
-    row_shape,
-    standard_name,
-    suited,
-    usual_metrics,
-    with_carrier,
-)
-from jaxstab.metrics._scores import ScoreTable
-from jaxstab.metrics._subgroups import Subgroups, measure_subgroups
+from jaxstab.metrics._names import as_metric, named_metrics, standard_name, suited, usual_metrics
+from jaxstab.metrics._ranking import AUC
+from jaxstab.metrics._scoring import Decoder, decoder_of
+from jaxstab.metrics._subgroups import Subgroups
+from jaxstab.metrics._table import ScoreTable
 
 
 class _Frame(Module):
@@ -166,7 +153,10 @@ class Evaluation(NamedIntervals):
 
     def _rows(self) -> list[tuple[Any, "Evaluation", int]]:
         """For each row of the table: its subgroup's label, that one's evaluation, and the metric's place."""
-        parts = [("all", self), *self.by.items()]
+        by, whole = self.by, "all"
+        while whole in by:
+            whole = f"({whole})"
+        parts = [(whole, self), *by.items()]
         return [(label, part, k) for k in range(len(self)) for label, part in parts]
 
     @property
@@ -174,6 +164,7 @@ class Evaluation(NamedIntervals):
         """A row for each metric: `estimate`, `lower`, `upper`, `baseline` and `ok`.
 
         With `by=`, each is followed by those of the subgroups, and there are the columns `subgroup` and `n`.
+        The whole sample is "all" there, or "(all)" if a subgroup has that label.
         """
         if not text.is_printable(self, self.delta):
             raise ValueError("A traced or batched evaluation has no table; read each interval's fields.")
@@ -266,33 +257,34 @@ class Evaluation(NamedIntervals):
         return f"{text.html_table(self._cells(), self._heading())}<pre>{notes}</pre>"
 
 
-def _overrules_its_scores(problem: Problem) -> bool:
-    """Whether a host learner predicts other classes than its top scores, as with a tuned threshold."""
-    assert isinstance(problem.learner, HostLearner)
-    plain, following = (
-        refits_of(problem.learner.for_loss(loss), problem.X, problem.y, problem.metadata).fitted()
+def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[list[int]]:
+    """The metrics that each pass serves.
+
+    That is all at once, unless a host learner predicts other classes than its top scores, as with a tuned
+    threshold. One output then cannot give both.
+    """
+    learner, places = problem.learner, list(range(len(metrics)))
+    calls = [k for k in places if judges_calls(metrics[k], decoder)]
+    if not (isinstance(learner, HostLearner) and decoder.classes and 0 < len(calls) < len(metrics)):
+        return [places]
+    outputs = (
+        refits_of(learner.for_loss(loss), problem.X, problem.y, problem.metadata).fitted()
         for loss in (None, ZeroOne())
     )
-    if plain.ndim == 1:
-        return not np.array_equal(plain > 0, following > 0)
-    return not np.array_equal(plain.argmax(axis=1), following.argmax(axis=1))
-
-
-def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[list[int]]:
-    """The metrics that each pass serves: all, unless one output cannot give both classes and scores."""
-    calls = [k for k, metric in enumerate(metrics) if judges_calls(metric, decoder)]
-    mixed = isinstance(problem.learner, HostLearner) and decoder.classes and 0 < len(calls) < len(metrics)
-    if mixed and _overrules_its_scores(problem):
-        return [[k for k in range(len(metrics)) if k not in calls], calls]
-    return [list(range(len(metrics)))]
+    by_scores, own = (each > 0 if each.ndim == 1 else each.argmax(axis=1) for each in outputs)
+    if np.array_equal(by_scores, own):
+        return [places]
+    return [[k for k in places if k not in calls], calls]
 
 
 @numpy_or_jit
-def _conclude(metrics: list[Metric], moments: list[JointMoments], delta: Array) -> Evaluation:
+def _conclude(metrics: list[Metric], moments: Sequence[JointMoments], delta: Array) -> Evaluation:
     xp, both = namespace(moments), list(zip(metrics, moments, strict=True))
     first = moments[0]
     intervals = tuple(metric._interval(joint, delta) for metric, joint in both)
-    baselines = xp.stack([xp.asarray(metric._null(joint), delta.dtype) for metric, joint in both])
+    baselines = xp.stack([xp.asarray(metric._baseline(joint), delta.dtype) for metric, joint in both])
+    if first.decoder.has_offset:  # a constant knows no offset, so it would be no fair comparison
+        baselines = xp.full_like(baselines, np.nan)
     calls = [joint for metric, joint in both if isinstance(metric, ConfusionMetric)]
     ranked = [joint.concordance[0] for joint in moments if joint.concordance is not None]
     by_plain_rows = first.unit == "row" and first.weights is None and first.plan.folds is None
@@ -316,34 +308,29 @@ def _by_row(
     problem: Problem, metrics: Sequence[Metric], table: ScoreTable, options: Options
 ) -> dict[str, Any]:
     """The fields of an evaluation that have an entry for each row."""
-    first, decoder, units = table.first, table.scorer.decoder, table.scorer.units
+    first, decoder = table.first, table.scorer.decoder
     if not decoder.classes:
         return {"_predictions": first.reported}
     if isinstance(problem.learner, HostLearner) and all(judges_calls(each, decoder) for each in metrics):
         # These refits gave way to the learner's own choice of class, so its scores take another pass.
-        candidate = candidate_of(with_carrier(problem, [AUC()], decoder), options)
+        candidate = candidate_of(with_loss(problem, [AUC()], decoder), options)
         first = to_host(evolve(table.scorer, statistics=()).first_pass(candidate))
-    viewed = slice(None) if decoder.positive is None else slice(decoder.positive, decoder.positive + 1)
     return {
         "_predictions": first.reported,
-        "_probabilities": None if decoder.output == "margin" else first.reported[:, viewed],
+        "_probabilities": None if decoder.output == "margin" else first.reported[:, decoder.viewed],
         "_outcomes": decoder.outcomes(problem.y, np.dtype(bool)),
-        "_shares": units.share,
+        "_shares": table.scorer.units.share,
     }
 
 
-def _of_subgroup(
-    whole: Evaluation, found: Evaluation, subgroups: Subgroups, number: int, problem: Problem
-) -> Evaluation:
-    """`found`, with the words of the `whole` and its own rows of that one's."""
-    rows = np.flatnonzero(subgroups.codes == number)
-    by_rows = problem.grouping is None or subgroups.are_groups
-    size = len(rows if by_rows else np.unique(not_none(problem.grouping).codes[rows]))
+def _as_subgroup(part: Evaluation, whole: Evaluation, subgroups: Subgroups, number: int) -> Evaluation:
+    """A subgroup's evaluation, with its label and its own rows of the `whole`."""
+    rows, units = np.flatnonzero(subgroups.codes == number), subgroups.units[number]
+    size = len(rows if units.grouping is None else np.unique(units.grouping.codes[rows]))
     by_row = {name: getattr(whole, name) for name in ("_predictions", "_probabilities", "_outcomes")}
     return evolve(
-        found,
-        **take(by_row | {"_shares": subgroups.units[number].share, "_contests": found._contests}, rows),
-        effective_n=None if problem.weights is None else found.effective_n,
+        part,
+        **take(by_row | {"_shares": units.share, "_contests": part._contests}, rows),
         _frame=whole._frame and whole._frame.rows(rows),
         _subgroup=_Subgroup(subgroups.labels[number], size, subgroups.are_groups),
     )
@@ -392,7 +379,7 @@ def evaluate(
     """
     options = Options(tile, mesh, progress)
     asked = {} if metrics is None else named_metrics(metrics)
-    (learner,) = suited([learner], list(asked.values()), positive)
+    (learner,) = suited([learner], asked.values(), positive)
     # Only this loss changes how y is read: it lets a learner of values predict labels that are text.
     on_labels = next(
         (m.loss for m in asked.values() if isinstance(m, Risk) and isinstance(m.loss, ZeroOne)), None
@@ -400,52 +387,40 @@ def evaluate(
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problem = open_problem(learner, X, y, on_labels, **data)
     decoder = decoder_of(problem, positive, threshold)
-    asked = asked or named_metrics(usual_metrics(decoder, row_shape(problem)))
-    listed = cast(list(asked.values()), problem.dtype)
-    needs = needs_of(problem, listed, decoder)
-    if metrics is None:
-        needs = [
-            evolve(each, is_asked_for=False) if isinstance(each, Recalibration) else each for each in needs
-        ]
+    asked = asked or named_metrics(usual_metrics(decoder))
+    listed = list(asked.values())
     copies = None
     if isinstance(weights, Weights) and weights.kind == "frequency":
         copies = copies_of_rows(weights.values)
     subgroups = None if by is None else Subgroups.of(problem, by, copies, X=X, y=y)
     needs_rows = subgroups is not None and subgroups.are_groups
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
-    membership = None if subgroups is None else subgroups.membership
+    # For each metric: its moments in the whole sample, and then in each subgroup.
+    moments: dict[int, Sequence[JointMoments]] = {}
     passes = []
-    # For all rows and then each subgroup, by each metric's place.
-    moments: dict[int, dict[int, JointMoments]] = collections.defaultdict(dict)
     for served in _passes(problem, listed, decoder):
-        family = family_of(with_carrier(problem, [listed[k] for k in served], decoder), None, options)
-        own = [needs[k] for k in served]
-        measured = measure_metrics(problem, [family], [decoder], [own], pairs, key, options, membership)
-        passes.append(measured)
-        found = [measured.moments]
-        if subgroups is not None:
-            found += measure_subgroups(subgroups, own, measured, family.members.held_out.singles.prediction)
-        for part, each in enumerate(found):
-            moments[part] |= zip(served, each, strict=True)
-    viewed: tuple[Any, ...] = () if not decoder.classes else problem.learner.classes
-    viewed = viewed if decoder.positive is None else (viewed[decoder.positive],)
+        own = [listed[k] for k in served]
+        passes.append(
+            measure_metrics([problem], [None], own, positive, threshold, pairs, key, options, subgroups)
+        )
+        moments.update(zip(served, zip(passes[-1].whole, *passes[-1].subgroups, strict=True), strict=True))
+    viewed = tuple(label_text(problem.learner.classes[k]) for k in decoder.viewed)
 
-    def concluded(moments: dict[int, JointMoments]) -> Evaluation:
-        result = _conclude(listed, [moments[k] for k in sorted(moments)], cast(delta, problem.dtype))
+    def concluded(moments: Sequence[JointMoments]) -> Evaluation:
+        result = to_host(_conclude(listed, moments, cast(delta, problem.dtype)))
         return evolve(
-            to_host(result),
+            result,
             names=tuple(asked),
             learner_name=text.describe(learner),
-            pairs=passes[0].shared.plan,
-            # A constant knows no offset, so it would be no fair comparison.
-            baselines=result.baselines * (np.nan if offset is not None else 1),
-            setting="" if decoder.positive is None else f"positive is {label_text(viewed[0])}",
-            _viewed=tuple(map(label_text, viewed)),
+            pairs=passes[0].plan,
+            setting="" if decoder.positive is None else f"positive is {viewed[0]}",
+            effective_n=None if problem.weights is None else result.effective_n,
+            _viewed=viewed,
         )
 
-    whole, *parts = map(concluded, moments.values())
-    by_row = _by_row(problem, listed, passes[0].table, options)
+    whole, *parts = map(concluded, zip(*(moments[k] for k in sorted(moments)), strict=True))
     frame = _Frame.of(problem, X=X, y=y)
-    whole = evolve(whole, **by_row, _frame=frame.rows(copies[0]) if frame and copies else frame)
-    parts = [_of_subgroup(whole, part, not_none(subgroups), k, problem) for k, part in enumerate(parts)]
+    frame = frame.rows(copies[0]) if frame and copies else frame
+    whole = evolve(whole, **_by_row(problem, listed, passes[0].table, options), _frame=frame)
+    parts = [_as_subgroup(part, whole, not_none(subgroups), k) for k, part in enumerate(parts)]
     return evolve(whole, _subgroups=tuple(parts))

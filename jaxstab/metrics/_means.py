@@ -10,10 +10,11 @@ import numpy as np
 
 from jaxstab._contracts.learner import float_dtype
 from jaxstab._contracts.loss import Loss
-from jaxstab._contracts.predictions import require_mean, unpacked
+from jaxstab._contracts.predictions import require_mean
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in, not_none
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_built_in
+from jaxstab._data.survival import ONLY_CONCORDANCE
 from jaxstab._engine.faults import loss_status, mark_failed
 from jaxstab._engine.units import Shares
 from jaxstab._results import text
@@ -31,10 +32,10 @@ from jaxstab._risk.approximate import (
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import Absolute, Brier, GaussianNLL, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
-from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, Limits, quantile
-from jaxstab.metrics._readings import Decoder, Need, Statistic
+from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, quantile
+from jaxstab.metrics._scoring import Decoder, Need, Statistic
 
-Shape = tuple[int, ...] | None
+Limits = tuple[Array, Array]
 UNDEFINED = Kind(
     "undefined",
     "No row counts towards this metric's denominator, so it has no estimate",
@@ -59,6 +60,9 @@ class Metric(Module):
 
     _name: ClassVar[str]
     _label: ClassVar[str]
+    # It needs "classes", "probabilities" or a "value". A learner of another kind is told what to use instead.
+    _reads: ClassVar[str] = ""
+    _instead: ClassVar[str]
     _range: ClassVar[tuple[float, float]] = WHOLE_LINE
     # What the null learner scores, where that is the same on any data and worth showing.
     _chance: ClassVar[float] = math.nan
@@ -78,14 +82,30 @@ class Metric(Module):
     def _title(self, decoder: Decoder) -> str:
         return self._label
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
-        """Raises unless it suits these outputs, and a row of y of this `shape`."""
+    def _need(self, decoder: Decoder) -> Need:
         raise NotImplementedError
+
+    def _checked_need(self, decoder: Decoder) -> Need:
+        """What it is computed from. Raises unless it suits this learner and y."""
+        name = self.name
+        if decoder.censored:
+            raise ValueError(f"{name} {ONLY_CONCORDANCE}")
+        if self._reads == "classes" and not decoder.classes:
+            raise ValueError(f"{name} is for a classifier, but this learner predicts values. {self._instead}")
+        if self._reads == "probabilities" and decoder.output not in ("logits", "probabilities"):
+            raise ValueError(f"{name} needs probabilities or logits; this learner gives a {decoder.output}.")
+        if self._reads == "probabilities" and decoder.positive is None:
+            raise ValueError(f"{name} is for one class against the rest. Name that class in positive=.")
+        if self._reads == "value" and decoder.classes:
+            raise ValueError(f"{name} is for a learner of values, but this is a classifier. {self._instead}")
+        if self._reads == "value" and not decoder.has_one_target:
+            raise ValueError(f"{name} needs one number in each row of y. Take one column, or use a loss.")
+        return self._need(decoder)
 
     def _linear(self, joint: JointMoments) -> Linear:
         return Linear(joint.means[0], np.eye(len(joint.values), dtype=joint.values.dtype)[0])
 
-    def _null(self, joint: JointMoments) -> Numeric:
+    def _baseline(self, joint: JointMoments) -> Numeric:
         return self._chance if joint.baseline is None else joint.baseline[0]
 
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
@@ -95,12 +115,12 @@ class Metric(Module):
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         # Weights can leave a calibration resting on a few heavy rows of the rarer class.
-        size = joint.size if joint.trials is None else joint.towards(joint.size, joint.trials)
+        size = joint.size if joint.trials is None else joint.towards(joint.size, joint.trials[0])
         reach = quantile(delta, size) * standard_error(s)
         return linear.estimate - reach, linear.estimate + reach
 
     def _finish(self, estimate: Array, limits: Limits, s: Stability, delta: Array) -> Interval:
-        """An `estimate` of NaN gets the whole range."""
+        """The interval with these limits, or with the whole range if the `estimate` is NaN."""
         xp, ends = namespace(estimate, s.cross), s.range if s.difference else self._range
         found, missing = _diagnostics(s), xp.isnan(estimate)
         # A bounded metric's interval has a width even where the sample shows no spread.
@@ -121,25 +141,15 @@ class Metric(Module):
         )
         return evolve(interval, _flags=interval._flags.without((VACUOUS,)))
 
-    def _require_classifier(self, decoder: Decoder, instead: str) -> None:
-        if not decoder.classes:
-            raise ValueError(f"{self.name} is for a classifier, but this learner predicts values. {instead}")
 
-    def _require_probabilities(self, decoder: Decoder) -> None:
-        if decoder.output not in ("logits", "probabilities"):
-            raise ValueError(
-                f"{self.name} needs probabilities or logits; this learner gives a {decoder.output}."
-            )
-        if decoder.positive is None:
-            raise ValueError(f"{self.name} is for one class against the rest. Name that class in positive=.")
+class ScoreMetric(Metric):
+    """A metric that a `ScoreStatistic` computes, and whose flags say why it may be undefined."""
 
-    def _require_one_value(self, decoder: Decoder, shape: Shape, instead: str) -> None:
-        if decoder.classes:
-            raise ValueError(f"{self.name} is for a learner of values, but this is a classifier. {instead}")
-        if shape is None or math.prod(shape) != 1:
-            raise ValueError(
-                f"{self.name} needs one number in each row of y. Take one column, or use a loss."
-            )
+    _undefined = None
+
+    def _linear(self, joint: JointMoments) -> Linear:
+        xp, (estimate, direction, *_) = namespace(joint.values), super()._linear(joint)
+        return Linear(xp.where(joint.defined[0], xp.clip(estimate, *self._range), math.nan), direction)
 
 
 # The name of each one's mean, and its label in a table.
@@ -166,12 +176,13 @@ NOT_SMOOTH = Kind(
 )
 
 
-def _as_output(mean: Array, like: PyTree, decoder: Decoder) -> Array:
-    """A mean target, in the form of this learner's predictions."""
-    like = require_mean(like)
+def _as_output(mean: Array, shape: Any, decoder: Decoder) -> Array:
+    """A mean target as a prediction of this `shape`. One number stands for the second of two classes."""
     if decoder.output == "logits":
-        mean = jnp.log(mean) - (jnp.log(mean[0]) if like.size == 1 else 0)
-    return (mean[-1:] if decoder.classes and like.size == 1 else mean).reshape(like.shape)
+        mean = jnp.log(mean)
+    if decoder.classes and math.prod(shape) == 1:
+        mean = mean[1] - mean[0] if decoder.output == "logits" else mean[1]
+    return mean.reshape(shape)
 
 
 def _scored(loss: Loss, decoder: Decoder, prediction: Array, y: PyTree) -> Array:
@@ -185,34 +196,36 @@ class _Losses(Statistic):
     loss: Loss
     beside_null: bool
 
-    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         return _scored(self.loss, decoder, prediction, y)[None]
 
-    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
+    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
         if not self.beside_null:
-            return super().fixed(decoder, held_out, y, units)
+            return super().fixed(decoder, y, units)
         mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
-        null = _as_output(mean, unpacked(decoder.outline, held_out[0]), decoder)
+        null = _as_output(mean, mean.shape if decoder.classes else decoder.shape, decoder)
         losses = jax.vmap(self.loss, (None, 0))(null, y).astype(mean.dtype)
         # It is only shown, and must not spoil the interval. Where it is not finite it is 0, and so left out.
         return units.total(jnp.where(jnp.isfinite(losses).all(), losses, 0)[:, None])
 
 
 class _BothLosses(Statistic):
+    """The loss, and that of the null learner fitted to the same rows."""
+
     loss: Loss
 
     needs_null = True
 
-    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
-        both = (prediction, _as_output(not_none(null), prediction, decoder))
+    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        both = (prediction, _as_output(null, require_mean(prediction).shape, decoder))
         return jnp.stack([_scored(self.loss, decoder, each, y) for each in both])
 
 
 class _ErrorAndVariance(Statistic):
-    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         return Squared()(prediction, y)[None]
 
-    def fixed(self, decoder: Decoder, held_out: Array, y: PyTree, units: Shares) -> Array:
+    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
         y, size = y.reshape(-1), jnp.sum(units.share)
         y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
         deviations = y - units.share @ y / size
@@ -220,16 +233,24 @@ class _ErrorAndVariance(Statistic):
         return (units.total(deviations**2) + units.total(deviations) ** 2 / (size - 1))[:, None]
 
 
+def _margin(decoder: Decoder, prediction: Array) -> Array:
+    """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
+    margin, cut = decoder.scores(prediction)[0], decoder.threshold
+    if decoder.output == "probabilities":
+        margin = jax.scipy.special.logit(margin)
+    if cut is not None:
+        margin -= cut if decoder.output == "margin" else jax.scipy.special.logit(cut)
+    return margin if decoder.tie is None else jnp.where(jnp.abs(margin) <= decoder.tie, 0, margin)
+
+
 class _Terms(Statistic):
     terms: Callable[[Array, PyTree], Any]
 
-    def moving(self, decoder: Decoder, prediction: Array, null: Array | None, y: PyTree) -> Array:
+    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         if decoder.positive is not None:
-            prediction, y = decoder.margin(prediction), decoder.side(y)
+            prediction, y = _margin(decoder, prediction), decoder.side(y)
         leaves = jax.tree.leaves(self.terms(prediction, y))
-        return jnp.concatenate(
-            [jnp.asarray(leaf).astype(float_dtype(prediction)).reshape(-1) for leaf in leaves]
-        )
+        return jnp.concatenate([jnp.asarray(leaf, float_dtype(prediction)).ravel() for leaf in leaves])
 
 
 class Risk(Metric):
@@ -246,12 +267,12 @@ class Risk(Metric):
     def _title(self, decoder: Decoder) -> str:
         return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder) -> Need:
         suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge | GaussianNLL)
-        known_form = self.loss.fn is None and is_built_in(type(self.loss)) and shape is not None
+        known_form = self.loss.fn is None and is_built_in(type(self.loss)) and decoder.shape is not None
         return _Losses(self.loss._for_output(decoder.output), suits_mean and known_form)
 
-    def _null(self, joint: JointMoments) -> Numeric:
+    def _baseline(self, joint: JointMoments) -> Numeric:
         if len(joint.values) == 1:
             return math.nan
         return namespace(joint.values).where(joint.means[1] > 0, joint.means[1], math.nan)
@@ -269,17 +290,17 @@ class RMSE(Metric):
     """The root of the mean squared error, with the roots of that one's limits."""
 
     _name, _label = "root_mean_squared_error", "RMSE"
+    _reads, _instead = "value", 'Use "brier_score".'
     higher_is_better = False
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
-        self._require_one_value(decoder, shape, 'Use "brier_score".')
-        return Risk(Squared())._need(decoder, shape)
+    def _need(self, decoder: Decoder) -> Need:
+        return Risk(Squared())._need(decoder)
 
     def _linear(self, joint: JointMoments) -> Linear:
         mean, direction, *_ = super()._linear(joint)
         return Linear(safe_sqrt(mean), safe_divide(direction, 2 * safe_sqrt(mean)))
 
-    def _null(self, joint: JointMoments) -> Numeric:
+    def _baseline(self, joint: JointMoments) -> Numeric:
         return safe_sqrt(joint.means[1])
 
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
@@ -293,7 +314,9 @@ class RMSE(Metric):
 class _Ratio(Metric):
     """One less the ratio of two means, with an interval on the scale of that ratio's logarithm."""
 
-    _range, _chance, _undefined = (-math.inf, 1.0), 0.0, NO_RATIO
+    _range = (-math.inf, 1.0)
+    _chance = 0.0
+    _undefined = NO_RATIO
 
     def _linear(self, joint: JointMoments) -> Linear:
         xp, (own, null) = namespace(joint.values), joint.means
@@ -316,9 +339,9 @@ class R2(_Ratio):
     """One less the mean squared error over the variance of y. A model worse than a constant is below 0."""
 
     _name, _label = "r2", "R²"
+    _reads, _instead = "value", 'Use "skill", which is then the Brier skill score.'
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
-        self._require_one_value(decoder, shape, 'Use "skill", which is then the Brier skill score.')
+    def _need(self, decoder: Decoder) -> Need:
         return _ErrorAndVariance()
 
 
@@ -343,7 +366,12 @@ class Skill(_Ratio):
     def _title(self, decoder: Decoder) -> str:
         return f"Skill ({text.describe(self._loss_for(decoder))} loss)"
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder) -> Need:
+        if decoder.has_offset:
+            raise ValueError(
+                "skill is against the mean of y, which knows no offset, so the offset alone would pass for "
+                "skill. Use js.compare, with a heavily penalised copy of the learner as the null."
+            )
         if decoder.output == "margin" or isinstance(self.loss, ZeroOne | Hinge):
             raise ValueError(
                 "skill needs a loss on values or probabilities: the null learner has no margin, and its vote "
@@ -354,7 +382,7 @@ class Skill(_Ratio):
             raise ValueError(
                 "The null learner predicts only a mean, so skill needs a loss on that, such as Squared."
             )
-        if shape is None:
+        if decoder.shape is None:
             raise ValueError("skill needs y as one array, whose mean the null learner predicts.")
         return _BothLosses(loss._for_output(decoder.output))
 
@@ -392,7 +420,7 @@ class OfMeans(Metric):
     def _title(self, decoder: Decoder) -> str:
         return self.name
 
-    def _need(self, decoder: Decoder, shape: Shape) -> Need:
+    def _need(self, decoder: Decoder) -> Need:
         return _Terms(self.terms)
 
     def _linear(self, joint: JointMoments) -> Linear:

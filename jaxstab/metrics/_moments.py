@@ -1,55 +1,19 @@
-"""The errors of several means together, and the limits on a share that follow from them."""
+"""The errors of several means together, from which each metric takes the stability of its linear form."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, student_quantile
-from jaxstab._core.pytree import Array, Module, Numeric, evolve
+from jaxstab._core.pytree import Array, Module, Numeric, evolve, take
 from jaxstab._engine.moments import Sums
 from jaxstab._results.moments import Pairs, Stability
-from jaxstab._risk.approximate import wilson_limits
 from jaxstab._risk.stability import Description, summarize
 from jaxstab._runtime.precision import to_host
-from jaxstab.metrics._readings import Decoder
-from jaxstab.metrics._readout import CrossSums
-
-Limits = tuple[Array, Array]
-
-
-def quantile(delta: Array, trials: Numeric) -> Array:
-    """Student's, at one degree of freedom less than `trials`."""
-    xp = namespace(delta, trials)
-    return student_quantile(delta, xp.maximum(xp.asarray(trials, delta.dtype) - 1, 2)).astype(delta.dtype)
-
-
-def _gamma_quantile(shape: Array, level: Array) -> Array:
-    """Of Gamma(1), (2) or (3) below its median, by Newton's method on the logarithm of its series."""
-    xp, orders = namespace(shape, level), np.arange(1, 16, dtype=level.dtype)
-    target = xp.log(level * xp.where(shape > 2, 6, shape))
-    log_x = target / shape
-    for _ in range(3):
-        series = 1 + xp.sum(xp.cumprod(xp.exp(log_x) / (shape + orders)))
-        log_x = log_x - (shape * log_x - xp.exp(log_x) + xp.log(series) - target) * series / shape
-    return xp.exp(log_x)
-
-
-def proportion_limits(estimate: Array, trials: Numeric, added: Array, t: Array, delta: Array) -> Limits:
-    """Wilson's, with the dependence `added` in two ways, and Poisson's for a count of 1, 2 or 3."""
-    xp = namespace(estimate, added)
-
-    def towards_zero(share: Array, limit: Array) -> Array:
-        count = xp.round(share * trials)
-        if xp is np and count > 3:
-            return limit
-        rare = xp.minimum(limit, _gamma_quantile(xp.clip(count, 1, 3), delta / 2) / trials)
-        return xp.where(count == 0, 0, xp.where(count > 3, limit, rare))
-
-    lower, upper = wilson_limits(estimate, trials, added, t)
-    return towards_zero(estimate, lower), 1 - towards_zero(1 - estimate, 1 - upper)
-
+from jaxstab.metrics._scoring import Decoder, FirstPass
 
 WHOLE_LINE = (-math.inf, math.inf)
 # Weights count as fully uneven once their `heavy_count` has lost this share of the units.
@@ -77,30 +41,74 @@ def heavy_count(amounts: Array) -> Array:
     return amounts.sum(axis=-1) * safe_sqrt(safe_divide((amounts**2).sum(axis=-1), (amounts**4).sum(axis=-1)))
 
 
+def quantile(delta: Array, trials: Numeric) -> Array:
+    """Student's quantile, at one degree of freedom less than `trials`."""
+    xp = namespace(delta, trials)
+    return student_quantile(delta, xp.maximum(xp.asarray(trials, delta.dtype) - 1, 2)).astype(delta.dtype)
+
+
+class CrossSums(NamedTuple):
+    """Weighted sums over pairs of the changes in K statistics."""
+
+    influence: jax.Array  # (n, K): Σ_j D_ij
+    cross: jax.Array  # (K, K): Σ D_ij·D′_ji
+    batches: jax.Array  # (batches, K, K): the same over the sampled pairs, unweighted
+    squares: jax.Array  # (K, K): Σ D_ij·D′_ij over the sampled pairs, in both orders
+
+    def pick(self, index: Array) -> "CrossSums":
+        """The sums of the statistics at `index`."""
+        matrices = (each[..., index[:, None], index[None]] for each in self[1:])
+        return CrossSums(self.influence[:, index], *matrices)
+
+
+def by_statistic(firsts: list[FirstPass], sums: CrossSums) -> list[dict[str, Any]]:
+    """Each statistic's `values` and `sums`, from the families' first passes and the sums of them all."""
+    xp, count = namespace(firsts, sums), len(sums.cross)
+    # The fixed numbers all take a last channel of zeros.
+    matrices = (xp.pad(each, [(0, 0), (0, 1), (0, 1)][-each.ndim :]) for each in sums[1:])
+    padded = CrossSums(xp.pad(sums.influence, [(0, 0), (0, 1)]), *matrices)
+    found, start = [], 0
+    for k, moving in enumerate(firsts[0].values):
+        means = xp.concatenate([first.means[k] for first in firsts])
+        stop = start + moving.shape[-1]
+        index = np.full(means.shape[:2], count)
+        index[:, : stop - start] = np.arange(count).reshape(len(means), -1)[:, start:stop]
+        found.append({"values": means.reshape(index.size, -1), "sums": padded.pick(index.ravel())})
+        start = stop
+    return found
+
+
 class JointMoments(Module):
     """The same statistics of one or more learners, laid end to end along the first axis.
 
-    `flags`, `failures`, `causes` and `defined` have a first axis over the learners. `decoder` is the first
-    one's; all count the same classes.
+    `decoder` is the first learner's; all count the same classes.
     """
 
     values: Array  # (statistics, units)
     sums: CrossSums
     decoder: Decoder
-    flags: Flags
-    failures: Array
-    causes: Array
-    defined: Array
     plan: Pairs
     weights: Array | None
     unit: str
     rows: Numeric  # the `heavy_count` of the rows' shares
-    # For a metric of scores: the effective number of units on its rarer side.
-    trials: Array | None = None
-    # For a metric of scores: what a constant scores, where that depends on the data.
-    baseline: Array | None = None
-    # For a ranking: each unit's wins and partners, of which the ROC curve is drawn.
-    concordance: Array | None = None
+    # The rest have a first axis over the learners.
+    flags: Flags
+    failures: Array
+    causes: Array
+    defined: Array
+    trials: Array | None = None  # the effective number of units on the rarer side
+    baseline: Array | None = None  # what a constant scores, where that depends on the data
+    concordance: Array | None = None  # each unit's wins and partners, of which the ROC curve is drawn
+
+    @property
+    def is_sound(self) -> Any:
+        """For each learner, whether all its refits succeeded."""
+        return self.flags.ok & ~self.failures.any(axis=1)
+
+    def with_fields(self, fields: dict[str, Any]) -> "JointMoments":
+        """These moments with a metric's own. Its flags are lowered where they follow from a failed refit."""
+        flags = self.flags | fields.get("flags", Flags()).where(self.is_sound[:, None])
+        return evolve(self, **(fields | {"flags": flags}))
 
     @property
     def size(self) -> Numeric:
@@ -111,32 +119,24 @@ class JointMoments(Module):
         """A number of trials: `even` for equal weights, which gives way to `uneven` as they spread out."""
         if self.weights is None:
             return even
-        xp = namespace(self.weights, even, uneven)
         lost = 1 - heavy_count(self.weights) / self.weights.sum()
-        part = xp.clip(lost / _FULLY_UNEVEN, 0, 1)
-        return even + part * (uneven - even)
-
-    def degrees(self, trials: Numeric) -> Numeric:
-        """The size for Student's quantile, in a share of `trials`. Equal trials have a known variance."""
-        return self.towards(self.size, trials) if self.unit == "row" else trials
+        return even + namespace(lost).clip(lost / _FULLY_UNEVEN, 0, 1) * (uneven - even)
 
     def weighted(self, values: Array) -> Array:
-        """Each unit's part in a mean, over the last axis."""
-        parts = 1 / self.plan.n if self.weights is None else self.weights / self.weights.sum()
-        return values * (parts if self.weights is None or values.ndim == 1 else parts[None])  # type: ignore[index]
+        """Each unit's part in the mean of each line of `values`."""
+        return values * (1 / self.plan.n if self.weights is None else self.weights[None] / self.weights.sum())
 
     @property
     def means(self) -> Array:
         return self.values.mean(axis=1) if self.weights is None else self.weighted(self.values).sum(axis=1)
 
     def member(self, learner: Array | int) -> "JointMoments":
-        """Those of one learner, or of a vector of them."""
+        """The moments of one learner, or of a vector of them."""
         count = len(self.values) // len(self.defined)
         learners = namespace(learner).atleast_1d(learner)
-        own = {
-            name: jax.tree.map(lambda leaf: leaf[learners], getattr(self, name))
-            for name in ("flags", "failures", "causes", "defined")
-        }
+        own = take(
+            {name: getattr(self, name) for name in ("flags", "failures", "causes", "defined")}, learners
+        )
         index = (learners[:, None] * count + np.arange(count, dtype=np.int32)[None]).ravel()
         return evolve(self, values=self.values[index], sums=self.sums.pick(index), **own)
 
@@ -158,9 +158,8 @@ class JointMoments(Module):
         masks = tuple(mask[0] if len(mask) == 1 else mask.any(axis=0) for mask in self.flags.masks)
         flags = evolve(self.flags, masks=masks)
         failures, is_finite = self.failures.sum(axis=0), xp.isfinite(influence)
-        bad_values = ~xp.isfinite(values) & (unexplained := flags.ok)
-        flags = flags.add(BAD_VALUE, bad_values)
-        flags = flags.add(BAD_CHANGE, ~is_finite & (unexplained & ~bad_values.any() & ~failures.any()))
+        flags = flags.add(BAD_VALUE, ~xp.isfinite(values) & flags.ok)
+        flags = flags.add(BAD_CHANGE, ~is_finite & (flags.ok & ~failures.any()))
         scatter = len(batches) * xp.var(batches, ddof=1) if len(batches) else batches.sum()
         sums = Sums(
             largest=xp.ones_like(squares),

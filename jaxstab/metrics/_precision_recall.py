@@ -9,9 +9,9 @@ import numpy as np
 from jaxstab._core.flags import Kind
 from jaxstab._core.numerics import safe_divide
 from jaxstab._core.pytree import Array
-from jaxstab.metrics._ranking import too_few
-from jaxstab.metrics._readings import tie_between
-from jaxstab.metrics._scores import ScoreStatistic, ScoreTable, Terms
+from jaxstab.metrics._ranking import RankingMetric, rarer_side
+from jaxstab.metrics._scoring import Decoder, Need, tie_between
+from jaxstab.metrics._table import ScoreStatistic, ScoreTable, Terms
 
 NOT_POOLED = Kind(
     "not-pooled",
@@ -25,7 +25,7 @@ _PARTNERS = 64
 _KNOTS = 12
 
 
-def _contests(table: ScoreTable, after: Array) -> tuple[Array, Array, Array, float]:
+def _opponents(table: ScoreTable, after: Array) -> tuple[Array, Array, Array, float]:
     """The places that each place meets, its own scores and theirs, and how many each stands for.
 
     Both scores come from the model without both rows, or without both of their folds.
@@ -64,7 +64,7 @@ def _of_class(table: ScoreTable, scores: Array, y: Array, after: Array) -> tuple
     precision = safe_divide(hits, calls)
 
     # The pooled scores come from different models. Where one model orders two rows otherwise, it counts.
-    others, own, theirs, scale = _contests(table, after)
+    others, own, theirs, scale = _opponents(table, after)
     pooled = scores[rows][others][:, :, None] >= least(scores)[rows][:, None, :, None]
     together = theirs[:, :, None] >= least(own)[..., None]
     gained = scale * shares[others][:, :, None] * (together.astype(y.dtype) - pooled.astype(y.dtype))
@@ -103,19 +103,35 @@ def _of_class(table: ScoreTable, scores: Array, y: Array, after: Array) -> tuple
     return estimate + units.mean_within(units.total(errors)), changes, reversed_share, prevalence
 
 
-class PrecisionRecall(ScoreStatistic):
-    """Its influence function at the pooled held-out scores is treated as a loss."""
+class _PrecisionRecall(ScoreStatistic):
+    """The influence function at the pooled held-out scores, treated as a loss."""
 
     fewest = 3
 
     def terms(self, table: ScoreTable) -> Terms:
         table = jax.lax.stop_gradient(table)
         by_class = jax.vmap(functools.partial(_of_class, table), -1)
-        found = by_class(table.first.scores, table.outcomes, table.after())
+        found = by_class(table.scores, table.outcomes, table.after())
         values, changes, reversed_share, prevalence = (each.mean(axis=0) for each in found)
         # A comparison of scores would lose the NaN of a failed refit.
-        values = jnp.where(jnp.isnan(table.first.scores).any(), jnp.nan, values)
+        values = jnp.where(jnp.isnan(table.scores).any(), jnp.nan, values)
         changes = jnp.where(jnp.isnan(table.after()).any(axis=-1), jnp.nan, changes)
-        flags = too_few(table.scorer)
+        trials, flags = rarer_side(table.scorer)
         flags = flags.add(NOT_POOLED, flags.ok & (reversed_share > _MOST_REVERSED))
-        return table.terms(values, changes, flags)._replace(baseline=prevalence)
+        return Terms(values, table.of_units(changes), flags, trials=trials, baseline=prevalence)
+
+
+class AveragePrecision(RankingMetric):
+    """The area under the precision–recall curve: the mean precision at the positive rows' scores.
+
+    Its baseline is the share of positives. For many classes it is the mean over each against the rest.
+    """
+
+    _name, _label = "average_precision", "Average precision"
+    _reads, _instead = "classes", 'Use "concordance".'
+
+    def _title(self, decoder: Decoder) -> str:
+        return f"{self._label} (macro)" if decoder.views > 1 else self._label
+
+    def _need(self, decoder: Decoder) -> Need:
+        return _PrecisionRecall()

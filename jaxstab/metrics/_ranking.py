@@ -1,6 +1,5 @@
 """The AUC and concordance: the share of pairs that a model which saw neither row puts in order."""
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -8,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import safe_divide, tie_width
+from jaxstab._core.numerics import namespace, safe_divide, tie_width
 from jaxstab._core.pytree import Array, evolve, not_none
 from jaxstab._engine.units import Shares
-from jaxstab.metrics._moments import effective_count
-from jaxstab.metrics._readings import Decoder, Scorer, rightly_ranked, tie_between
-from jaxstab.metrics._readout import Band
-from jaxstab.metrics._scores import ScoreStatistic, ScoreTable, Terms
+from jaxstab._results.moments import Stability
+from jaxstab._risk.approximate import _score_limits, standard_error
+from jaxstab.metrics._means import Limits, Linear, ScoreMetric
+from jaxstab.metrics._moments import JointMoments, effective_count, quantile
+from jaxstab.metrics._scoring import Decoder, Need, Scorer, rightly_ranked, tie_between
+from jaxstab.metrics._table import ScoreStatistic, ScoreTable, Terms
 
 FEW_PARTNERS = Kind(
     "few-partners",
@@ -51,55 +52,42 @@ _FEWEST_PARTNERS = 2.999
 _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
 
 
-def _rarer_side(scorer: Scorer) -> Array:
-    """The effective number of units outside the commonest outcome, in each view; or with a usable event."""
-    units = scorer.units
-    outcomes = scorer.decoder.outcomes(scorer.y, units.share.dtype)
+def rarer_side(scorer: Scorer) -> tuple[Array, Flags]:
+    """The effective number of units outside the commonest outcome, or with a usable event; and if too few."""
+    units, decoder = scorer.units, scorer.decoder
+    outcomes = decoder.outcomes(scorer.y, units.share.dtype)
     size = effective_count(units.sum(units.share))
-    if scorer.decoder.censored:
+    if decoder.censored:
         last = jnp.min(outcomes, where=units.share[:, None] > 0, initial=2 * len(outcomes))
-        leads = scorer.decoder.order(outcomes, last, size.dtype).clip(0)
-        return effective_count(units.total(leads).T)
-    if not scorer.decoder.classes:
+        by_view = effective_count(units.total(decoder.order(outcomes, last, size.dtype).clip(0)).T)
+    elif decoder.classes:
+        by_view = jnp.minimum(*(effective_count(units.total(each).T) for each in (outcomes, 1 - outcomes)))
+    else:
         values = jnp.where(units.share > 0, outcomes[:, 0], jnp.nan)
         ordered = jnp.sort(values)
         equal = jnp.searchsorted(ordered, values, side="right") - jnp.searchsorted(ordered, values)
         commonest = jnp.max(jnp.where(units.share > 0, equal, 0)).astype(size.dtype)
-        return (size * (1 - commonest / jnp.sum(units.share > 0).astype(size.dtype)))[None]
-    return jnp.minimum(*(effective_count(units.total(each).T) for each in (outcomes, 1 - outcomes)))
+        by_view = (size * (1 - commonest / jnp.sum(units.share > 0).astype(size.dtype)))[None]
+    trials = len(by_view) ** 2 / jnp.sum(1 / jnp.maximum(by_view, 1))
+    few = FEW_GROUPS if decoder.grouped else FEW_PARTNERS
+    return jnp.minimum(trials, size), Flags().add(few, ~(jnp.min(by_view) >= _FEWEST_PARTNERS))
 
 
-def ranking_trials(scorer: Scorer) -> Array:
-    """The effective number of units on the rarer side."""
-    sides = _rarer_side(scorer)
-    trials = len(sides) ** 2 / jnp.sum(1 / jnp.maximum(sides, 1))
-    return jnp.minimum(trials, effective_count(scorer.units.sum(scorer.units.share)))
-
-
-def too_few(scorer: Scorer) -> Flags:
-    few = FEW_GROUPS if scorer.decoder.grouped else FEW_PARTNERS
-    return Flags().add(few, ~(jnp.min(_rarer_side(scorer)) >= _FEWEST_PARTNERS))
-
-
-def ranking_flags(scorer: Scorer, tie: Array | None, tied: Array, width: Array, deviation: Array) -> Flags:
-    """`tied` is the share of some pairs whose scores, of this standard `deviation`, lie within `width`."""
+def _checked(table: ScoreTable, terms: Terms, tied: Array, width: Array, deviation: Array) -> Terms:
+    """The terms with their flags. The share `tied` of scores of this `deviation` lie within `width`."""
+    trials, flags = rarer_side(table.scorer)
     is_blurred = deviation < _BLURRED_WIDTHS * width
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
-    if tie is None or not scorer.decoder.classes or tied.dtype == jnp.float64:
+    if table.first.rank_tie is None or not table.scorer.decoder.classes or tied.dtype == jnp.float64:
         is_blurred &= deviation > 0
-    flags = too_few(scorer).add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
-    return flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
+    flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
+    flags = flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
+    partners = jnp.split(not_none(terms.concordance), 2, axis=1)[1]
+    flags = flags.add(NO_PAIRS, flags.ok & jnp.any(jnp.sum(partners, axis=0) == 0))
+    return terms._replace(flags=flags, trials=trials)
 
 
-def _removal_effects(scorer: Scorer, band: Band, table: Array) -> Array:
-    """How each neighbour's scores move when the row's unit is removed, from their median over removals."""
-    in_fit = jnp.asarray(scorer.units.sum(scorer.units.in_fit) > 0)[band.order]
-    removes = in_fit[band.neighbours()][:, :, None, None]
-    usual = jnp.nanmedian(jnp.where(removes, table, jnp.nan), axis=1, keepdims=True)
-    return band.mirrored(jnp.where(removes, table - usual, 0))
-
-
-def ranking_errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, Array, Array]:
+def _errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, Array, Array]:
     """The estimate, each line's part in its error, and the factor from each view's wins to such parts."""
     total = jnp.sum(partners, axis=0)
     scale = safe_divide(2 * jnp.sum(units.share), total)[None]
@@ -108,28 +96,26 @@ def ranking_errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, 
     return jnp.where(jnp.all(total > 0), jnp.mean(estimates), jnp.nan), errors, scale
 
 
-def _ranking_by_band(scores: ScoreTable) -> Terms:
+def _ranking_by_band(table: ScoreTable) -> Terms:
     """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals.
 
     Those compare the scores of different refits, so each refit's are first standardised.
     """
-    scorer, band, table = scores.scorer, not_none(scores.band), scores.table
-    tie, scales, concordance = scores.first.rank_tie, scores.scales, scores.concordance
+    scorer, band, tie = table.scorer, not_none(table.band), table.first.rank_tie
     units, n, width, neighbours = scorer.units, band.n, band.width, band.neighbours()
-    wins, partners = jnp.split(concordance, 2, axis=1)
-    estimate, errors, scale = ranking_errors(units, wins, partners)
+    wins, partners = jnp.split(table.of_pairs["concordance"], 2, axis=1)
+    estimate, errors, scale = _errors(units, wins, partners)
 
-    rows, shares = scores.kept()
-    outcomes = scores.outcomes[rows]
-    mean, deviation = jnp.split(scales, 2, axis=2)
-    mirror = band.mirrored(table)
-    close = tie_between(table, mirror, tie)
-    flags = ranking_flags(
-        scorer, tie, (jnp.abs(table - mirror) <= close).astype(table.dtype), close, deviation
-    )
-    ties = safe_divide(tie_between(table, table, tie), deviation) + tie_width(table.dtype)
-    table = safe_divide(table - mean, deviation)
-    mirror, moved = band.mirrored(table), _removal_effects(scorer, band, table)
+    rows, shares = table.kept()
+    outcomes, raw = table.outcomes[rows], table.after()
+    mean, deviation = jnp.split(table.of_pairs["scale"], 2, axis=2)
+    ties = safe_divide(tie_between(raw, raw, tie), deviation) + tie_width(raw.dtype)
+    scores = safe_divide(raw - mean, deviation)
+    mirror = band.mirrored(scores)
+    # How each neighbour's scores move when the unit is removed, from their median over removals.
+    removes = jnp.asarray(units.sum(units.in_fit) > 0)[band.order][neighbours][:, :, None, None]
+    usual = jnp.nanmedian(jnp.where(removes, scores, jnp.nan), axis=1, keepdims=True)
+    moved = band.mirrored(jnp.where(removes, scores - usual, 0))
     their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares
     if (by := scorer.by) is not None:
         # Each row meets those of its own subgroup, so the costly part is the same for all subgroups.
@@ -140,10 +126,10 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
         """For each unit i and its neighbour j in this column: what removing i adds to j's wins."""
         j, columns = neighbours[:, column], band.column(band.offsets - jnp.asarray(band.offsets)[column])
         # The axes are i, k, j's rows, k's rows and the views.
-        first = jnp.take(table[j], columns, axis=1, mode="clip")[:, :, :, None]
+        first = jnp.take(scores[j], columns, axis=1, mode="clip")[:, :, :, None]
         second = jnp.take(mirror[j], columns, axis=1, mode="clip")[:, :, None]
         on_j, on_k = moved[:, column][:, None, :, None], moved[:, :, None]
-        order = scorer.decoder.order(outcomes[j][:, None, :, None], their_outcomes, table.dtype)
+        order = scorer.decoder.order(outcomes[j][:, None, :, None], their_outcomes, raw.dtype)
         close = jnp.take(ties[j], columns, axis=1, mode="clip")[:, :, :, None]
         # Rows that tie, as in one leaf of a tree, move alike but not equally: their own removals differ.
         stay_tied = (jnp.abs(first - second) <= close) & (
@@ -156,25 +142,29 @@ def _ranking_by_band(scores: ScoreTable) -> Terms:
         if by is not None:
             together = codes[j][:, None, :, None] == codes[neighbours][:, :, None]
             change = jnp.where(together[..., None], change, 0)
-        seen = (columns < width).astype(table.dtype)
+        seen = (columns < width).astype(raw.dtype)
         return jnp.einsum("ikrsv,k->irv", change, seen * (n - 2) / jnp.sum(seen))
 
     flipped = jax.lax.map(flips, jnp.arange(width, dtype=np.int32))
     effects = jnp.einsum("jirv,ijr->ijv", flipped, shares[neighbours]) * scale[None]
     moves = effects * ((n - 1) / (2 * jnp.sum(units.share)))
     # The change in the metric itself is taken out, or it would be counted again.
-    changes = effects - (scale * partners)[band.order][neighbours] * jnp.mean(moves, axis=1, keepdims=True)
+    changes: Array = effects - (scale * partners)[band.order][neighbours] * jnp.mean(
+        moves, axis=1, keepdims=True
+    )
     # A block marks a failed pair only by NaN, which a comparison of scores would lose.
-    failed = jnp.isnan(table).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
+    failed = jnp.isnan(scores).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
     moves = jnp.where(failed[:, None], jnp.nan, jnp.mean(moves, axis=2))
     moves *= (jnp.sum(units.share) - 1) / (n - 1)
     # Each flipped pair is seen from both of its units, so their scatter must count twice.
     moves += (2**0.5 - 1) * (moves - jnp.mean(moves, axis=1, keepdims=True))
-    values = estimate + units.mean_within(errors)
-    flags = flags.add(NO_PAIRS, flags.ok & jnp.any(jnp.sum(partners, axis=0) == 0))
-    return Terms(
-        values, band.mirrored(jnp.mean(changes, axis=2)), moves, flags, jnp.asarray(True), concordance
+    changes = band.mirrored(jnp.mean(changes, axis=2))
+    terms = Terms(
+        estimate + units.mean_within(errors), changes, moves=moves, concordance=table.of_pairs["concordance"]
     )
+    other = band.mirrored(raw)
+    close = tie_between(raw, other, tie)
+    return _checked(table, terms, (jnp.abs(raw - other) <= close).astype(raw.dtype), close, deviation)
 
 
 class Counts(NamedTuple):
@@ -186,7 +176,10 @@ class Counts(NamedTuple):
 
 
 def _binary_counts(sets: tuple[Array, ...], is_high: Array, scores: Array, weights: Array) -> Counts:
-    """Rows are paired if they agree in all of `sets`, and differ in `is_high`."""
+    """The counts of the pairs that agree in all of `sets` and differ in `is_high`.
+
+    `scores` has three lines: the least that ties with each row's score, that score, and the greatest.
+    """
     n = len(weights)
     keys = jnp.tile(jnp.stack(sets), 3)
     order = jnp.lexsort((scores.ravel(), *keys))
@@ -201,13 +194,11 @@ def _binary_counts(sets: tuple[Array, ...], is_high: Array, scores: Array, weigh
     return Counts(weights * wins, weights * (high - low), weights * (end - start))
 
 
-def concordance_counts(
-    sets: Array, outcomes: Array, scores: Array, weights: Array, decoder: Decoder
-) -> Counts:
-    """Over the pairs of rows that are in one of `sets`, and whose order is known.
-
-    `scores` has three lines: the least that ties with each row's score, that score, and the greatest.
-    """
+def _counts(table: ScoreTable, sets: Array, outcomes: Array, scores: Array) -> Counts:
+    """The counts of the pairs of rows that are in one of `sets`, and whose order is known."""
+    decoder, weights = table.scorer.decoder, table.scorer.units.share
+    width = tie_between(scores, scores, table.first.rank_tie)
+    scores = jnp.stack([scores - width, scores, scores + width])
     if decoder.classes:
         return _binary_counts((sets,), outcomes == 1, scores, weights)
     ranks = jnp.searchsorted(jnp.sort(outcomes), outcomes).astype(jnp.int32)
@@ -241,50 +232,34 @@ def _each_pair_once(units: Shares, counts: Counts, scale: Array, errors: Array) 
 
 def _ranking_by_folds(table: ScoreTable) -> Terms:
     """Rows are ranked only within a fold, so no two models' scores are ever compared."""
-    scorer, first, codes = table.scorer, table.first, table.folds
-    units, outcomes = scorer.units, table.outcomes
+    units, codes, outcomes = table.scorer.units, table.folds, table.outcomes
     scores = table.after()[:, :, 0].swapaxes(0, 1)
-    tie = first.rank_tie
 
     def counts(view: tuple[Array, Array]) -> Counts:
-        outcome, score = view
-        width = tie_between(score, score, tie)
-        within = functools.partial(
-            concordance_counts,
-            outcomes=outcome,
-            scores=jnp.stack([score - width, score, score + width]),
-            weights=units.share,
-            decoder=scorer.decoder,
-        )
         if units.grouping is None:
-            return within(codes)
-        return jax.tree.map(jnp.subtract, within(codes), within(units.grouping.codes))
+            return _counts(table, codes, *view)
+        return jax.tree.map(
+            jnp.subtract, _counts(table, codes, *view), _counts(table, units.grouping.codes, *view)
+        )
 
     # The axes are the other fold, the view and the row.
     found = jax.lax.map(lambda line: jax.lax.map(counts, (outcomes.T, line.T)), scores)
     wins, ties, partners = (jnp.asarray(each)[codes, :, jnp.arange(len(codes))] for each in found)
-    estimate, errors, scale = ranking_errors(units, wins, partners)
-    total = jnp.sum(partners, axis=0)
+    estimate, errors, scale = _errors(units, wins, partners)
     errors = units.sum(errors)
     # An AUC keeps that surplus: with a few rows of a class in each fold, it covers too seldom without.
-    if not scorer.decoder.classes:
+    if not table.scorer.decoder.classes:
         errors = _each_pair_once(units, Counts(wins, ties, partners), scale, errors)
     # Each pair is counted at both of its rows.
     changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
-    estimate = jnp.where(jnp.isnan(first.scores).any(), jnp.nan, estimate)
-    tied = safe_divide(jnp.sum(ties, axis=0), total)
-    typical = jnp.mean(jnp.abs(first.scores), axis=0)
-    flags = ranking_flags(
-        scorer, tie, tied, tie_between(typical, typical, tie), jnp.std(first.scores, axis=0)
+    estimate = jnp.where(jnp.isnan(table.scores).any(), jnp.nan, estimate)
+    terms = Terms(
+        estimate + units.mean_within(errors), table.by_fold(changes), concordance=jnp.hstack([wins, partners])
     )
-    return Terms(
-        estimate + units.mean_within(errors),
-        table.by_fold(changes),
-        None,
-        flags.add(NO_PAIRS, flags.ok & ~jnp.all(total > 0)),
-        jnp.asarray(True),
-        jnp.concatenate([wins, partners], axis=1),
-    )
+    tied = safe_divide(jnp.sum(ties, axis=0), jnp.sum(partners, axis=0))
+    typical = jnp.mean(jnp.abs(table.scores), axis=0)
+    width = tie_between(typical, typical, table.first.rank_tie)
+    return _checked(table, terms, tied, width, jnp.std(table.scores, axis=0))
 
 
 class Ranking(ScoreStatistic):
@@ -293,3 +268,60 @@ class Ranking(ScoreStatistic):
     def terms(self, table: ScoreTable) -> Terms:
         table = jax.lax.stop_gradient(table)
         return _ranking_by_folds(table) if table.band is None else _ranking_by_band(table)
+
+
+class RankingMetric(ScoreMetric):
+    _range = (0.0, 1.0)
+    _chance = 0.5
+
+    def _title(self, decoder: Decoder) -> str:
+        title = f"{self._label} on pairs from different groups" if decoder.grouped else self._label
+        return f"{title} (macro)" if decoder.views > 1 else title
+
+    def _need(self, decoder: Decoder) -> Need:
+        return Ranking()
+
+    def _linear(self, joint: JointMoments) -> Linear:
+        return (
+            super()._linear(joint)._replace(trials=not_none(joint.trials)[0], unseen=1 / (4 * joint.size**2))
+        )
+
+    def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
+        """Wilson's limits at the size with this variance: by `prior`, twice the trials if none shows."""
+        trials, estimate = not_none(linear.trials), linear.estimate
+        prior, t = 1 / (2 * joint.size * trials), quantile(delta, trials)
+        k = t**2 * (standard_error(s) ** 2 + prior) / (estimate * (1 - estimate) + 2 * prior * trials)
+        lower, upper = _score_limits(estimate, k, 0)
+        xp = namespace(lower)
+        return xp.minimum(lower, estimate), xp.maximum(upper, estimate)
+
+
+class AUC(RankingMetric):
+    """The area under the ROC curve, with each pair ranked by the one model that saw neither of its rows.
+
+    For many classes it is the mean over each class against the rest.
+    """
+
+    _name, _label = "roc_auc", "AUC"
+    _reads, _instead = "classes", 'Use "concordance", which for a y of two values is the AUC.'
+
+
+class Concordance(RankingMetric):
+    """The share of pairs with different y that the predictions put in the right order. A tie counts ½.
+
+    For a `Survival` it is Harrell's C: of two rows, the one known to end first should have the higher risk.
+    """
+
+    _name, _label = "concordance", "Concordance"
+    _reads, _instead = "value", 'Use "roc_auc".'
+
+    def _checked_need(self, decoder: Decoder) -> Need:
+        if decoder.censored:
+            return Ranking()
+        if not (decoder.classes or decoder.has_one_target):
+            raise ValueError(
+                "concordance needs one number in each row of y. Pass censored outcomes as js.Survival(time, "
+                "event): a censored time is only a lower limit, so one column of it would give a wrong "
+                "number."
+            )
+        return super()._checked_need(decoder)

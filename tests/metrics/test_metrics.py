@@ -16,7 +16,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.naive_bayes import GaussianNB
 
 import jaxstab as js
-from jaxstab.metrics import _readout as band
+from jaxstab.metrics import _table as band
 
 R = np.arange(5.0), np.array([1.0, 3, 2, 5, 4])
 B = np.array([0.0, 1, 2, 4, 5, 7, 8, 11]), np.array([0, 0, 1, 0, 1, 0, 1, 1])

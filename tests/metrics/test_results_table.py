@@ -256,7 +256,7 @@ def test_many_subgroups_of_many_rows_are_near_all_their_pairs(monkeypatch):
         return np.array([[figures(each) for each in part.intervals] for part in found.by.values()])
 
     band = run()
-    monkeypatch.setattr("jaxstab.metrics._readout._TRIPLES", 2**28)
+    monkeypatch.setattr("jaxstab.metrics._table._TRIPLES", 2**28)
     whole = run()
     close(band[..., 0], whole[..., 0])
     np.testing.assert_allclose(np.diff(band[..., 1:]), np.diff(whole[..., 1:]), rtol=0.15)
