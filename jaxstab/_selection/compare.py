@@ -122,7 +122,7 @@ def compare_metric(metric: Metric, joint: JointMoments, delta: Array) -> Compari
         s,
         p_value,
         xp.where(is_finite, xp.stack([first.estimate, second.estimate]), np.nan),
-        metric_name=metric._title(joint.decoder),
+        metric_name=metric._title(joint),
         higher_is_better=metric.higher_is_better,
         _flags=interval._flags,
     )
@@ -183,5 +183,5 @@ def compare(
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
         measured = measure_metrics(problems, (None, None), [metric], positive, threshold, pairs, key, options)
-        result = compare_metric(metric, measured.whole[0], level)
+        result = compare_metric(metric, measured.moments[0][0], level)
     return evolve(result, names=(text.describe(first), text.describe(second)))

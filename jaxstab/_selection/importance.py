@@ -179,7 +179,7 @@ def _conclude(metric: Metric, joint: JointMoments, delta: Array) -> Importance:
         each_delta,
         joint.plan,
         joint.unit,
-        metric._title(joint.decoder),
+        metric._title(joint),
         metric.higher_is_better,
         _flags=jax.tree.map(lambda mask: mask.any(axis=0), intervals._flags),
     )
@@ -233,9 +233,11 @@ def importance(
     (problem,), pairs = leaving_out([problem], folds, pairs, key, candidates=[len(kept)])
     if isinstance(problem.X, HostData):
         problems = [problem, *(_on_host_without(problem, each) for each in kept[1:])]
-        together: list[Array | None] = [None] * len(kept)
+        stacks: list[Array | None] = [None] * len(kept)
     else:
-        problems, together = [problem], [kept]
-    (joint,) = measure_metrics(problems, together, [metric], positive, threshold, pairs, key, options).whole
+        problems, stacks = [problem], [kept]
+    joint = measure_metrics(problems, stacks, [metric], positive, threshold, pairs, key, options).moments[0][
+        0
+    ]
     result = (_conclude_traced if is_tracing() else _conclude)(metric, joint, cast(delta, problem.dtype))
     return evolve(result, names=tuple(map(text.plain_label, sets)), learner_name=text.describe(learner))

@@ -13,7 +13,7 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import has_names
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, Numeric, evolve, field, is_concrete, is_tracing, take
+from jaxstab._core.pytree import Array, Module, evolve, field, is_concrete, is_tracing, take
 from jaxstab._data.problem import check_learner_type, open_each, with_columns
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
@@ -31,7 +31,6 @@ from jaxstab._engine.stack import (
 from jaxstab._results import text
 from jaxstab._results.interval import BAD_DELTA, Interval
 from jaxstab._results.moments import Pairs, Refitted, Stability
-from jaxstab._results.text import Table
 from jaxstab._risk.approximate import default_interval, degrees_of_freedom, standard_error
 from jaxstab._risk.stability import NEAR_ROUNDING, Description, describe, plan_pairs, summarize
 from jaxstab._runtime.compilation import cached_jit
@@ -174,7 +173,7 @@ class Selection(Refitted):
         return take(stacked(self.candidates, jnp), self.index)
 
     @property
-    def table(self) -> Table:
+    def table(self) -> text.Table:
         """The candidates, best first."""
         order = np.argsort(-self.estimates if self.higher_is_better else self.estimates, kind="stable")
         columns = {
@@ -184,7 +183,7 @@ class Selection(Refitted):
             "upper": self.uppers[order],
             "contender": self.contenders[order],
         }
-        return Table.of("index", order.tolist(), columns)
+        return text.Table.of("index", order.tolist(), columns)
 
     def _lines(self) -> list[str]:
         per_group = "; risk is per group" if self.unit == "group" else ""
@@ -193,17 +192,17 @@ class Selection(Refitted):
             f"Best of {count} learners, {self.metric_name or self.loss_name + ' loss'} "
             f"({self.pairs.n:,} {self.unit}s, {self._effort}{per_group})"
         ]
-        if self.ok:
-            lines += [
-                f"  {self.learner!r}: true {self.metric_name or 'risk'} in "
-                f"{text.limits(self.lower, self.upper)}",
-                *[f"  It is the simplest ({self.simplest}) within one standard error of the best."]
-                * bool(self.simplest),
-                f"  All intervals hold at once at {text.level(self.delta)} ({self.guarantee}). "
-                f"{self.contenders.sum()} of {count} cannot be told from the best.",
-                *self.table.lines(_ROWS_PRINTED),
-            ]
-        return lines
+        if not self.ok:
+            return lines
+        limits = text.limits(self.lower, self.upper)
+        lines.append(f"  {self.learner!r}: true {self.metric_name or 'risk'} in {limits}")
+        if self.simplest:
+            lines.append(f"  It is the simplest ({self.simplest}) within one standard error of the best.")
+        lines.append(
+            f"  All intervals hold at once at {text.level(self.delta)} ({self.guarantee}). "
+            f"{self.contenders.sum()} of {count} cannot be told from the best."
+        )
+        return lines + self.table.lines(_ROWS_PRINTED)
 
 
 def _structure(learner: Learner) -> Any:
@@ -259,11 +258,6 @@ class _Choice(NamedTuple):
     ranks: Array | None
 
 
-def _jointly(costs: Array, errors: Errors, n: Numeric, choice: _Choice) -> tuple[Array, Array]:
-    """Each interval's δ, and the contenders. A failed candidate's cost is infinite."""
-    return simultaneous(costs[choice.order], errors.in_order(choice.order), n, choice.delta)
-
-
 def _chosen(
     s: Stability,
     costs: Array,
@@ -313,7 +307,7 @@ def _conclude(
     total = pairs_in_sample(s)
     if anchors is None:
         errors = Errors.of_those(costs < np.inf, s, sums.cross / total)
-        each_delta, contenders = _jointly(costs, errors, n, choice)
+        each_delta, contenders = simultaneous(costs, errors, n, choice.delta, choice.order)
     else:
         # What is finite of a failed anchor still serves the others.
         terms, influence, cross = (
@@ -339,13 +333,13 @@ def _conclude_metric(metric: Metric, joint: JointMoments, choice: _Choice) -> Se
     costs = xp.where(s.ok & ~xp.isnan(linear.estimate), sign * linear.estimate, np.inf)
     trials = joint.size if linear.trials is None else xp.median(linear.trials)
     n = xp.maximum(xp.asarray(trials, costs.dtype), 3)
-    each_delta, contenders = _jointly(costs, errors, n, choice)
+    each_delta, contenders = simultaneous(costs, errors, n, choice.delta, choice.order)
     intervals = for_each(_interval_of, (learners,), metric, joint, each_delta)
     result = _chosen(s, costs, intervals, each_delta, contenders, joint.plan, choice)
     return evolve(
         result,
         estimates=sign * result.estimates,
-        metric_name=metric._title(joint.decoder),
+        metric_name=metric._title(joint),
         higher_is_better=metric.higher_is_better,
     )
 
@@ -404,44 +398,45 @@ def select(
         raise ValueError(f'rule must be "best" or "one-se"; got {rule!r}.')
     options = Options(tile, mesh, progress)
     candidates = suited(_candidates(learners, grid), [metric], positive)
-    if columns is not None and len(columns) != len(candidates):
+    columns = [None] * len(candidates) if columns is None else columns
+    if len(columns) != len(candidates):
         raise ValueError(
             f"columns must have one entry for each of the {len(candidates)} candidates (None for all)."
         )
-    kin: dict[Any, list[int]] = {}
+    # Candidates of one structure are stacked into a family, which shares a compilation.
+    by_structure: dict[Any, list[int]] = {}
     for k, candidate in enumerate(candidates):
-        stacks = (
-            not isinstance(candidate, HostLearner)
-            and jax.tree.leaves(candidate)
-            and (columns is None or columns[k] is None)
+        is_alone = (
+            isinstance(candidate, HostLearner) or not jax.tree.leaves(candidate) or columns[k] is not None
         )
-        kin.setdefault(_structure(candidate) if stacks else k, []).append(k)
-    heads = [members[0] for members in kin.values()]
-    own_columns = [None if columns is None else columns[k] for k in heads]
+        by_structure.setdefault(k if is_alone else _structure(candidate), []).append(k)
+    families = list(by_structure.values())
+    firsts, own_columns = ([each[family[0]] for family in families] for each in (candidates, columns))
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    problems = open_each([candidates[k] for k in heads], X, y, loss, own_columns, **data)
+    problems = open_each(firsts, X, y, loss, own_columns, **data)
     ranks, simplest = complexities(candidates) if rule == "one-se" else (None, "")
 
     dtype = problems[0].dtype
-    counts = [len(members) for members in kin.values()]
-    problems, pairs = leaving_out(problems, folds, pairs, key, candidates=counts)
-    together = []
-    for problem, members in zip(problems, kin.values(), strict=True):
-        learners = [evolve(candidates[k], classes=problem.learner.classes) for k in members]
+    problems, pairs = leaving_out(problems, folds, pairs, key, candidates=list(map(len, families)))
+    stacks = []
+    for problem, family in zip(problems, families, strict=True):
+        learners = [evolve(candidates[k], classes=problem.learner.classes) for k in family]
         learners = with_columns(learners, problem.schema.names, problem.X)
-        together.append(cast(stacked(learners, namespace(learners)), dtype) if len(members) > 1 else None)
-    order = np.argsort(np.concatenate(list(kin.values()))).astype(np.int32)
+        stacks.append(cast(stacked(learners, namespace(learners)), dtype) if len(family) > 1 else None)
+    order = np.argsort(np.concatenate(families)).astype(np.int32)
     choice = _Choice(cast(delta, dtype), order, ranks)
     if metric is None:
-        stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, together, strict=True)))
+        stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, stacks, strict=True)))
         description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)
         sums, anchors = _joint_pass(stack, plan, description, options)
         measured = (stack.losses, stack.flags, sums, anchors, plan, description, choice)
         result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        (joint,) = measure_metrics(
-            problems, together, [metric], positive, threshold, pairs, key, options
-        ).whole
-        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(metric, joint, choice)
+        moments = measure_metrics(
+            problems, stacks, [metric], positive, threshold, pairs, key, options
+        ).moments
+        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(
+            metric, moments[0][0], choice
+        )
     return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

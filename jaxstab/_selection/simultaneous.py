@@ -63,9 +63,6 @@ class Errors(NamedTuple):
         terms, influence = (xp.where(ok[:, None], each, 0) for each in (s._terms, s.influence))
         return cls.of(terms, influence, xp.where(ok[:, None] & ok[None], cross, 0), s.pairs.folds)
 
-    def in_order(self, order: Array) -> "Errors":
-        return Errors(self.rows[order], self.cross[order][:, order])
-
     def less_first(self) -> "Errors":
         """Those of each other candidate's difference from the first."""
         cross = self.cross[1:] - self.cross[:1]
@@ -185,9 +182,12 @@ def shared_delta(errors: Errors, delta: Array) -> Array:
     return _delta_of_each(_drawn(errors)[1], delta)
 
 
-def simultaneous(estimates: Array, errors: Errors, n: Numeric, delta: Array) -> tuple[Array, Array]:
-    """`shared_delta`, and who cannot be told from the best."""
-    estimates, n = stop_gradient((estimates, n))
+def simultaneous(
+    estimates: Array, errors: Errors, n: Numeric, delta: Array, order: Array | slice = np.s_[:]
+) -> tuple[Array, Array]:
+    """`shared_delta`, and which of the candidates, taken in this `order`, cannot be told from the best."""
+    estimates, n = stop_gradient((estimates[order], n))
+    errors = Errors(errors.rows[order], errors.cross[order][:, order])
     xp, count = namespace(estimates, errors, delta), len(estimates)
     covariance, standardised = _drawn(errors)
     scales, own = safe_sqrt(xp.diag(covariance)), xp.eye(count, dtype=bool)

@@ -14,9 +14,8 @@ from jaxstab.metrics._confusion import (
     Specificity,
 )
 from jaxstab.metrics._means import R2, RMSE, Metric, OfMeans, Skill
-from jaxstab.metrics._precision_recall import AveragePrecision
 from jaxstab.metrics._probabilities import CalibrationIntercept, CalibrationSlope, NetBenefit
-from jaxstab.metrics._ranking import AUC, Concordance
+from jaxstab.metrics._ranking import AUC, AveragePrecision, Concordance
 
 __all__ = [
     "AUC",

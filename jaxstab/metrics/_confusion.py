@@ -16,7 +16,7 @@ from jaxstab._results.moments import Stability
 from jaxstab._risk.approximate import default_interval, dependence, wilson_limits
 from jaxstab.metrics._means import Limits, Linear, Metric
 from jaxstab.metrics._moments import JointMoments, effective_count, heavy_count, quantile
-from jaxstab.metrics._scoring import Decoder, Need, Statistic
+from jaxstab.metrics._scoring import Decoder, Statistic
 
 # By the name of a count: for each side, the combination of the statistics that gives it.
 Forms = dict[str, np.ndarray]
@@ -25,23 +25,21 @@ _CELLS = np.array([[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0]])
 
 
 class Called(Statistic):
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         return decoder.called(prediction)[None]
 
 
 class Calls(Statistic):
     """For two sides, the true and false positives; for more, each one's hits and calls. Then the truth."""
 
-    fewest = 3
-
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         called, truth = decoder.called(prediction), decoder.side(y)
         if decoder.sides == 2:
             return (called == 1) & (truth == np.array([1, 0], np.int32))
         calls = called == np.arange(decoder.sides, dtype=np.int32)
         return jnp.concatenate([calls & (called == truth), calls])
 
-    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
+    def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
         return units.total(jax.nn.one_hot(decoder.side(y), decoder.sides, dtype=units.share.dtype))
 
 
@@ -118,9 +116,10 @@ class ConfusionMetric(Metric):
 
     _reads, _instead = "classes", "Use a classifier, or js.losses.ZeroOne() if its values are labels."
     _range = (0.0, 1.0)
+    _fewest = 3
     _ratio: ClassVar[tuple[str, str]] = ("hits", "truth")
 
-    def _need(self, decoder: Decoder) -> Need:
+    def _statistic(self, decoder: Decoder) -> Statistic:
         return Calls()
 
     def _is_macro(self, decoder: Decoder) -> bool:
@@ -185,13 +184,13 @@ class _Share(ConfusionMetric):
     @property
     def name(self) -> str:
         """Its key in the result of `js.evaluate`."""
-        return self._name + "_macro" * self.macro
+        return f"{self._name}_macro" if self.macro else self._name
 
     def _is_macro(self, decoder: Decoder) -> bool:
         return self.macro or decoder.positive is None
 
-    def _title(self, decoder: Decoder) -> str:
-        return self._label + " (macro)" * self._is_macro(decoder)
+    def _title(self, joint: JointMoments) -> str:
+        return f"{self._label} (macro)" if self._is_macro(joint.decoder) else self._label
 
 
 class Recall(_Share):

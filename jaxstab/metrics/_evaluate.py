@@ -13,17 +13,29 @@ from jaxstab._contracts.learner import Learner, refits_of
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Wording, label_text, rows_shown, worded
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_concrete, not_none, take
-from jaxstab._data.arrays import pandas_indexes, row_labels
+from jaxstab._core.pytree import (
+    Array,
+    Module,
+    Numeric,
+    PyTree,
+    evolve,
+    field,
+    is_concrete,
+    not_none,
+    row_count,
+    take,
+)
+from jaxstab._data import arrays
+from jaxstab._data.groups import codes_of, encode_groups
 from jaxstab._data.problem import Problem, open_problem
-from jaxstab._data.weights import Weights, copies_of_rows
+from jaxstab._data.weights import Weights, copies_of_rows, repeated
 from jaxstab._engine.candidates import candidate_of
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
+from jaxstab._engine.units import Shares
 from jaxstab._results import text
 from jaxstab._results.moments import NamedIntervals, Pairs
-from jaxstab._results.text import Table
 from jaxstab._runtime.compilation import numpy_or_jit
 from jaxstab._runtime.precision import cast, to_host
 from jaxstab.losses import ZeroOne
@@ -33,9 +45,7 @@ from jaxstab.metrics._measure import judges_calls, measure_metrics, with_loss
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._names import as_metric, named_metrics, standard_name, suited, usual_metrics
 from jaxstab.metrics._ranking import AUC
-from jaxstab.metrics._scoring import Decoder, decoder_of
-from jaxstab.metrics._subgroups import Subgroups
-from jaxstab.metrics._table import ScoreTable
+from jaxstab.metrics._scoring import Decoder, Scorer, Subgroups, decoder_of
 
 
 class _Frame(Module):
@@ -49,9 +59,9 @@ class _Frame(Module):
 
     @staticmethod
     def of(problem: Problem, **tables: Any) -> "_Frame | None":
-        if not (indexes := pandas_indexes(tables)):
+        if not (indexes := arrays.pandas_indexes(tables)):
             return None
-        labels = row_labels(**tables)
+        labels = arrays.row_labels(**tables)
         index = next(iter(indexes.values())) if labels is None else labels
         return _Frame(
             None if labels is None else tuple(map(text.plain_label, labels)),
@@ -160,7 +170,7 @@ class Evaluation(NamedIntervals):
         return [(label, part, k) for k in range(len(self)) for label, part in parts]
 
     @property
-    def table(self) -> Table:
+    def table(self) -> text.Table:
         """A row for each metric: `estimate`, `lower`, `upper`, `baseline` and `ok`.
 
         With `by=`, each is followed by those of the subgroups, and there are the columns `subgroup` and `n`.
@@ -175,7 +185,7 @@ class Evaluation(NamedIntervals):
             columns[name] = [getattr(part.intervals[k], name) for _, part, k in rows]
         columns["baseline"] = [part.baselines[k] for _, part, k in rows]
         columns["ok"] = [part.intervals[k].ok for _, part, k in rows]
-        return Table.of("metric", [self.names[k] for *_, k in rows], columns)
+        return text.Table.of("metric", [self.names[k] for *_, k in rows], columns)
 
     def _figures(self, place: int) -> list[str]:
         """A metric's estimate, limits and baseline, as text."""
@@ -209,9 +219,10 @@ class Evaluation(NamedIntervals):
     def _heading(self) -> str:
         weighted = "" if self.effective_n is None else f", weighted (effective size {self.effective_n:,.0f})"
         parts = [f"{self._size:,} {self.unit}s{weighted}{self._within}, {self._effort}"]
-        parts += ["each group counts once"] * (self.unit == "group" and self.effective_n is None)
-        threshold = "" if self.threshold is None else f" above {self.threshold:.6g}"
-        parts += [self.setting + threshold] * bool(self.setting)
+        if self.unit == "group" and self.effective_n is None:
+            parts.append("each group counts once")
+        if self.setting:
+            parts.append(self.setting + ("" if self.threshold is None else f" above {self.threshold:.6g}"))
         return f"Held-out performance of {self.learner_name} ({'; '.join(parts)})"
 
     def _notes(self) -> list[str]:
@@ -257,6 +268,39 @@ class Evaluation(NamedIntervals):
         return f"{text.html_table(self._cells(), self._heading())}<pre>{notes}</pre>"
 
 
+def _subgroups_of(problem: Problem, by: Any, copies: Any, **tables: Any) -> tuple[Subgroups, np.ndarray]:
+    """The subgroups and their labels. `copies` are the rows of the `tables` as frequencies repeat them."""
+    if isinstance(by, str):
+        raise ValueError(f"by takes a label for each row, such as frame[{by!r}].")
+    if len(columns := arrays.Table(by, "by").columns) > 1:
+        raise ValueError(
+            f"by takes one label for each row, but has {len(columns)} columns. Join them, as in "
+            'frame["site"] + "/" + frame["sex"], or call evaluate for each.'
+        )
+    n, index = row_count(problem.X), arrays.row_labels(**tables, by=by)
+    if copies is not None:
+        by, index = repeated(by, "by", *copies), None
+    with arrays.naming_rows(index):
+        sets, labels = encode_groups(by, n, "by", check_spelling=True)
+    codes, count = sets.codes, sets.count
+    if categories := columns[0].order:
+        order = np.argsort(codes_of(labels, categories))
+        labels, codes = labels[order], np.argsort(order).astype(np.int32)[codes]
+    if 2 * count > n:
+        raise ValueError(f"by has {count:,} values in {n:,} rows. Cut it into a few subgroups.")
+    are_groups = problem.grouping is not None and (
+        count == problem.units == len(np.unique([codes, problem.grouping.codes], axis=1).T)
+    )
+    weights = np.ones(n, problem.dtype) if problem.weights is None else problem.weights
+    problem = evolve(problem, risk_weights=None, grouping=None if are_groups else problem.grouping)
+    xp, share = namespace(weights), np.zeros(n, problem.dtype)
+    for k in range(count):
+        inside = evolve(problem, metadata={"weights": xp.where(codes == k, weights, 0)})
+        own = Shares.of(inside).share
+        share = share + namespace(own).nan_to_num(own)  # NaN if the subgroup has no weight
+    return Subgroups(codes, share, count, are_groups), labels
+
+
 def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> list[list[int]]:
     """The metrics that each pass serves.
 
@@ -294,7 +338,7 @@ def _conclude(metrics: list[Metric], moments: Sequence[JointMoments], delta: Arr
         delta[()],
         first.plan,
         (),
-        tuple(metric._title(first.decoder) for metric in metrics),
+        tuple(metric._title(joint) for metric, joint in both),
         balance_bias(calls[0]) if calls and by_plain_rows else None,
         first.unit,
         threshold=first.decoder.threshold,
@@ -304,36 +348,21 @@ def _conclude(metrics: list[Metric], moments: Sequence[JointMoments], delta: Arr
     )
 
 
-def _by_row(
-    problem: Problem, metrics: Sequence[Metric], table: ScoreTable, options: Options
-) -> dict[str, Any]:
+def _by_row(problem: Problem, metrics: Sequence[Metric], scorer: Scorer, options: Options) -> dict[str, Any]:
     """The fields of an evaluation that have an entry for each row."""
-    first, decoder = table.first, table.scorer.decoder
+    predictions, decoder = take(scorer.first.reported, 0), scorer.decoder
     if not decoder.classes:
-        return {"_predictions": first.reported}
+        return {"_predictions": predictions}
     if isinstance(problem.learner, HostLearner) and all(judges_calls(each, decoder) for each in metrics):
         # These refits gave way to the learner's own choice of class, so its scores take another pass.
         candidate = candidate_of(with_loss(problem, [AUC()], decoder), options)
-        first = to_host(evolve(table.scorer, statistics=()).first_pass(candidate))
+        predictions = to_host(evolve(scorer, statistics=(), first=None).first_pass(candidate).reported)
     return {
-        "_predictions": first.reported,
-        "_probabilities": None if decoder.output == "margin" else first.reported[:, decoder.viewed],
+        "_predictions": predictions,
+        "_probabilities": None if decoder.output == "margin" else predictions[:, decoder.viewed],
         "_outcomes": decoder.outcomes(problem.y, np.dtype(bool)),
-        "_shares": table.scorer.units.share,
+        "_shares": scorer.units.share,
     }
-
-
-def _as_subgroup(part: Evaluation, whole: Evaluation, subgroups: Subgroups, number: int) -> Evaluation:
-    """A subgroup's evaluation, with its label and its own rows of the `whole`."""
-    rows, units = np.flatnonzero(subgroups.codes == number), subgroups.units[number]
-    size = len(rows if units.grouping is None else np.unique(units.grouping.codes[rows]))
-    by_row = {name: getattr(whole, name) for name in ("_predictions", "_probabilities", "_outcomes")}
-    return evolve(
-        part,
-        **take(by_row | {"_shares": units.share, "_contests": part._contests}, rows),
-        _frame=whole._frame and whole._frame.rows(rows),
-        _subgroup=_Subgroup(subgroups.labels[number], size, subgroups.are_groups),
-    )
 
 
 @entry_point
@@ -389,25 +418,24 @@ def evaluate(
     decoder = decoder_of(problem, positive, threshold)
     asked = asked or named_metrics(usual_metrics(decoder))
     listed = list(asked.values())
+    for metric in listed:  # before planning the refits, whose errors would hide these
+        metric._checked(decoder)
     copies = None
     if isinstance(weights, Weights) and weights.kind == "frequency":
         copies = copies_of_rows(weights.values)
-    subgroups = None if by is None else Subgroups.of(problem, by, copies, X=X, y=y)
-    needs_rows = subgroups is not None and subgroups.are_groups
-    (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
-    # For each metric: its moments in the whole sample, and then in each subgroup.
-    moments: dict[int, Sequence[JointMoments]] = {}
+    by, labels = (None, ()) if by is None else _subgroups_of(problem, by, copies, X=X, y=y)
+    (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=by is not None and by.are_groups)
     passes = []
+    moments: dict[int, list[JointMoments]] = {}
     for served in _passes(problem, listed, decoder):
         own = [listed[k] for k in served]
-        passes.append(
-            measure_metrics([problem], [None], own, positive, threshold, pairs, key, options, subgroups)
-        )
-        moments.update(zip(served, zip(passes[-1].whole, *passes[-1].subgroups, strict=True), strict=True))
+        passes.append(measure_metrics([problem], [None], own, positive, threshold, pairs, key, options, by))
+        moments |= zip(served, passes[-1].moments, strict=True)
     viewed = tuple(label_text(problem.learner.classes[k]) for k in decoder.viewed)
 
-    def concluded(moments: Sequence[JointMoments]) -> Evaluation:
-        result = to_host(_conclude(listed, moments, cast(delta, problem.dtype)))
+    def concluded(part: int) -> Evaluation:
+        own = [moments[k][part] for k in range(len(listed))]
+        result = to_host(_conclude(listed, own, cast(delta, problem.dtype)))
         return evolve(
             result,
             names=tuple(asked),
@@ -418,9 +446,14 @@ def evaluate(
             _viewed=viewed,
         )
 
-    whole, *parts = map(concluded, zip(*(moments[k] for k in sorted(moments)), strict=True))
+    by_row = _by_row(problem, listed, passes[0].scorer, options)
     frame = _Frame.of(problem, X=X, y=y)
     frame = frame.rows(copies[0]) if frame and copies else frame
-    whole = evolve(whole, **_by_row(problem, listed, passes[0].table, options), _frame=frame)
-    parts = [_as_subgroup(part, whole, not_none(subgroups), k) for k, part in enumerate(parts)]
-    return evolve(whole, _subgroups=tuple(parts))
+    parts = []
+    for k, label in enumerate(labels):
+        part, rows = concluded(1 + k), np.flatnonzero(by.codes == k)
+        units = rows if part.unit == "row" else np.unique(not_none(problem.grouping).codes[rows])
+        subgroup = _Subgroup(text.plain_label(label), len(units), by.are_groups)
+        own = take(by_row | {"_shares": by.share, "_contests": part._contests}, rows)
+        parts.append(evolve(part, **own, _frame=frame and frame.rows(rows), _subgroup=subgroup))
+    return evolve(concluded(0), **by_row, _frame=frame, _subgroups=tuple(parts))

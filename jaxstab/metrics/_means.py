@@ -33,7 +33,8 @@ from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import to_host
 from jaxstab.losses import Absolute, Brier, GaussianNLL, Hinge, Huber, Log, PoissonDeviance, Squared, ZeroOne
 from jaxstab.metrics._moments import WHOLE_LINE, JointMoments, quantile
-from jaxstab.metrics._scoring import Decoder, Need, Statistic
+from jaxstab.metrics._scoring import Decoder, Statistic
+from jaxstab.metrics._table import ScoreStatistic
 
 Limits = tuple[Array, Array]
 UNDEFINED = Kind(
@@ -68,6 +69,8 @@ class Metric(Module):
     _chance: ClassVar[float] = math.nan
     # What the user is told of an estimate that is NaN, unless the moments' own flags say it.
     _undefined: ClassVar[Kind | None] = UNDEFINED
+    # A subgroup needs so many units. Shares need fewer, since their intervals rest less on a variance.
+    _fewest: ClassVar[int] = 20
 
     @property
     def name(self) -> str:
@@ -79,14 +82,15 @@ class Metric(Module):
         """None if neither end is best, as for calibration."""
         return True
 
-    def _title(self, decoder: Decoder) -> str:
+    def _title(self, joint: JointMoments) -> str:
         return self._label
 
-    def _need(self, decoder: Decoder) -> Need:
-        raise NotImplementedError
+    def _statistic(self, decoder: Decoder) -> Module:
+        """The `Statistic` or `ScoreStatistic` that it is computed from. Most metrics are their own."""
+        return self
 
-    def _checked_need(self, decoder: Decoder) -> Need:
-        """What it is computed from. Raises unless it suits this learner and y."""
+    def _checked(self, decoder: Decoder) -> Module:
+        """Its statistic. Raises unless it suits this learner and y."""
         name = self.name
         if decoder.censored:
             raise ValueError(f"{name} {ONLY_CONCORDANCE}")
@@ -100,7 +104,7 @@ class Metric(Module):
             raise ValueError(f"{name} is for a learner of values, but this is a classifier. {self._instead}")
         if self._reads == "value" and not decoder.has_one_target:
             raise ValueError(f"{name} needs one number in each row of y. Take one column, or use a loss.")
-        return self._need(decoder)
+        return self._statistic(decoder)
 
     def _linear(self, joint: JointMoments) -> Linear:
         return Linear(joint.means[0], np.eye(len(joint.values), dtype=joint.values.dtype)[0])
@@ -142,8 +146,8 @@ class Metric(Module):
         return evolve(interval, _flags=interval._flags.without((VACUOUS,)))
 
 
-class ScoreMetric(Metric):
-    """A metric that a `ScoreStatistic` computes, and whose flags say why it may be undefined."""
+class ScoreMetric(Metric, ScoreStatistic):
+    """A metric of the table of scores, whose own flags say why it may be undefined."""
 
     _undefined = None
 
@@ -190,70 +194,7 @@ def _scored(loss: Loss, decoder: Decoder, prediction: Array, y: PyTree) -> Array
     return value if loss.range is None else mark_failed(value, loss_status(value, loss))
 
 
-class _Losses(Statistic):
-    """The loss, and if `beside_null` that of the null learner fitted to all rows."""
-
-    loss: Loss
-    beside_null: bool
-
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        return _scored(self.loss, decoder, prediction, y)[None]
-
-    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
-        if not self.beside_null:
-            return super().fixed(decoder, y, units)
-        mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
-        null = _as_output(mean, mean.shape if decoder.classes else decoder.shape, decoder)
-        losses = jax.vmap(self.loss, (None, 0))(null, y).astype(mean.dtype)
-        # It is only shown, and must not spoil the interval. Where it is not finite it is 0, and so left out.
-        return units.total(jnp.where(jnp.isfinite(losses).all(), losses, 0)[:, None])
-
-
-class _BothLosses(Statistic):
-    """The loss, and that of the null learner fitted to the same rows."""
-
-    loss: Loss
-
-    needs_null = True
-
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        both = (prediction, _as_output(null, require_mean(prediction).shape, decoder))
-        return jnp.stack([_scored(self.loss, decoder, each, y) for each in both])
-
-
-class _ErrorAndVariance(Statistic):
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        return Squared()(prediction, y)[None]
-
-    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
-        y, size = y.reshape(-1), jnp.sum(units.share)
-        y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
-        deviations = y - units.share @ y / size
-        # The second term is the variance of the mean. For plain rows it makes the divisor n − 1.
-        return (units.total(deviations**2) + units.total(deviations) ** 2 / (size - 1))[:, None]
-
-
-def _margin(decoder: Decoder, prediction: Array) -> Array:
-    """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
-    margin, cut = decoder.scores(prediction)[0], decoder.threshold
-    if decoder.output == "probabilities":
-        margin = jax.scipy.special.logit(margin)
-    if cut is not None:
-        margin -= cut if decoder.output == "margin" else jax.scipy.special.logit(cut)
-    return margin if decoder.tie is None else jnp.where(jnp.abs(margin) <= decoder.tie, 0, margin)
-
-
-class _Terms(Statistic):
-    terms: Callable[[Array, PyTree], Any]
-
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        if decoder.positive is not None:
-            prediction, y = _margin(decoder, prediction), decoder.side(y)
-        leaves = jax.tree.leaves(self.terms(prediction, y))
-        return jnp.concatenate([jnp.asarray(leaf, float_dtype(prediction)).ravel() for leaf in leaves])
-
-
-class Risk(Metric):
+class Risk(Metric, Statistic):
     """The mean of a loss, with the interval of `assess`."""
 
     loss: Loss
@@ -264,13 +205,28 @@ class Risk(Metric):
     def name(self) -> str:
         return LOSS_NAMES.get(type(self.loss), (text.describe(self.loss),))[0]
 
-    def _title(self, decoder: Decoder) -> str:
+    def _title(self, joint: JointMoments) -> str:
         return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
 
-    def _need(self, decoder: Decoder) -> Need:
+    def _statistic(self, decoder: Decoder) -> Module:
+        return Risk(self.loss._for_output(decoder.output))
+
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        return _scored(self.loss, decoder, prediction, y)[None]
+
+    def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
+        """The loss of the null learner fitted to all rows, if it is known to take a mean."""
         suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge | GaussianNLL)
-        known_form = self.loss.fn is None and is_built_in(type(self.loss)) and decoder.shape is not None
-        return _Losses(self.loss._for_output(decoder.output), suits_mean and known_form)
+        if (
+            not (suits_mean and self.loss.fn is None and is_built_in(type(self.loss)))
+            or decoder.shape is None
+        ):
+            return super()._fixed(decoder, y, units)
+        mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
+        null = _as_output(mean, mean.shape if decoder.classes else decoder.shape, decoder)
+        losses = jax.vmap(self.loss, (None, 0))(null, y).astype(mean.dtype)
+        # It is only shown, and must not spoil the interval. Where it is not finite it is 0, and so left out.
+        return units.total(jnp.where(jnp.isfinite(losses).all(), losses, 0)[:, None])
 
     def _baseline(self, joint: JointMoments) -> Numeric:
         if len(joint.values) == 1:
@@ -293,8 +249,8 @@ class RMSE(Metric):
     _reads, _instead = "value", 'Use "brier_score".'
     higher_is_better = False
 
-    def _need(self, decoder: Decoder) -> Need:
-        return Risk(Squared())._need(decoder)
+    def _statistic(self, decoder: Decoder) -> Module:
+        return Risk(Squared())._statistic(decoder)
 
     def _linear(self, joint: JointMoments) -> Linear:
         mean, direction, *_ = super()._linear(joint)
@@ -311,7 +267,7 @@ class RMSE(Metric):
         return evolve(of, **limits, terms={"half_width": radius}, name=self.name)
 
 
-class _Ratio(Metric):
+class _Ratio(Metric, Statistic):
     """One less the ratio of two means, with an interval on the scale of that ratio's logarithm."""
 
     _range = (-math.inf, 1.0)
@@ -341,8 +297,15 @@ class R2(_Ratio):
     _name, _label = "r2", "R²"
     _reads, _instead = "value", 'Use "skill", which is then the Brier skill score.'
 
-    def _need(self, decoder: Decoder) -> Need:
-        return _ErrorAndVariance()
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        return Squared()(prediction, y)[None]
+
+    def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
+        y, size = y.reshape(-1), jnp.sum(units.share)
+        y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
+        deviations = y - units.share @ y / size
+        # The second term is the variance of the mean. For plain rows it makes the divisor n − 1.
+        return (units.total(deviations**2) + units.total(deviations) ** 2 / (size - 1))[:, None]
 
 
 class Skill(_Ratio):
@@ -357,16 +320,17 @@ class Skill(_Ratio):
     loss: Any = None
 
     _name = "skill"
+    _needs_null = True
 
     def _loss_for(self, decoder: Decoder) -> Loss:
         if self.loss is None:
             return Brier() if decoder.classes else Squared()
         return self.loss if isinstance(self.loss, Loss) else Loss(self.loss)
 
-    def _title(self, decoder: Decoder) -> str:
-        return f"Skill ({text.describe(self._loss_for(decoder))} loss)"
+    def _title(self, joint: JointMoments) -> str:
+        return f"Skill ({text.describe(self._loss_for(joint.decoder))} loss)"
 
-    def _need(self, decoder: Decoder) -> Need:
+    def _statistic(self, decoder: Decoder) -> Module:
         if decoder.has_offset:
             raise ValueError(
                 "skill is against the mean of y, which knows no offset, so the offset alone would pass for "
@@ -384,7 +348,21 @@ class Skill(_Ratio):
             )
         if decoder.shape is None:
             raise ValueError("skill needs y as one array, whose mean the null learner predicts.")
-        return _BothLosses(loss._for_output(decoder.output))
+        return Skill(loss._for_output(decoder.output))
+
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        both = (prediction, _as_output(null, require_mean(prediction).shape, decoder))
+        return jnp.stack([_scored(self.loss, decoder, each, y) for each in both])
+
+
+def _margin(decoder: Decoder, prediction: Array) -> Array:
+    """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
+    margin, cut = decoder.scores(prediction)[0], decoder.threshold
+    if decoder.output == "probabilities":
+        margin = jax.scipy.special.logit(margin)
+    if cut is not None:
+        margin -= cut if decoder.output == "margin" else jax.scipy.special.logit(cut)
+    return margin if decoder.tie is None else jnp.where(jnp.abs(margin) <= decoder.tie, 0, margin)
 
 
 @cached_jit
@@ -392,7 +370,7 @@ def _value_and_gradient(metric: "OfMeans", means: Array) -> tuple[Array, Array]:
     return jax.value_and_grad(lambda means: jnp.asarray(metric.function(*means)).reshape(()))(means)
 
 
-class OfMeans(Metric):
+class OfMeans(Metric, Statistic):
     """A smooth function of means, of your own. Its interval is the estimate ± t standard errors.
 
     `terms(prediction, y)` gives one row's numbers, and `function` takes their means as its arguments. Write
@@ -417,11 +395,14 @@ class OfMeans(Metric):
         if not (callable(self.terms) and callable(self.function)):
             raise TypeError("OfMeans takes two functions: terms(prediction, y), and function(*their means).")
 
-    def _title(self, decoder: Decoder) -> str:
+    def _title(self, joint: JointMoments) -> str:
         return self.name
 
-    def _need(self, decoder: Decoder) -> Need:
-        return _Terms(self.terms)
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        if decoder.positive is not None:
+            prediction, y = _margin(decoder, prediction), decoder.side(y)
+        leaves = jax.tree.leaves(self.terms(prediction, y))
+        return jnp.concatenate([jnp.asarray(leaf, float_dtype(prediction)).ravel() for leaf in leaves])
 
     def _linear(self, joint: JointMoments) -> Linear:
         xp, (value, gradient) = namespace(joint.values), to_host(_value_and_gradient(self, joint.means))

@@ -15,6 +15,8 @@ from jaxstab._risk.stability import Description, summarize
 from jaxstab._runtime.precision import to_host
 from jaxstab.metrics._scoring import Decoder, FirstPass
 
+# Some fields of `JointMoments`, by name.
+Fields = dict[str, Any]
 WHOLE_LINE = (-math.inf, math.inf)
 # Weights count as fully uneven once their `heavy_count` has lost this share of the units.
 _FULLY_UNEVEN = 1 / 3
@@ -61,7 +63,7 @@ class CrossSums(NamedTuple):
         return CrossSums(self.influence[:, index], *matrices)
 
 
-def by_statistic(firsts: list[FirstPass], sums: CrossSums) -> list[dict[str, Any]]:
+def by_statistic(firsts: list[FirstPass], sums: CrossSums) -> list[Fields]:
     """Each statistic's `values` and `sums`, from the families' first passes and the sums of them all."""
     xp, count = namespace(firsts, sums), len(sums.cross)
     # The fixed numbers all take a last channel of zeros.
@@ -105,7 +107,7 @@ class JointMoments(Module):
         """For each learner, whether all its refits succeeded."""
         return self.flags.ok & ~self.failures.any(axis=1)
 
-    def with_fields(self, fields: dict[str, Any]) -> "JointMoments":
+    def with_fields(self, fields: Fields) -> "JointMoments":
         """These moments with a metric's own. Its flags are lowered where they follow from a failed refit."""
         flags = self.flags | fields.get("flags", Flags()).where(self.is_sound[:, None])
         return evolve(self, **(fields | {"flags": flags}))
@@ -134,11 +136,9 @@ class JointMoments(Module):
         """The moments of one learner, or of a vector of them."""
         count = len(self.values) // len(self.defined)
         learners = namespace(learner).atleast_1d(learner)
-        own = take(
-            {name: getattr(self, name) for name in ("flags", "failures", "causes", "defined")}, learners
-        )
+        own = {name: getattr(self, name) for name in ("flags", "failures", "causes", "defined")}
         index = (learners[:, None] * count + np.arange(count, dtype=np.int32)[None]).ravel()
-        return evolve(self, values=self.values[index], sums=self.sums.pick(index), **own)
+        return evolve(self, values=self.values[index], sums=self.sums.pick(index), **take(own, learners))
 
     def along(
         self,
@@ -155,8 +155,7 @@ class JointMoments(Module):
         cross, batches, squares = (each @ direction @ direction for each in self.sums[1:])
         if centre is not None:
             values = values + (centre - direction @ self.means)
-        masks = tuple(mask[0] if len(mask) == 1 else mask.any(axis=0) for mask in self.flags.masks)
-        flags = evolve(self.flags, masks=masks)
+        flags = jax.tree.map(lambda mask: mask[0] if len(mask) == 1 else mask.any(axis=0), self.flags)
         failures, is_finite = self.failures.sum(axis=0), xp.isfinite(influence)
         flags = flags.add(BAD_VALUE, ~xp.isfinite(values) & flags.ok)
         flags = flags.add(BAD_CHANGE, ~is_finite & (flags.ok & ~failures.any()))

@@ -21,9 +21,8 @@ from jaxstab.metrics._confusion import (
     Specificity,
 )
 from jaxstab.metrics._means import LOSS_NAMES, R2, RMSE, Metric, Risk, Skill
-from jaxstab.metrics._precision_recall import AveragePrecision
 from jaxstab.metrics._probabilities import CalibrationIntercept, CalibrationSlope, NetBenefit
-from jaxstab.metrics._ranking import AUC, Concordance
+from jaxstab.metrics._ranking import AUC, AveragePrecision, Concordance
 from jaxstab.metrics._scoring import Decoder
 
 _NAMED: dict[str, Metric] = {

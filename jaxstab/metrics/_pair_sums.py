@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Points
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, evolve, not_none, take
+from jaxstab._core.pytree import Array, evolve, not_none, take
 from jaxstab._data.groups import Folds
 from jaxstab._engine.candidates import Candidate, Candidates
 from jaxstab._engine.faults import BITS
@@ -25,10 +25,10 @@ from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData, to_host
+from jaxstab._runtime.precision import HostData
 from jaxstab.metrics._confusion import Called, Calls
 from jaxstab.metrics._moments import CrossSums
-from jaxstab.metrics._scoring import FirstPass, PairScorer, Scorer
+from jaxstab.metrics._scoring import FirstPass, Scorer
 from jaxstab.metrics._table import Band
 
 # Where the band leaves pairs out, the reference rows are a sample too.
@@ -40,7 +40,7 @@ _BATCHES = 16
 @cached_jit
 def _reference_rows(units: Shares, band: Band) -> tuple[Array, Array]:
     """The rows on which a ranking standardises each refit's scores, and their shares of 1."""
-    rows, shares = (jnp.asarray(each)[band.order] for each in units.kept())
+    rows, shares = band.in_order(units.kept())
     if not band.is_whole:
         weightless = shares.sum(axis=1) == 0
         chosen = jnp.argsort(weightless, stable=True)[: _SAMPLED_ROWS // units.kept_count]
@@ -70,49 +70,18 @@ class MetricSums(NamedTuple):
     """The `PairValues` of L learners, added up. Their statistics and counts are laid end to end."""
 
     sums: CrossSums
-    counts: dict[str, jax.Array]  # (n, L·count)
+    concordance: jax.Array  # (n, L·counts)
     tables: dict[str, jax.Array]  # (places, removals, L, kept rows, ...)
     failures: jax.Array  # (L, n)
     causes: jax.Array  # (L, bits)
 
-    def by_learner(self) -> dict[str, Array]:
-        """The counts and tables, with the learners along the first axis."""
-        shape = self.failures.shape[::-1]
-        counts = {name: each.reshape(*shape, -1).swapaxes(0, 1) for name, each in self.counts.items()}
-        return counts | {name: namespace(each).moveaxis(each, 2, 0) for name, each in self.tables.items()}
 
+@compiled_if_eager
+def _read_pairs(family: Family, scorer: Scorer, tile: Tile) -> TileValues:
+    def read(member: Candidate, first: FirstPass, points: Points | None = scorer.points) -> TileValues:
+        return member.held_out.read_pairs(tile, evolve(scorer, first=first, points=points))
 
-class ScoredFamily(Module):
-    """A family of learners, its scorer, and what that took from their leave-one-out pass."""
-
-    family: Family
-    scorer: Scorer
-    first: FirstPass
-    references: AtPoints | None = None
-
-    @staticmethod
-    def of(family: Family, scorer: Scorer) -> "ScoredFamily":
-        if family.alone:
-            return ScoredFamily(family, scorer, take(to_host(scorer.first_pass(family.members)), None))
-        return ScoredFamily(family, scorer, to_host(_first_passes(family, scorer)))
-
-    def with_scorer(self, **changes: Any) -> "ScoredFamily":
-        return evolve(self, scorer=evolve(self.scorer, **changes))
-
-    @compiled_if_eager
-    def read_pairs(self, tile: Tile) -> TileValues:
-        points = None if self.references is None else self.references.points
-
-        def read(member: Candidate, first: FirstPass, points: Points | None = points) -> TileValues:
-            return member.held_out.read_pairs(tile, PairScorer(self.scorer, first, points=points))
-
-        own = (self.first,) if self.family.alone else (self.first, points)
-        return self.family.each(read, *own)
-
-
-@cached_jit
-def _first_passes(family: Family, scorer: Scorer) -> FirstPass:
-    return family.each(scorer.first_pass)
+    return family.each(read, scorer.first) if family.alone else family.each(read, scorer.first, scorer.points)
 
 
 def _by_channel(values: Array) -> Array:
@@ -151,7 +120,7 @@ def _add_to_table(
     for own, other, values in zip((j, i), (i, j), halves, strict=True):
         if isinstance(layout, Band):
             place: Array = layout.places[own]
-            removal = jnp.where(tile.valid, layout.column(layout.places[other] - place), layout.width)
+            removal: Array = jnp.where(tile.valid, layout.column(layout.places[other] - place), layout.width)
             values = jnp.moveaxis(values, 0, -3)
         else:
             place, removal = layout.rows.members(own, values.shape[2]), other[:, None]
@@ -163,92 +132,94 @@ def _add_to_table(
 @compiled_if_eager
 def _add(totals: MetricSums, layout: Band | Folds, tile: Tile, parts: list[TileValues]) -> MetricSums:
     read, status = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    sums, counts, tables, failures, causes = totals
+    sums, concordance, tables, failures, causes = totals
     weight = jnp.broadcast_to(jnp.asarray(tile.weight, failures.dtype), tile.valid.shape)[None]
     if sums.cross.size:
         sums = _add_changes(sums, tile, weight, *map(_by_channel, read.changes))
-    added = {name: weight * _by_channel(each) for name, each in read.counts.items()}
-    counts = {name: _add_margins(counts[name], tile, each, each) for name, each in added.items()}
+    if concordance.size:
+        counts = weight * _by_channel(read.concordance)
+        concordance = _add_margins(concordance, tile, counts, counts)
     tables = {name: _add_to_table(tables[name], layout, tile, each) for name, each in read.tables.items()}
     if tile.spans is None:  # a block reports failure only as NaN
         failures, causes = jax.vmap(count_failures, (0, 0, None, 0))(failures, causes, tile, status)
-    return MetricSums(sums, counts, tables, failures, causes)
+    return MetricSums(sums, concordance, tables, failures, causes)
 
 
 class _MetricAccumulator(Accumulator):
-    scored: list[ScoredFamily]
-    layout: Any  # of the tables: a band, or the folds
+    families: list[Family]
+    scorers: list[Scorer]
+    band: Band | None
     batches: int
+    point_tile: int | None  # the most refits that may predict at the reference rows at once
 
     @property
     def learners(self) -> int:
-        return sum(each.family.size for each in self.scored)
+        return sum(each.size for each in self.families)
 
     @property
     def statistics(self) -> int:
-        scored = self.scored[0]
-        return sum(each.shape[-1] for each in scored.first.values) if scored.scorer.statistics else 0
+        scorer = self.scorers[0]
+        return sum(each.shape[-1] for each in scorer.first.values) if scorer.statistics else 0
 
     def filled(self, n: int, fill: Callable[[tuple[int, ...]], Any]) -> MetricSums:
         """The carry, with `fill(shape)` for each array."""
-        scorer, learners = self.scored[0].scorer, self.learners
+        scorer, learners = self.scorers[0], self.learners
         units, views, channels = scorer.units, scorer.decoder.views, learners * self.statistics
         matrix = (channels, channels)
         sums = CrossSums(*map(fill, [(n, channels), matrix, (self.batches, *matrix), matrix]))
-        counts = {}
-        if scorer.ranks:
-            counts["concordance"] = fill((n, learners * 2 * views))
-        if scorer.ranks and scorer.by is not None:
-            counts["within"] = fill((n, 2 * views * (1 if units.grouping is None else scorer.by.count)))
+        samples = 1
+        if scorer.by is not None:
+            samples += 1 if units.grouping is None else scorer.by.count
+        concordance = fill((n, learners * samples * 2 * views if scorer.ranks else 0))
         places, removals, kept = len(units.share), n, 1
-        if isinstance(self.layout, Band):
-            places, removals, kept = n, self.layout.width, units.kept_count
-        cells = {"scores": (kept, views), "changes": (kept, self.statistics), "scale": (2, views)}
+        if self.band is not None:
+            places, removals, kept = n, self.band.width, units.kept_count
+        cells = {"after": (kept, views), "changes": (kept, self.statistics), "scale": (2, views)}
         tables = {name: fill((places, removals, learners, *cells[name])) for name in scorer.keeps}
-        return MetricSums(sums, counts, tables, fill((learners, n)), fill((learners, len(BITS))))
-
-    def _entries(self) -> int:
-        """Roughly the numbers that reading one pair holds."""
-        scorer = self.scored[0].scorer
-        width = scorer.units.width
-        scores = width if "scores" in scorer.keeps else 0
-        if scorer.ranks:
-            scores += width**2
-        if scorer.reference_shares is not None:
-            scores += len(scorer.reference_shares)
-        return self.learners * max(1, width * self.statistics + scorer.decoder.views * scores)
+        return MetricSums(sums, concordance, tables, fill((learners, n)), fill((learners, len(BITS))))
 
     def tilings(self, candidates: Candidates, plan: Pairs, options: Options) -> list[Tiling]:
         (tiling,) = super().tilings(candidates, plan, options)
-        if sizes := [each.references.work.pair_tile for each in self.scored if each.references is not None]:
-            tiling = planned(plan, options.tile or min(candidates.work.pair_tile, *sizes))
+        if self.point_tile:
+            tiling = planned(plan, options.tile or min(candidates.work.pair_tile, self.point_tile))
         if options.tile is not None:
             return [tiling]
-        most = max(1, Device.current().tile_bytes // (8 * candidates.losses.dtype.itemsize * self._entries()))
+        scorer = self.scorers[0]
+        width = scorer.units.width
+        scores = width if "after" in scorer.keeps else 0
+        if scorer.ranks:
+            scores += width**2
+        if scorer.point_shares is not None:
+            scores += len(scorer.point_shares)
+        per_pair = self.learners * max(1, width * self.statistics + scorer.decoder.views * scores)
+        most = max(1, Device.current().tile_bytes // (8 * candidates.losses.dtype.itemsize * per_pair))
         assert not isinstance(tiling, Bands)
-        if isinstance(tiling, Blocks):
-            most = math.isqrt(most)
-        return [evolve(tiling, size=min(tiling.size, most))]
+        return [
+            evolve(tiling, size=min(tiling.size, math.isqrt(most) if isinstance(tiling, Blocks) else most))
+        ]
 
     def empty(self, candidates: Candidates) -> MetricSums:
         losses = candidates.losses
         return self.filled(candidates.n, lambda shape: namespace(losses).zeros(shape, losses.dtype))
 
     def add(self, carry: MetricSums, candidates: Candidates, tile: Tile) -> MetricSums:
-        return _add(carry, self.layout, tile, [each.read_pairs(tile) for each in self.scored])
+        parts = [_read_pairs(*each, tile) for each in zip(self.families, self.scorers, strict=True)]
+        return _add(carry, self.band or self.scorers[0].units.folds, tile, parts)
 
 
 class _CallAccumulator(_MetricAccumulator):
-    """Blocks of true and false positives, read as one number: whether the row is `called` positive.
+    """Blocks of true and false positives, read as one number: whether the row is called positive.
 
     A closed form's blocks cost little beside reading them, so half the numbers take half the time.
     """
 
-    called: ScoredFamily
+    called: Array
     truth: Array  # (rows, 2): whether each is positive, and negative
 
     def add(self, carry: MetricSums, candidates: Candidates, tile: Tile) -> MetricSums:
-        on_j, on_i = (each[0, ..., 0] for each in self.called.read_pairs(tile).values.changes)
+        (family,), (scorer,) = self.families, self.scorers
+        scorer = evolve(scorer, statistics=(Called(),), first=scorer.first._replace(values=(self.called,)))
+        on_j, on_i = (each[0, ..., 0] for each in _read_pairs(family, scorer, tile).values.changes)
         of_i, of_j = (take(self.truth, span).astype(on_j.dtype) for span in not_none(tile.spans))
         influence = add_to_spans(carry.sums.influence, tile, on_j @ of_j, (of_i.T @ on_i).T)
         cross = carry.sums.cross + ((on_j * on_i) @ of_j).T @ of_i
@@ -256,45 +227,48 @@ class _CallAccumulator(_MetricAccumulator):
 
 
 def sum_metrics(
-    candidates: Candidates, scored: list[ScoredFamily], plan: Pairs, band: Band | None, options: Options
+    candidates: Candidates,
+    families: list[Family],
+    scorers: list[Scorer],
+    plan: Pairs,
+    band: Band | None,
+    options: Options,
 ) -> MetricSums:
     """One visit to each pair of `plan`. `candidates` stands for all the families, and decides the tiles."""
-    scorer = scored[0].scorer
 
-    def run(families: list[ScoredFamily], plan: Pairs, **changes: Any) -> MetricSums:
-        families = [each.with_scorer(**changes) for each in families]
-        layout = band or scorer.units.folds
-        accumulator = _MetricAccumulator(families, layout, 0 if plan.is_all else _BATCHES)
+    def run(scorers: list[Scorer], plan: Pairs, point_tile: int | None = None, **changes: Any) -> MetricSums:
+        scorers = [evolve(each, **changes) for each in scorers]
+        fields = (families, scorers, band, 0 if plan.is_all else _BATCHES, point_tile)
+        accumulator = _MetricAccumulator(*fields)
         entries = sum(jax.tree.leaves(accumulator.filled(candidates.n, math.prod)))
         Device.current().require_room(
             f"Reading metrics of {accumulator.learners:,} learners on {plan.n:,} units",
             6.0 * entries * candidates.losses.dtype.itemsize,
             "Use fewer folds, candidates, classes or rows.",
         )
-        own, first = families[0].scorer, families[0].first
+        own = scorers[0]
         only_calls = own.statistics == (Calls(),) and own.decoder.sides == 2 and not (own.ranks or own.keeps)
         if only_calls and accumulator.learners == 1 and plan.is_all and candidates.block_outputs:
-            first = first._replace(values=(first.values[0].sum(axis=-1, keepdims=True),))
-            called = evolve(families[0], first=first).with_scorer(statistics=(Called(),))
             truth = own.decoder.side(own.y)[:, None] == np.array([[1, 0]], np.int32)
-            accumulator = _CallAccumulator(families, None, 0, called, truth)
+            accumulator = _CallAccumulator(*fields, own.first.values[0].sum(axis=-1, keepdims=True), truth)
         return sum_over_pairs(candidates, plan, accumulator, options)
 
     if band is None:
-        return run(scored, plan, ranks=False)  # folds are ranked afterwards, from the table
-    scaled = scored
+        return run(scorers, plan, ranks=False)  # folds are ranked afterwards, from the table
+    scorer, scaled, point_tile = scorers[0], scorers, None
     if scorer.ranks:
         rows, shares = _reference_rows(scorer.units, band)
+        references = [_as_points(family, rows) for family in families]
+        point_tile = min(each.work.pair_tile for each in references)
         scaled = [
-            each.with_scorer(keeps=(*scorer.keeps, "scale"), reference_shares=shares) for each in scored
+            evolve(each, keeps=(*scorer.keeps, "scale"), points=at.points, point_shares=shares)
+            for each, at in zip(scorers, references, strict=True)
         ]
-        scaled = [evolve(each, references=_as_points(each.family, rows)) for each in scaled]
-    has_shortcut = plan.is_all and all(each.family.members.held_out.has_shortcut for each in scored)
-    if band.is_whole or not has_shortcut:
-        return run(scaled, plan)
+    if band.is_whole or not (plan.is_all and all(each.members.held_out.has_shortcut for each in families)):
+        return run(scaled, plan, point_tile)
     # Picking the band out of a shortcut's pairs would cost more than computing its pairs again.
     statistics = scorer.statistics if "changes" in scorer.keeps else ()
-    of_band = run(scaled, band.pairs, statistics=statistics, ranks=False)
+    of_band = run(scaled, band.pairs, point_tile, statistics=statistics, ranks=False)
     if not (scorer.statistics or scorer.ranks):
         return of_band
-    return run(scored, plan, keeps=())._replace(tables=of_band.tables)
+    return run(scorers, plan, keeps=())._replace(tables=of_band.tables)

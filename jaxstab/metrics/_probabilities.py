@@ -15,7 +15,7 @@ from jaxstab._risk.approximate import _reach, standard_error
 from jaxstab.metrics._means import Limits, Linear, Metric, ScoreMetric
 from jaxstab.metrics._moments import JointMoments, quantile
 from jaxstab.metrics._ranking import rarer_side
-from jaxstab.metrics._scoring import Decoder, Need
+from jaxstab.metrics._scoring import Decoder
 from jaxstab.metrics._table import ScoreStatistic, ScoreTable, Terms
 
 CERTAIN = Kind(
@@ -41,7 +41,7 @@ def _balance_bias(table: ScoreTable, moved: Array) -> Array:
 
     def bias(is_class: Array) -> Array:
         def mean(removed: Array) -> Array:
-            removals = table.scorer.units.total(removed)[band.order][band.neighbours()]
+            removals = table.units.total(removed)[band.order][band.neighbours()]
             weight = (shares * is_class[rows])[:, None] * removals[..., None]
             return safe_divide(jnp.sum(weight * moved), jnp.sum(weight))
 
@@ -50,7 +50,7 @@ def _balance_bias(table: ScoreTable, moved: Array) -> Array:
     return jnp.where(outcomes == 1, bias(outcomes), bias(1 - outcomes))
 
 
-def _logistic_fit(design: Array, offset: Array, outcomes: Array, share: Array) -> tuple[Array, Array, Array]:
+def _logistic_fit(design: Array, offset: Numeric, outcomes: Array, share: Array) -> tuple[Array, ...]:
     """The coefficients, the inverse of the information, and whether Newton's method converged."""
 
     def newton(coefficients: Array) -> tuple[Array, Array]:
@@ -85,17 +85,19 @@ def _log_odds(decoder: Decoder, scores: Array) -> tuple[Array, Array]:
     return jax.scipy.special.logit(jnp.where(at_end, 0.5, scores)), at_end
 
 
-class _Recalibration(ScoreStatistic):
+class Calibration(ScoreMetric):
     """A logistic regression of y on the held-out log-odds, whose influence function is treated as a loss."""
 
-    slope: bool
-    is_asked_for: bool
+    _is_asked_for: bool = field(default=True, init=False, repr=False)
 
-    def terms(self, table: ScoreTable) -> Terms:
-        units, outcomes, slope = table.scorer.units, table.outcomes[:, 0], self.slope
-        rows = table.kept()[0]
-        logits, at_end = _log_odds(table.scorer.decoder, table.scores[:, 0])
-        after, later = _log_odds(table.scorer.decoder, table.after()[..., 0])
+    _reads = "probabilities"
+    higher_is_better = None
+
+    def _terms(self, table: ScoreTable) -> Terms:
+        units, outcomes, rows = table.units, table.outcomes[:, 0], table.kept()[0]
+        slope = isinstance(self, CalibrationSlope)
+        logits, at_end = _log_odds(table.decoder, table.scores[:, 0])
+        after, later = _log_odds(table.decoder, table.after[..., 0])
         at_end = jnp.asarray(at_end, after.dtype).at[rows].add(later.any(axis=1).astype(after.dtype))
         certain = units.total(at_end) > 0
         moved = after - logits[rows][:, None]
@@ -116,36 +118,26 @@ class _Recalibration(ScoreStatistic):
             defined &= (highs[0] > lows[1]) & (highs[1] > lows[0]) & ~is_flat
             unit = jnp.where(is_flat, 1, spread)
 
-        def design(z: Array) -> Array:
-            return jnp.stack([jnp.ones_like(z), (z - centre) / unit][: 1 + slope], axis=-1)
+        def model(z: Array) -> tuple[Array, Numeric]:
+            """The design matrix and the offset."""
+            if slope:
+                return jnp.stack([jnp.ones_like(z), (z - centre) / unit], axis=-1), 0.0
+            return jnp.ones_like(z)[..., None], z
 
-        coefficients, inverse, converged = _logistic_fit(
-            design(logits), logits * float(not slope), outcomes, share
-        )
+        coefficients, inverse, converged = _logistic_fit(*model(logits), outcomes, share)
         defined = (defined & converged & ~certain.any()) | jnp.isnan(logits).any()
 
         def influence(z: Array, y: Array) -> Array:
-            fitted = jax.nn.sigmoid(z * float(not slope) + design(z) @ coefficients)
-            return jnp.where(defined, design(z) @ inverse[-1] * (y - fitted) / unit, 0)
+            design, offset = model(z)
+            fitted = jax.nn.sigmoid(offset + design @ coefficients)
+            return jnp.where(defined, design @ inverse[-1] * (y - fitted) / unit, 0)
 
         own = influence(logits, outcomes)
         values = jnp.where(defined, coefficients[-1] / unit, 0) + units.mean_within(units.total(own))
-        flags = Flags().add(CERTAIN if self.is_asked_for else CERTAIN_ADVICE, certain)
+        flags = Flags().add(CERTAIN if self._is_asked_for else CERTAIN_ADVICE, certain)
         flags = flags.add(NO_FIT, ~defined & ~certain.any())
         changes = influence(logits[rows][:, None] + moved, outcomes[rows][:, None]) - own[rows][:, None]
-        return Terms(
-            values, table.of_units(changes), flags, defined=defined, trials=rarer_side(table.scorer)[0]
-        )
-
-
-class Calibration(ScoreMetric):
-    _is_asked_for: bool = field(default=True, init=False, repr=False)
-
-    _reads = "probabilities"
-    higher_is_better = None
-
-    def _need(self, decoder: Decoder) -> Need:
-        return _Recalibration(isinstance(self, CalibrationSlope), self._is_asked_for)
+        return Terms(values, table.of_units(changes), flags, defined=defined, trials=rarer_side(table)[0])
 
 
 class CalibrationIntercept(Calibration):
@@ -169,16 +161,16 @@ class _Benefits(ScoreStatistic):
 
     threshold: Numeric
 
-    def terms(self, table: ScoreTable) -> Terms:
-        units, rows = table.scorer.units, table.kept()[0]
-        decoder = evolve(table.scorer.decoder, threshold=self.threshold, tie=table.first.tie)
+    def _terms(self, table: ScoreTable) -> Terms:
+        units, rows = table.units, table.kept()[0]
+        decoder = evolve(table.decoder, threshold=self.threshold, tie=table.tie)
         gain = jnp.where(table.outcomes[:, 0] == 1, 1, -self.threshold / (1 - self.threshold))
 
         def benefit(scores: Array, gain: Array) -> Array:
             return jnp.where(jnp.isnan(scores), jnp.nan, jnp.where(decoder.exceeds(scores), gain, 0))
 
         own = benefit(table.scores[:, 0], gain)
-        changes = benefit(table.after()[..., 0], gain[rows][:, None]) - own[rows][:, None]
+        changes = benefit(table.after[..., 0], gain[rows][:, None]) - own[rows][:, None]
         treating_all = units.share @ gain / jnp.sum(units.share)
         return Terms(units.mean_within(units.total(own)), table.of_units(changes), baseline=treating_all)
 
@@ -211,10 +203,10 @@ class NetBenefit(Metric):
     def _range(self) -> tuple[float, float]:  # type: ignore[override]
         return -self.threshold / (1 - self.threshold), 1.0
 
-    def _title(self, decoder: Decoder) -> str:
+    def _title(self, joint: JointMoments) -> str:
         return f"Net benefit at {self.threshold:g}"
 
-    def _need(self, decoder: Decoder) -> Need:
+    def _statistic(self, decoder: Decoder) -> ScoreStatistic:
         if np.ndim(self.threshold):
             raise ValueError("Only js.evaluate takes many thresholds. Pass one, as in NetBenefit(0.2).")
         return _Benefits(self.threshold)

@@ -1,4 +1,4 @@
-"""The AUC and concordance: the share of pairs that a model which saw neither row puts in order."""
+"""The AUC, concordance and average precision, with two rows ranked by a model that saw neither."""
 
 from typing import NamedTuple
 
@@ -8,14 +8,14 @@ import numpy as np
 
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import namespace, safe_divide, tie_width
-from jaxstab._core.pytree import Array, evolve, not_none
+from jaxstab._core.pytree import Array, Module, evolve, not_none
 from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Stability
 from jaxstab._risk.approximate import _score_limits, standard_error
 from jaxstab.metrics._means import Limits, Linear, ScoreMetric
 from jaxstab.metrics._moments import JointMoments, effective_count, quantile
-from jaxstab.metrics._scoring import Decoder, Need, Scorer, rightly_ranked, tie_between
-from jaxstab.metrics._table import ScoreStatistic, ScoreTable, Terms
+from jaxstab.metrics._scoring import Decoder, rightly_ranked, tie_between
+from jaxstab.metrics._table import ScoreTable, Terms
 
 FEW_PARTNERS = Kind(
     "few-partners",
@@ -46,16 +46,25 @@ NO_PAIRS = Kind(
     "A ranking has no pair: no fold holds rows of different outcomes, or no such pair was sampled",
     'Use folds=10, which stratifies them, or pairs="all".',
 )
+NOT_POOLED = Kind(
+    "not-pooled",
+    "The scores differ more between refits than between rows, so average precision has no interval",
+    "The learner is nearly constant. Lower its penalty, or use the AUC.",
+)
 # Three, less rounding.
 _FEWEST_PARTNERS = 2.999
 # Scores are blurred if their standard deviation is under this many widths of a tie. So few may then tie.
 _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
+# The share of the rows above a positive one that may fall below it when one model scores both.
+_MOST_REVERSED = 0.5
+# With folds, each row meets this many others.
+_PARTNERS = 64
+_KNOTS = 12
 
 
-def rarer_side(scorer: Scorer) -> tuple[Array, Flags]:
+def rarer_side(table: ScoreTable) -> tuple[Array, Flags]:
     """The effective number of units outside the commonest outcome, or with a usable event; and if too few."""
-    units, decoder = scorer.units, scorer.decoder
-    outcomes = decoder.outcomes(scorer.y, units.share.dtype)
+    units, decoder, outcomes = table.units, table.decoder, table.outcomes
     size = effective_count(units.sum(units.share))
     if decoder.censored:
         last = jnp.min(outcomes, where=units.share[:, None] > 0, initial=2 * len(outcomes))
@@ -69,16 +78,16 @@ def rarer_side(scorer: Scorer) -> tuple[Array, Flags]:
         commonest = jnp.max(jnp.where(units.share > 0, equal, 0)).astype(size.dtype)
         by_view = (size * (1 - commonest / jnp.sum(units.share > 0).astype(size.dtype)))[None]
     trials = len(by_view) ** 2 / jnp.sum(1 / jnp.maximum(by_view, 1))
-    few = FEW_GROUPS if decoder.grouped else FEW_PARTNERS
+    few = FEW_PARTNERS if units.grouping is None else FEW_GROUPS
     return jnp.minimum(trials, size), Flags().add(few, ~(jnp.min(by_view) >= _FEWEST_PARTNERS))
 
 
-def _checked(table: ScoreTable, terms: Terms, tied: Array, width: Array, deviation: Array) -> Terms:
+def _with_flags(table: ScoreTable, terms: Terms, tied: Array, width: Array, deviation: Array) -> Terms:
     """The terms with their flags. The share `tied` of scores of this `deviation` lie within `width`."""
-    trials, flags = rarer_side(table.scorer)
+    trials, flags = rarer_side(table)
     is_blurred = deviation < _BLURRED_WIDTHS * width
     # A constant is exact, unless float32 made it one by losing a fast path's slopes beside its intercept.
-    if table.first.rank_tie is None or not table.scorer.decoder.classes or tied.dtype == jnp.float64:
+    if table.rank_tie is None or not table.decoder.classes or tied.dtype == jnp.float64:
         is_blurred &= deviation > 0
     flags = flags.add(RANKS_LOST, jnp.mean(jnp.where(is_blurred, tied, 0)) > _MOST_BLURRED)
     flags = flags.add(MOSTLY_TIES, flags.ok & (jnp.mean(tied) > 0.9))
@@ -101,51 +110,48 @@ def _ranking_by_band(table: ScoreTable) -> Terms:
 
     Those compare the scores of different refits, so each refit's are first standardised.
     """
-    scorer, band, tie = table.scorer, not_none(table.band), table.first.rank_tie
-    units, n, width, neighbours = scorer.units, band.n, band.width, band.neighbours()
-    wins, partners = jnp.split(table.of_pairs["concordance"], 2, axis=1)
+    units, by, band, tie = table.units, table.by, not_none(table.band), table.rank_tie
+    n, neighbours = band.n, band.neighbours()
+    wins, partners = jnp.split(table.concordance, 2, axis=1)
     estimate, errors, scale = _errors(units, wins, partners)
 
     rows, shares = table.kept()
-    outcomes, raw = table.outcomes[rows], table.after()
-    mean, deviation = jnp.split(table.of_pairs["scale"], 2, axis=2)
+    outcomes, raw = table.outcomes[rows], table.after
+    mean, deviation = jnp.split(not_none(table.scale), 2, axis=2)
     ties = safe_divide(tie_between(raw, raw, tie), deviation) + tie_width(raw.dtype)
     scores = safe_divide(raw - mean, deviation)
     mirror = band.mirrored(scores)
     # How each neighbour's scores move when the unit is removed, from their median over removals.
-    removes = jnp.asarray(units.sum(units.in_fit) > 0)[band.order][neighbours][:, :, None, None]
+    removes = band.in_order(units.sum(units.in_fit) > 0)[neighbours][:, :, None, None]
     usual = jnp.nanmedian(jnp.where(removes, scores, jnp.nan), axis=1, keepdims=True)
     moved = band.mirrored(jnp.where(removes, scores - usual, 0))
     their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares
-    if (by := scorer.by) is not None:
+    if by is not None:
         # Each row meets those of its own subgroup, so the costly part is the same for all subgroups.
-        codes, their_shares = by.codes[rows], evolve(units, share=by.share).kept()[1][band.order]
+        codes, their_shares = by.codes[rows], band.in_order(evolve(units, share=by.share).kept()[1])
     their_shares = their_shares[neighbours][:, :, None, :, None]
 
     def flips(column: Array) -> Array:
         """For each unit i and its neighbour j in this column: what removing i adds to j's wins."""
         j, columns = neighbours[:, column], band.column(band.offsets - jnp.asarray(band.offsets)[column])
         # The axes are i, k, j's rows, k's rows and the views.
-        first = jnp.take(scores[j], columns, axis=1, mode="clip")[:, :, :, None]
-        second = jnp.take(mirror[j], columns, axis=1, mode="clip")[:, :, None]
+        first, second, close = (jnp.take(x[j], columns, axis=1, mode="clip") for x in (scores, mirror, ties))
+        lead, close = first[:, :, :, None] - second[:, :, None], close[:, :, :, None]
         on_j, on_k = moved[:, column][:, None, :, None], moved[:, :, None]
-        order = scorer.decoder.order(outcomes[j][:, None, :, None], their_outcomes, raw.dtype)
-        close = jnp.take(ties[j], columns, axis=1, mode="clip")[:, :, :, None]
+        order = table.decoder.order(outcomes[j][:, None, :, None], their_outcomes, raw.dtype)
         # Rows that tie, as in one leaf of a tree, move alike but not equally: their own removals differ.
-        stay_tied = (jnp.abs(first - second) <= close) & (
-            2 * jnp.abs(on_j - on_k) < jnp.abs(on_j) + jnp.abs(on_k)
-        )
-        after = rightly_ranked(first - second + jnp.where(stay_tied, 0, on_j - on_k), order, close)
-        change = (after - rightly_ranked(first - second, order, close)) * jnp.abs(order)
+        stay_tied = (jnp.abs(lead) <= close) & (2 * jnp.abs(on_j - on_k) < jnp.abs(on_j) + jnp.abs(on_k))
+        after = rightly_ranked(lead + jnp.where(stay_tied, 0, on_j - on_k), order, close)
+        change = (after - rightly_ranked(lead, order, close)) * jnp.abs(order)
         if not units.plain:
             change *= their_shares
         if by is not None:
             together = codes[j][:, None, :, None] == codes[neighbours][:, :, None]
             change = jnp.where(together[..., None], change, 0)
-        seen = (columns < width).astype(raw.dtype)
+        seen = (columns < band.width).astype(raw.dtype)
         return jnp.einsum("ikrsv,k->irv", change, seen * (n - 2) / jnp.sum(seen))
 
-    flipped = jax.lax.map(flips, jnp.arange(width, dtype=np.int32))
+    flipped = jax.lax.map(flips, jnp.arange(band.width, dtype=np.int32))
     effects = jnp.einsum("jirv,ijr->ijv", flipped, shares[neighbours]) * scale[None]
     moves = effects * ((n - 1) / (2 * jnp.sum(units.share)))
     # The change in the metric itself is taken out, or it would be counted again.
@@ -159,12 +165,10 @@ def _ranking_by_band(table: ScoreTable) -> Terms:
     # Each flipped pair is seen from both of its units, so their scatter must count twice.
     moves += (2**0.5 - 1) * (moves - jnp.mean(moves, axis=1, keepdims=True))
     changes = band.mirrored(jnp.mean(changes, axis=2))
-    terms = Terms(
-        estimate + units.mean_within(errors), changes, moves=moves, concordance=table.of_pairs["concordance"]
-    )
+    terms = Terms(estimate + units.mean_within(errors), changes, moves=moves, concordance=table.concordance)
     other = band.mirrored(raw)
     close = tie_between(raw, other, tie)
-    return _checked(table, terms, (jnp.abs(raw - other) <= close).astype(raw.dtype), close, deviation)
+    return _with_flags(table, terms, (jnp.abs(raw - other) <= close).astype(raw.dtype), close, deviation)
 
 
 class Counts(NamedTuple):
@@ -196,8 +200,8 @@ def _binary_counts(sets: tuple[Array, ...], is_high: Array, scores: Array, weigh
 
 def _counts(table: ScoreTable, sets: Array, outcomes: Array, scores: Array) -> Counts:
     """The counts of the pairs of rows that are in one of `sets`, and whose order is known."""
-    decoder, weights = table.scorer.decoder, table.scorer.units.share
-    width = tie_between(scores, scores, table.first.rank_tie)
+    decoder, weights = table.decoder, table.units.share
+    width = tie_between(scores, scores, table.rank_tie)
     scores = jnp.stack([scores - width, scores, scores + width])
     if decoder.classes:
         return _binary_counts((sets,), outcomes == 1, scores, weights)
@@ -232,8 +236,8 @@ def _each_pair_once(units: Shares, counts: Counts, scale: Array, errors: Array) 
 
 def _ranking_by_folds(table: ScoreTable) -> Terms:
     """Rows are ranked only within a fold, so no two models' scores are ever compared."""
-    units, codes, outcomes = table.scorer.units, table.folds, table.outcomes
-    scores = table.after()[:, :, 0].swapaxes(0, 1)
+    units, codes, outcomes = table.units, table.folds, table.outcomes
+    scores = table.after[:, :, 0].swapaxes(0, 1)
 
     def counts(view: tuple[Array, Array]) -> Counts:
         if units.grouping is None:
@@ -248,7 +252,7 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     estimate, errors, scale = _errors(units, wins, partners)
     errors = units.sum(errors)
     # An AUC keeps that surplus: with a few rows of a class in each fold, it covers too seldom without.
-    if not table.scorer.decoder.classes:
+    if not table.decoder.classes:
         errors = _each_pair_once(units, Counts(wins, ties, partners), scale, errors)
     # Each pair is counted at both of its rows.
     changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
@@ -258,33 +262,105 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     )
     tied = safe_divide(jnp.sum(ties, axis=0), jnp.sum(partners, axis=0))
     typical = jnp.mean(jnp.abs(table.scores), axis=0)
-    width = tie_between(typical, typical, table.first.rank_tie)
-    return _checked(table, terms, tied, width, jnp.std(table.scores, axis=0))
+    width = tie_between(typical, typical, table.rank_tie)
+    return _with_flags(table, terms, tied, width, jnp.std(table.scores, axis=0))
 
 
-class Ranking(ScoreStatistic):
-    fewest = 3
+def _opponents(table: ScoreTable, after: Array) -> tuple[Array, Array, Array, float]:
+    """The places that each place meets, its own scores and theirs, and how many each stands for.
 
-    def terms(self, table: ScoreTable) -> Terms:
-        table = jax.lax.stop_gradient(table)
-        return _ranking_by_folds(table) if table.band is None else _ranking_by_band(table)
+    Both scores come from the model without both rows, or without both of their folds.
+    """
+    rows = table.kept()[0]
+    if (band := table.band) is not None:
+        others = band.neighbours()
+        return others, after, band.mirrored(after), (band.n - 1) / band.width
+    n = len(rows)
+    offsets = 1 + np.random.default_rng(0).permutation(n - 1)[:_PARTNERS].astype(np.int32)
+    others = (jnp.asarray(rows) + offsets[None]) % n
+    folds = jnp.asarray(table.folds)
+    return others, after[rows, folds[others]], after[others, folds[rows]], (n - 1) / len(offsets)
+
+
+def _average_precision(table: ScoreTable, scores: Array, y: Array, after: Array) -> tuple[Array, ...]:
+    """For one class: the units' values, the rows' changes, the share of rows reversed, and the prevalence.
+
+    The influence function at the pooled held-out scores is treated as a loss.
+    """
+    units, (rows, shares) = table.units, table.kept()
+    share, order = jnp.asarray(units.share), jnp.argsort(scores)
+    prevalence = share @ y / jnp.sum(share)
+
+    def least(scores: Array) -> Array:
+        """The lowest score that ties."""
+        return scores - tie_between(scores, scores, table.rank_tie)
+
+    def above(amounts: Array, scores: Array) -> Array:
+        totals = jnp.cumulative_sum(amounts[order][::-1], include_initial=True)[::-1]
+        return totals[jnp.searchsorted(ranked, least(scores))]
+
+    def below(amounts: Array, scores: Array) -> Array:
+        totals = jnp.cumulative_sum(amounts[order], include_initial=True)
+        return totals[jnp.searchsorted(least(ranked), scores, side="right")]
+
+    ranked = scores[order]
+    calls, hits = above(share, scores), above(share * y, scores)
+    precision = safe_divide(hits, calls)
+
+    # The pooled scores come from different models. Where one model orders two rows otherwise, it counts.
+    others, own, theirs, scale = _opponents(table, after)
+    pooled = scores[rows][others][:, :, None] >= least(scores)[rows][:, None, :, None]
+    together = theirs[:, :, None] >= least(own)[..., None]
+    gained = scale * shares[others][:, :, None] * (together.astype(y.dtype) - pooled.astype(y.dtype))
+    more_calls = jnp.sum(gained, axis=(1, 3))
+    surplus = jnp.einsum("pors,pos->pr", gained, y[rows][others]) - precision[rows] * more_calls
+    all_calls = jnp.maximum(calls[rows] + more_calls, scale * share[rows])
+    mended = precision[rows] + safe_divide(surplus, all_calls)
+    positives = shares * y[rows]
+    reversed_share = -safe_divide(jnp.vdot(positives, safe_divide(more_calls, calls[rows])), positives.sum())
+    amends: Array = jnp.zeros_like(share).at[rows].add(positives * (jnp.clip(mended, 0, 1) - precision[rows]))
+    amends = safe_divide(amends, share)
+    estimate = safe_divide(share @ (y * precision + amends), share @ y)
+
+    # A row also moves the precision of each positive below it, by as much as its removal would.
+    reach = safe_divide(share * y, jnp.maximum(calls - share, share))
+
+    def term(side: Array | float, scores: Array) -> Array:
+        """Of rows with these outcomes and scores."""
+        own = safe_divide(above(share * y, scores), above(share, scores))
+        on_others = side * below(reach, scores) - below(reach * precision, scores)
+        return safe_divide(side * (own - estimate) + on_others, prevalence)
+
+    # Rows that tie move together, so the changes are those of a smoothed term, which has no step there.
+    present = jnp.where(share > 0, scores, jnp.nan)
+    knots = jnp.linspace(jnp.nanmin(present), jnp.nanmax(present), _KNOTS)
+    if_negative, if_positive = (term(side, knots) for side in (0.0, 1.0))
+
+    def smoothed(scores: Array) -> Array:
+        negative, positive = (jnp.interp(scores, knots, each) for each in (if_negative, if_positive))
+        return jnp.where(y[rows][:, None] == 1, positive, negative)
+
+    changes = smoothed(after) - smoothed(scores[rows][:, None])
+    errors = term(y, scores) - safe_divide(reach * (1 - precision), prevalence)
+    errors += safe_divide(amends, prevalence)
+    errors -= share @ errors / jnp.sum(share)
+    return estimate + units.mean_within(units.total(errors)), changes, reversed_share, prevalence
 
 
 class RankingMetric(ScoreMetric):
     _range = (0.0, 1.0)
     _chance = 0.5
+    _fewest = 3
 
-    def _title(self, decoder: Decoder) -> str:
-        title = f"{self._label} on pairs from different groups" if decoder.grouped else self._label
-        return f"{title} (macro)" if decoder.views > 1 else title
-
-    def _need(self, decoder: Decoder) -> Need:
-        return Ranking()
+    def _title(self, joint: JointMoments) -> str:
+        title = self._label
+        if joint.unit == "group" and isinstance(self, PairRanking):
+            title += " on pairs from different groups"
+        return f"{title} (macro)" if joint.decoder.views > 1 else title
 
     def _linear(self, joint: JointMoments) -> Linear:
-        return (
-            super()._linear(joint)._replace(trials=not_none(joint.trials)[0], unseen=1 / (4 * joint.size**2))
-        )
+        trials = not_none(joint.trials)[0]
+        return super()._linear(joint)._replace(trials=trials, unseen=1 / (4 * joint.size**2))
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         """Wilson's limits at the size with this variance: by `prior`, twice the trials if none shows."""
@@ -296,7 +372,13 @@ class RankingMetric(ScoreMetric):
         return xp.minimum(lower, estimate), xp.maximum(upper, estimate)
 
 
-class AUC(RankingMetric):
+class PairRanking(RankingMetric):
+    def _terms(self, table: ScoreTable) -> Terms:
+        table = jax.lax.stop_gradient(table)
+        return _ranking_by_folds(table) if table.band is None else _ranking_by_band(table)
+
+
+class AUC(PairRanking):
     """The area under the ROC curve, with each pair ranked by the one model that saw neither of its rows.
 
     For many classes it is the mean over each class against the rest.
@@ -306,7 +388,7 @@ class AUC(RankingMetric):
     _reads, _instead = "classes", 'Use "concordance", which for a y of two values is the AUC.'
 
 
-class Concordance(RankingMetric):
+class Concordance(PairRanking):
     """The share of pairs with different y that the predictions put in the right order. A tie counts ½.
 
     For a `Survival` it is Harrell's C: of two rows, the one known to end first should have the higher risk.
@@ -315,13 +397,36 @@ class Concordance(RankingMetric):
     _name, _label = "concordance", "Concordance"
     _reads, _instead = "value", 'Use "roc_auc".'
 
-    def _checked_need(self, decoder: Decoder) -> Need:
+    def _checked(self, decoder: Decoder) -> Module:
         if decoder.censored:
-            return Ranking()
+            return self
         if not (decoder.classes or decoder.has_one_target):
             raise ValueError(
                 "concordance needs one number in each row of y. Pass censored outcomes as js.Survival(time, "
                 "event): a censored time is only a lower limit, so one column of it would give a wrong "
                 "number."
             )
-        return super()._checked_need(decoder)
+        return super()._checked(decoder)
+
+
+class AveragePrecision(RankingMetric):
+    """The area under the precision–recall curve: the mean precision at the positive rows' scores.
+
+    Its baseline is the share of positives. For many classes it is the mean over each against the rest.
+    """
+
+    _name, _label = "average_precision", "Average precision"
+    _reads, _instead = "classes", 'Use "concordance".'
+
+    def _terms(self, table: ScoreTable) -> Terms:
+        table = jax.lax.stop_gradient(table)
+        found = jax.vmap(_average_precision, (None, -1, -1, -1))(
+            table, table.scores, table.outcomes, table.after
+        )
+        values, changes, reversed_share, prevalence = (each.mean(axis=0) for each in found)
+        # A comparison of scores would lose the NaN of a failed refit.
+        values = jnp.where(jnp.isnan(table.scores).any(), jnp.nan, values)
+        changes = jnp.where(jnp.isnan(table.after).any(axis=-1), jnp.nan, changes)
+        trials, flags = rarer_side(table)
+        flags = flags.add(NOT_POOLED, flags.ok & (reversed_share > _MOST_REVERSED))
+        return Terms(values, table.of_units(changes), flags, trials=trials, baseline=prevalence)

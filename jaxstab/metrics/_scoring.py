@@ -43,7 +43,6 @@ class Decoder(Module):
     output: str
     classes: int  # 0 for a learner of values
     shape: tuple[int, ...] | None  # of a row of y, if y is one array
-    grouped: bool
     has_offset: bool
     censored: bool  # the scores are then risks, and a scorer's y is each row's `urgency`
     outline: Outline | None = None
@@ -117,7 +116,6 @@ def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
         output,
         classes=0 if output == "value" else len(classes),
         shape=problem.y.shape[1:] if hasattr(problem.y, "shape") else None,
-        grouped=problem.grouping is not None,
         has_offset="offset" in problem.metadata,
         censored=isinstance(problem.y, Survival),
         outline=problem.outline,
@@ -143,33 +141,27 @@ def decoder_of(problem: Problem, positive: Any, threshold: Any) -> Decoder:
     return decoder.replace(positive=code, threshold=cast(threshold, problem.dtype))
 
 
-class Need(Module):
-    """What a metric is computed from: a `Statistic` or a `ScoreStatistic`. Equal ones are computed once."""
-
-    # A subgroup needs so many units. Shares need fewer, since their intervals rest less on a variance.
-    fewest: ClassVar[int] = 20
-
-
-class Statistic(Need):
+class Statistic(Module):
     """Numbers that each row gives, whose means make up a metric."""
 
-    needs_null: ClassVar[bool] = False
+    _needs_null: ClassVar[bool] = False
 
-    def moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        """Those that depend on the refit, as a vector. With `needs_null`, `null` is its mean target."""
+    def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
+        """Those that depend on the refit, as a vector. With `_needs_null`, `null` is its mean target."""
         raise NotImplementedError
 
-    def fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
+    def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
         """The units' totals of those that do not, of shape (units, count)."""
         return jnp.zeros((units.count, 0), units.share.dtype)
 
 
-class Membership(Module):
+class Subgroups(Module):
     """Row r is in subgroup `codes[r]` of `count`, and has the `share` there that `Shares` would give."""
 
     codes: Array
     share: Array
     count: int
+    are_groups: bool  # their units are then the rows
 
 
 class FirstPass(NamedTuple):
@@ -185,6 +177,14 @@ class FirstPass(NamedTuple):
     null: tuple[Array, Array] | None
 
 
+class PairValues(NamedTuple):
+    """What the fit without two units gives. Each pair of arrays is for the unit j and then i."""
+
+    changes: tuple[Array, Array]  # in the unit's total of each statistic
+    concordance: Array | None
+    tables: dict[str, tuple[Array, Array]]
+
+
 def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
     """1, ½ or 0 as a `lead` in score agrees with the sign `order`, is a tie, or disagrees."""
     return jnp.where(jnp.abs(lead) <= tie, 0.5, (lead * order > 0).astype(lead.dtype))
@@ -193,80 +193,6 @@ def rightly_ranked(lead: Array, order: Array, tie: Array) -> Array:
 def tie_between(first: Array, second: Array, rounding: Array | None) -> Array:
     relative = 4 * float(jnp.finfo(first.dtype).eps) * (jnp.abs(first) + jnp.abs(second))
     return relative if rounding is None else relative + rounding
-
-
-def _mean_of(sums: Array) -> Array:
-    return sums[:-1] / sums[-1]
-
-
-class Scorer(Module):
-    """What is read from every refit: the `statistics`, and if it `ranks` the concordance of a pair's rows.
-
-    `keeps` names the tables to fill: the rows' "scores", their "changes" in the statistics, and the "scale"
-    of a refit's scores on the reference rows.
-    """
-
-    decoder: Decoder
-    statistics: tuple[Statistic, ...]
-    units: Shares
-    y: PyTree
-    ranks: bool
-    keeps: tuple[str, ...]
-    by: Membership | None
-    reference_shares: Array | None = None
-
-    def values(self, tie: Array | None, prediction: Array, null: Any, y: PyTree) -> list[Array]:
-        decoder = evolve(self.decoder, tie=tie, outline=None)
-        prediction = unpacked(self.decoder.outline, prediction)
-        dtype = self.units.share.dtype
-        return [each.moving(decoder, prediction, null, y).astype(dtype) for each in self.statistics]
-
-    def means(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
-        """Each unit's own mean of every statistic."""
-        units, means = self.units, []
-        for statistic, own in zip(self.statistics, values, strict=True):
-            # An infinite loss in one subgroup must not spoil the others.
-            moving = units.total(jnp.where(units.share[:, None] > 0, own, 0))
-            means.append(
-                units.mean_within(jnp.hstack([moving, statistic.fixed(self.decoder, self.y, units)])).T
-            )
-        return tuple(means)
-
-    def first_pass(self, candidate: Candidate) -> FirstPass:
-        held_out, losses = candidate.held_out, candidate.losses
-        if self.units.grouping is not None:
-            losses = losses[self.units.grouping.codes]
-        first = self._first_pass(held_out.rounding, held_out.singles.prediction, losses)
-        if self.ranks and self.decoder.classes and first.tie is not None:
-            return first._replace(rank_tie=_rank_tie(self.decoder, first.tie, held_out.refits))
-        return first
-
-    @cached_jit
-    def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
-        decoder, dtype = self.decoder, self.units.share.dtype
-        failed = jnp.isnan(losses).astype(np.int32)
-        scores = null = nulls = None
-        if "scores" in self.keeps or decoder.classes:
-            scores = mark_failed(jax.vmap(decoder.scores)(predictions), failed)
-        if "scores" in self.keeps and not decoder.classes:
-            least = 16 * float(jnp.finfo(dtype).eps)
-            size = jnp.nanmax(jnp.abs(predictions if decoder.censored else self.y)).astype(dtype)
-            tie = jnp.maximum(least if tie is None else tie, least) * size
-        if any(each.needs_null for each in self.statistics):
-            targets = jnp.pad(decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
-            own = sums = targets * self.units.in_fit[:, None]
-            if (sets := self.units.left_out) is not None:
-                sums = jnp.asarray(sets.reduce(sums, "sum"))
-                own = sums[sets.codes]
-            null = sums, jnp.sum(sums, axis=0)
-            nulls = jax.vmap(_mean_of)(null[1][None] - own)
-        values = tuple(jax.vmap(self.values, (None, 0, 0, 0))(tie, predictions, nulls, self.y))
-        reported = unpacked(decoder.outline, predictions)
-        if decoder.output in ("logits", "probabilities"):
-            reported = jax.vmap(lambda each: probabilities(each, decoder.output))(predictions)
-        values, reported = jax.tree.map(lambda leaf: mark_failed(leaf, failed), (values, reported))
-        tie = jax.lax.stop_gradient(tie)
-        return FirstPass(values, self.means(values), reported, scores, tie, tie, null)
 
 
 @cached_jit
@@ -278,12 +204,8 @@ def _rank_tie(decoder: Decoder, rounding: Array, refits: Refits) -> Array:
     return jnp.where(spread > least, jnp.clip(_TIED_SHARE * spread, least, rounding), rounding)
 
 
-class PairValues(NamedTuple):
-    """What the fit without two units gives. Each pair of arrays is for the unit j and then i."""
-
-    changes: tuple[Array, Array]  # in the unit's total of each statistic
-    counts: dict[str, Array]  # of concordance
-    tables: dict[str, tuple[Array, Array]]
+def _mean_of(sums: Array) -> Array:
+    return sums[:-1] / sums[-1]
 
 
 def _as_set(side: Side) -> Side:
@@ -298,65 +220,125 @@ def _shares(side: Side, share: Array) -> Array:
     return jnp.where(not_none(side.is_row), share[side.rows], 0)
 
 
-class PairScorer(PairStatistic):
-    """Reads `PairValues` for a scorer, given its `first` pass."""
+class Scorer(PairStatistic):
+    """Reads from every refit the `statistics`, and if it `ranks` the concordance of a pair's rows.
 
-    scorer: Scorer
-    first: FirstPass
+    `keeps` names the tables to fill: the rows' scores "after" the removal, their "changes" in the
+    statistics, and the "scale" of the scores at the `points`.
+    """
+
+    decoder: Decoder
+    statistics: tuple[Statistic, ...]
+    units: Shares
+    y: PyTree
+    ranks: bool
+    keeps: tuple[str, ...]
+    by: Subgroups | None
+    first: Any = None  # the `FirstPass`, once it has run
+    point_shares: Array | None = None
+
+    def _values(self, tie: Array | None, prediction: Array, null: Any, y: PyTree) -> list[Array]:
+        decoder = evolve(self.decoder, tie=tie, outline=None)
+        prediction = unpacked(self.decoder.outline, prediction)
+        dtype = self.units.share.dtype
+        return [each._moving(decoder, prediction, null, y).astype(dtype) for each in self.statistics]
+
+    def means(self, values: tuple[Array, ...], units: Shares) -> tuple[Array, ...]:
+        """Each unit's own mean of every statistic."""
+        means = []
+        for statistic, own in zip(self.statistics, values, strict=True):
+            # An infinite loss in one subgroup must not spoil the others.
+            moving = units.total(jnp.where(units.share[:, None] > 0, own, 0))
+            fixed = statistic._fixed(self.decoder, self.y, units)
+            means.append(units.mean_within(jnp.hstack([moving, fixed])).T)
+        return tuple(means)
+
+    def first_pass(self, candidate: Candidate) -> FirstPass:
+        held_out = candidate.held_out
+        first = self._first_pass(held_out.rounding, held_out.singles.prediction, candidate.losses)
+        if self.ranks and self.decoder.classes and first.tie is not None:
+            return first._replace(rank_tie=_rank_tie(self.decoder, first.tie, held_out.refits))
+        return first
+
+    @cached_jit
+    def _first_pass(self, tie: Array | None, predictions: Array, losses: Array) -> FirstPass:
+        decoder, units, dtype = self.decoder, self.units, self.units.share.dtype
+        scores = null = nulls = None
+        if "after" in self.keeps:
+            scores = jax.vmap(decoder.scores)(predictions)
+        if "after" in self.keeps and not decoder.classes:
+            least = 16 * float(jnp.finfo(dtype).eps)
+            size = jnp.nanmax(jnp.abs(predictions if decoder.censored else self.y)).astype(dtype)
+            tie = jnp.maximum(least if tie is None else tie, least) * size
+        if any(each._needs_null for each in self.statistics):
+            targets = jnp.pad(decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
+            own = sums = targets * units.in_fit[:, None]
+            if (sets := units.left_out) is not None:
+                sums = jnp.asarray(sets.reduce(sums, "sum"))
+                own = sums[sets.codes]
+            null = sums, jnp.sum(sums, axis=0)
+            nulls = jax.vmap(_mean_of)(null[1][None] - own)
+        values = tuple(jax.vmap(self._values, (None, 0, 0, 0))(tie, predictions, nulls, self.y))
+        reported = unpacked(decoder.outline, predictions)
+        if decoder.output in ("logits", "probabilities"):
+            reported = jax.vmap(lambda each: probabilities(each, decoder.output))(predictions)
+        failed = jnp.isnan(losses if units.grouping is None else losses[units.grouping.codes])
+        values, reported, scores = jax.tree.map(
+            lambda leaf: mark_failed(leaf, failed.astype(np.int32)), (values, reported, scores)
+        )
+        tie = jax.lax.stop_gradient(tie)
+        return FirstPass(values, self.means(values, units), reported, scores, tie, tie, null)
 
     def _changes(self, side: Side, null: Array | None) -> Array:
         """The changes in each row's statistics."""
-        if not self.scorer.statistics:
-            return jnp.zeros((len(side.rows), 0), self.scorer.units.share.dtype)
-        after = jax.vmap(self.scorer.values, (None, 0, None, 0))(
-            self.first.tie, not_none(side.after), null, side.y
-        )
+        if not self.statistics:
+            return jnp.zeros((len(side.rows), 0), self.units.share.dtype)
+        after = jax.vmap(self._values, (None, 0, None, 0))(self.first.tie, not_none(side.after), null, side.y)
         return jnp.hstack(after) - jnp.hstack(take(self.first.values, side.rows))
 
     def _total(self, side: Side, changes: Array) -> Array:
-        units = self.scorer.units
+        units = self.units
         total = jnp.sum(changes if units.plain else changes * _shares(side, units.share)[:, None], axis=0)
         return total if units.folds is None else total * units.fold_scale
 
-    def _counts(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> dict[str, Array]:
+    def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:
         """For each view, the weight of the pairs of rows that are ranked rightly; then that of all pairs.
 
-        "within" counts those in one subgroup: for a row its own, and for a group each in turn.
+        The same follows for the pairs within a subgroup: for a row its own, and for a group each in turn.
         """
-        scorer, decoder, dtype = self.scorer, self.scorer.decoder, scores_j.dtype
+        decoder, dtype = self.decoder, scores_j.dtype
         of_j, of_i = (
-            decoder.outcomes(scorer.y[side.rows] if decoder.censored else side.y, dtype) for side in (j, i)
+            decoder.outcomes(self.y[side.rows] if decoder.censored else side.y, dtype) for side in (j, i)
         )
         order = decoder.order(of_j[:, None], of_i[None], dtype)
         first, second = scores_j[:, None], scores_i[None]
         right = rightly_ranked(first - second, order, tie_between(first, second, self.first.rank_tie))
 
-        def by_row(share_j: Array, share_i: Array) -> Array:
-            partners = jnp.abs(order) * (share_j[:, None] * share_i)[:, :, None]
+        def by_row(share: Array, paired: Array | bool = True) -> Array:
+            weights = jnp.where(paired, _shares(j, share)[:, None] * _shares(i, share)[None], 0)
+            partners = jnp.abs(order) * weights[:, :, None]
             return jnp.hstack([jnp.sum(each, axis=1) for each in (partners * right, partners)])
 
-        share = scorer.units.share
-        counts = {"concordance": by_row(_shares(j, share), _shares(i, share)[None]).sum(axis=0)}
-        if (by := scorer.by) is not None:
-            together = by.codes[j.rows][:, None] == by.codes[i.rows][None]
-            within = by_row(_shares(j, by.share), jnp.where(together, _shares(i, by.share)[None], 0))
-            if scorer.units.grouping is not None:
-                within = jax.nn.one_hot(by.codes[j.rows], by.count, dtype=dtype).T @ within
-            counts["within"] = within.ravel()
-        return counts
+        whole = by_row(self.units.share).sum(axis=0)
+        if (by := self.by) is None:
+            return whole
+        within = by_row(by.share, by.codes[j.rows][:, None] == by.codes[i.rows][None])
+        if self.units.grouping is not None:
+            within = jax.nn.one_hot(by.codes[j.rows], by.count, dtype=dtype).T @ within
+        return jnp.append(whole, within)
 
     def _kept(self, side: Side, values: Array) -> Array:
         """The rows' values that a table keeps: a few of a group's, and all of a fold's, with padding."""
-        units = self.scorer.units
+        units = self.units
         if units.left_out is None:
             return values
         places = units.kept_places()[side.unit] if units.folds is None else np.arange(units.width)
         return values[jnp.minimum(places, len(values) - 1)]
 
     def _scale(self, predictions: Array) -> Array:
-        """The mean and the standard deviation of the reference rows' scores."""
-        shares = not_none(self.scorer.reference_shares)
-        scores = jax.vmap(self.scorer.decoder.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
+        """The mean and the standard deviation of the scores at the points."""
+        shares = not_none(self.point_shares)
+        scores = jax.vmap(self.decoder.scores)(jax.lax.stop_gradient(predictions)).astype(shares.dtype)
         origin = scores[jnp.argmax(shares)]  # so that a constant has no spread
         scores -= origin[None]
         mean = shares @ scores
@@ -365,22 +347,22 @@ class PairScorer(PairStatistic):
         return jnp.stack([origin + mean, deviation])
 
     def of_pair(self, j: Side, i: Side) -> tuple[PairValues, Array]:
-        scorer, null = self.scorer, None
         j, i = _as_set(j), _as_set(i)
+        null = concordance = None
         if self.first.null is not None:
             own, total = self.first.null
             null = _mean_of(total - own[j.unit] - own[i.unit])
         on_j, on_i = self._changes(j, null), self._changes(i, null)
-        counts, tables = {}, {}
-        if scorer.ranks or "scores" in scorer.keeps:
-            score = jax.vmap(scorer.decoder.scores)
+        tables = {}
+        if self.ranks or "after" in self.keeps:
+            score = jax.vmap(self.decoder.scores)
             scores_j, scores_i = (score(not_none(side.after)).astype(on_j.dtype) for side in (j, i))
-        if scorer.ranks:
-            counts = self._counts(j, i, scores_j, scores_i)
-        if "scores" in scorer.keeps:
-            tables["scores"] = self._kept(j, scores_j), self._kept(i, scores_i)
-        if "changes" in scorer.keeps:
+        if self.ranks:
+            concordance = self._concordance(j, i, scores_j, scores_i)
+        if "after" in self.keeps:
+            tables["after"] = self._kept(j, scores_j), self._kept(i, scores_i)
+        if "changes" in self.keeps:
             tables["changes"] = self._kept(j, on_j), self._kept(i, on_i)
-        if "scale" in scorer.keeps:
+        if "scale" in self.keeps:
             tables["scale"] = (self._scale(not_none(j.at_points)),) * 2
-        return PairValues((self._total(j, on_j), self._total(i, on_i)), counts, tables), jnp.int32(0)
+        return PairValues((self._total(j, on_j), self._total(i, on_i)), concordance, tables), jnp.int32(0)

@@ -1,18 +1,19 @@
 """Tables of the refits' scores, from which the metrics that are no means are computed after the pass."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.flags import Flags
-from jaxstab._core.pytree import Array, Module, evolve, not_none
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, not_none, take
 from jaxstab._engine.plans import shuffled
+from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
-from jaxstab.metrics._moments import CrossSums
-from jaxstab.metrics._scoring import FirstPass, Need, Scorer
+from jaxstab.metrics._moments import CrossSums, Fields
+from jaxstab.metrics._scoring import Decoder, Subgroups
 
 # Triples of units that are worth their time. Up to this many, the band holds every pair.
 _TRIPLES = 2**24
@@ -76,6 +77,10 @@ class Band(Module):
         column = jnp.where(offset <= self.reach, offset - 1, self.width - back)
         return jnp.where((offset > 0) & (jnp.minimum(offset, back) <= self.reach), column, self.width)
 
+    def in_order(self, arrays: PyTree) -> PyTree:
+        """Arrays over the units, as arrays over the places."""
+        return jax.tree.map(lambda array: jnp.asarray(array)[self.order], arrays)
+
     def neighbours(self) -> Array:
         """The place of the other unit, for each entry of a table."""
         return (jnp.arange(self.n, dtype=np.int32)[:, None] + self.offsets[None]) % self.n
@@ -103,60 +108,51 @@ class Terms(NamedTuple):
 
 
 class ScoreTable(Module):
-    """One learner's `first` pass, and the counts and tables `of_pairs`, as `PairValues` names them.
+    """The scores of a family's refits. The fields from `scores` on have a first axis over its members.
 
     A table has the axes (places, removals, kept rows, ...). Without a `band`, the places are the rows and
     the removals are the folds.
     """
 
-    scorer: Scorer
+    decoder: Decoder
+    units: Shares
+    y: PyTree
     band: Band | None
-    first: FirstPass
-    of_pairs: dict[str, Array]
+    scores: Array
+    tie: Array | None
+    rank_tie: Array | None
+    after: Array  # the table of scores when a neighbour, or a fold, is removed too
+    scale: Array | None
+    concordance: Array
+    by: Subgroups | None = None
 
-    @property
-    def scores(self) -> Array:
-        """The held-out scores."""
-        return not_none(self.first.scores)
+    def member(self, learner: Array | int) -> "ScoreTable":
+        names = ("scores", "tie", "rank_tie", "after", "scale", "concordance")
+        own = take({name: getattr(self, name) for name in names}, learner)
+        if self.band is None:
+            rows = jnp.arange(len(self.folds))
+            own["after"] = own["after"].at[rows, self.folds, 0].set(own["scores"].astype(self.after.dtype))
+        return evolve(self, **own)
 
     @property
     def outcomes(self) -> Array:
-        return self.scorer.decoder.outcomes(self.scorer.y, self.scorer.units.share.dtype)
+        return self.decoder.outcomes(self.y, self.units.share.dtype)
 
     @property
     def folds(self) -> Array:
         """Each row's fold."""
-        return not_none(self.scorer.units.folds).rows.codes
+        return not_none(self.units.folds).rows.codes
 
     def kept(self) -> tuple[Array, Array]:
         """The rows that a table holds, and their shares: each of shape (places, kept rows)."""
-        units = self.scorer.units
         if self.band is None:
-            return np.arange(len(units.share), dtype=np.int32)[:, None], units.share[:, None]
-        rows, shares = units.kept()
-        return jnp.asarray(rows)[self.band.order], jnp.asarray(shares)[self.band.order]
-
-    def after(self) -> Array:
-        """The scores when a neighbour, or a fold, is removed too."""
-        table = jnp.asarray(self.of_pairs["scores"])
-        if self.band is not None:
-            return table
-        return table.at[jnp.arange(len(table)), self.folds, 0].set(self.scores.astype(table.dtype))
-
-    def with_scorer(self, **changes: Any) -> "ScoreTable":
-        return evolve(self, scorer=evolve(self.scorer, **changes))
-
-    def only_scores(self) -> "ScoreTable":
-        """Without the statistics, so that a metric's program serves whatever is asked for beside it."""
-        first = self.first._replace(values=(), means=(), null=None, reported=None)
-        of_pairs = {name: each for name, each in self.of_pairs.items() if name not in ("changes", "within")}
-        return evolve(self.with_scorer(statistics=(), keeps=()), first=first, of_pairs=of_pairs)
+            return np.arange(len(self.folds), dtype=np.int32)[:, None], self.units.share[:, None]
+        return self.band.in_order(self.units.kept())
 
     def by_fold(self, changes: Array) -> Array:
         """The rows' parts in a change, of shape (folds, rows), added up to (folds, folds)."""
-        folds = not_none(self.scorer.units.folds)
-        totals = jax.vmap(lambda line: folds.rows.reduce(line, "sum"))(changes)
-        return jnp.where(jnp.eye(folds.count, dtype=bool), 0, totals) * self.scorer.units.fold_scale
+        totals = not_none(self.units.left_out).reduce(changes.T, "sum").T
+        return jnp.where(jnp.eye(len(totals), dtype=bool), 0, totals) * self.units.fold_scale
 
     def of_units(self, changes: Array) -> Array:
         """A table of the changes in the kept rows' terms, added up to `Terms.changes`."""
@@ -184,15 +180,15 @@ class ScoreTable(Module):
             jnp.einsum("kia,lia->kl", scatter, scatter),
         )
 
-    def summed(self, terms: Terms, present: Array | None = None) -> dict[str, Any]:
-        """The fields of `JointMoments` that come of the learners' stacked `terms`."""
+    def summed(self, terms: Terms, present: Array | None = None) -> Fields:
+        """From the learners' stacked `terms`."""
         fields = terms._asdict()
         fields["sums"] = self.sums(fields.pop("changes"), fields.pop("moves"), present)
         return fields
 
 
-class ScoreStatistic(Need):
-    """Computes a metric from the table of scores."""
+class ScoreStatistic(Module):
+    """What a metric that is no mean is computed by."""
 
-    def terms(self, table: ScoreTable) -> Terms:
+    def _terms(self, table: ScoreTable) -> Terms:
         raise NotImplementedError

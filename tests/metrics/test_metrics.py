@@ -25,6 +25,7 @@ X = RNG.standard_normal((N, 2))
 Y = (X[:, 0] + RNG.standard_normal(N) > 0.3).astype(int)
 THREE = np.digitize(X[:, 0] + 0.5 * RNG.standard_normal(N), [-0.4, 0.4])
 WEIGHTS = RNG.uniform(0.5, 2, N)
+GROUPS = np.repeat(np.arange(9), [1, 1, 1, 1, 2, 2, 2, 2, 12])
 LEARNER, SOME = js.RidgeClassifier(), ["roc_auc", "recall", "accuracy"]
 ILL = np.arange(40) < 12
 SCORE = np.random.default_rng(8).normal(size=40) + 1.5 * ILL
@@ -181,7 +182,7 @@ def test_many_classes_are_macro_averages():
 def test_the_positive_class_and_the_threshold(report):
     labels = pd.Series(np.where(Y, "ill", "well"))
     close(
-        figures(js.evaluate(LEARNER, X, labels, metrics=SOME, positive="ill")["recall"]),
+        figures(js.evaluate(LEARNER, X, labels, metrics=SOME[1:], positive="ill")["recall"]),
         figures(report["recall"]),
     )
     found = js.evaluate(LEARNER, X, labels, metrics=SOME[1:], positive="ill", threshold=-0.4)
@@ -198,39 +199,31 @@ def test_the_positive_class_and_the_threshold(report):
 
 
 def test_groups_and_weights_equal_real_refits():
-    groups = np.repeat(np.arange(9), [1, 1, 1, 1, 2, 2, 2, 2, 12])
-    found = js.evaluate(LEARNER, X, Y, metrics=SOME, groups=groups, weights=WEIGHTS)
-    share = WEIGHTS / np.bincount(groups)[groups]
+    found = js.evaluate(LEARNER, X, Y, metrics=SOME, groups=GROUPS, weights=WEIGHTS)
+    share = WEIGHTS / np.bincount(GROUPS)[GROUPS]
 
     def without(*left_out):
-        return ridge_without(X, 2.0 * Y - 1, np.flatnonzero(np.isin(groups, left_out)), WEIGHTS)
+        return ridge_without(X, 2.0 * Y - 1, np.flatnonzero(np.isin(GROUPS, left_out)), WEIGHTS)
 
-    pairs = [(j, k) for j, k in np.ndindex(N, N) if Y[j] > Y[k] and groups[j] != groups[k]]
-    won = [np.subtract(*without(groups[j], groups[k])[[j, k]]) > 0 for j, k in pairs]
+    pairs = [(j, k) for j, k in np.ndindex(N, N) if Y[j] > Y[k] and GROUPS[j] != GROUPS[k]]
+    won = [np.subtract(*without(GROUPS[j], GROUPS[k])[[j, k]]) > 0 for j, k in pairs]
     close(found["roc_auc"].estimate, np.average(won, weights=[share[j] * share[k] for j, k in pairs]))
-    called = [without(groups[j])[j] > 0 for j in range(N)]
+    called = [without(GROUPS[j])[j] > 0 for j in range(N)]
     close(found["recall"].estimate, sk.recall_score(Y, called, sample_weight=share))
-    error = js.assess(LEARNER, X, Y, loss=js.losses.ZeroOne(), groups=groups, weights=WEIGHTS)
+    error = js.assess(LEARNER, X, Y, loss=js.losses.ZeroOne(), groups=GROUPS, weights=WEIGHTS)
     close(figures(found["accuracy"]), [1 - error.estimate, 1 - error.upper, 1 - error.lower], 1e-12)
 
 
-def test_rows_of_weight_zero_are_absent(report):
-    padded = np.r_[X, X[:3] + 1], np.r_[Y, 1, 0, 1]
-    found = js.evaluate(LEARNER, *padded, metrics=SOME, weights=np.r_[np.ones(N), 0, 0, 0])
-    for name in SOME:
-        close(figures(found[name]), figures(report[name]))
-
-
-def test_equal_weights_are_no_weights():
+def test_equal_weights_are_no_weights_and_rows_of_weight_zero_are_absent():
     names = ["precision", "f1", "f1_macro", "mcc", "calibration_slope", "calibration_intercept", "skill"]
 
-    def limits(weights):
-        found = js.evaluate(Logits(), X, Y, metrics=[*SOME, *names], weights=weights)
+    def limits(X, y, weights=None):
+        found = js.evaluate(Logits(), X, y, metrics=[*SOME, *names], weights=weights)
         return [figures(each) for each in found.intervals]
 
-    plain = limits(None)
-    close(limits(np.ones(N)), plain, 1e-9)
-    close(limits(1 + 1e-5 * WEIGHTS), plain, 1e-4)
+    plain, padded = limits(X, Y), (np.r_[X, X[:3] + 1], np.r_[Y, 1, 0, 1])
+    close(limits(*padded, np.r_[np.ones(N), 0, 0, 0]), plain, 1e-9)
+    close(limits(*padded, np.r_[1 + 1e-5 * WEIGHTS, 0, 0, 0]), plain, 1e-4)
 
 
 CENTRES = [154, 89, 84, 66, 64, 62, 57, 45, 40, 37, 36, 36, 34, 33, 31, 23, 19, 18, 14, 12, 11, 10, 7, 7, 5]
@@ -300,13 +293,12 @@ def test_a_ranking_that_rounding_decides_fails_or_runs_again():
 
 
 def test_a_ranking_of_groups_says_what_it_pairs():
-    centres = np.repeat(np.arange(4), [7, 7, 7, 3])
-    y = np.isin(np.arange(N), [0, 7, 14, 21, 22])
-    text = " ".join(repr(js.evaluate(LEARNER, X, y, metrics=["auc"], groups=centres)).split())
+    y = np.isin(np.arange(N), [0, 4, 12])
+    text = " ".join(repr(js.evaluate(LEARNER, X, y, metrics=["auc"], groups=GROUPS)).split())
     assert "AUC on pairs from different groups" in text and "a small group weighs as much" in text
     assert "rare classes" not in text
-    by_size = js.Weights(np.bincount(centres)[centres], fit=False)
-    assert js.evaluate(LEARNER, X, y, metrics=["auc"], groups=centres, weights=by_size).ok
+    by_size = js.Weights(np.bincount(GROUPS)[GROUPS], fit=False)
+    assert js.evaluate(LEARNER, X, y, metrics=["auc"], groups=GROUPS, weights=by_size).ok
 
 
 @pytest.mark.parametrize("learner", [Logits(), js.KNNClassifier(5), js.from_sklearn(GaussianNB(), n_jobs=1)])
@@ -354,10 +346,9 @@ def test_scikit_learn_is_fitted_once_a_pair_and_keeps_its_own_calls(report):
             fits.append(len(X))
             return super().fit(X, y)
 
-    ours = js.evaluate(LEARNER, X[:12], Y[:12], metrics=SOME)
-    theirs = js.evaluate(js.from_sklearn(Counted(), n_jobs=1), X[:12], Y[:12], metrics=SOME)
-    close([figures(i) for i in theirs.intervals], [figures(i) for i in ours.intervals])
-    assert fits.count(10) == 66
+    theirs = js.evaluate(js.from_sklearn(Counted(), n_jobs=1), X, Y, metrics=SOME)
+    close([figures(i) for i in theirs.intervals], [figures(i) for i in report.intervals])
+    assert fits.count(N - 2) == N * (N - 1) // 2
 
     shifted = js.from_sklearn(FixedThresholdClassifier(GaussianNB(), threshold=0.1), n_jobs=1)
     found = js.evaluate(shifted, *B, metrics=["roc_auc", "accuracy"])
@@ -372,6 +363,15 @@ def test_jit_and_vmap(report, x64):
     )
     close([np.array(figures(i))[:, 0] for i in both.intervals], [figures(i) for i in report.intervals])
     assert both.ok.tolist() == [True, False] and both["accuracy"].ok.all()
+
+
+def test_two_losses_of_one_kind_may_be_traced(x64):
+    def estimates(delta):
+        losses = {"narrow": js.losses.Huber(delta), "wide": js.losses.Huber(2 * delta)}
+        return [each.estimate for each in js.evaluate(js.Ridge(), *R, metrics=losses).intervals]
+
+    errors = js.leave_one_out(js.Ridge(), *R) - R[1]
+    close(jax.jit(estimates)(0.5), [special.huber(delta, errors).mean() for delta in (0.5, 1)])
 
 
 def test_select_by_a_metric(report):

@@ -153,6 +153,26 @@ def test_subgroups_in_tables_storage_and_plots(report):
     close([treat_all.get_ydata(), treat_none.get_ydata()], [[1 / 2 - 1 / 3, 0], [0, 0]])
 
 
+def test_a_subgroup_named_all_is_told_from_the_whole():
+    found = js.evaluate(Logits(), X, Y, metrics=METRICS, by=np.where(SITE == "north", "all", SITE))
+    rows = found.to_pandas().loc["accuracy"]
+    assert dict(zip(rows["subgroup"], rows["n"], strict=True)) == {
+        "(all)": 60,
+        "all": 32,
+        "south": 24,
+        "tiny": 4,
+    }
+    assert "| Accuracy | (all) | 60 |" in found.to_markdown()
+
+
+@pytest.mark.slow
+def test_a_subgroup_without_weight_fails_alone(pairs):
+    weights = js.Weights(1.0 * (SITE != "tiny"), fit=False)
+    found = js.evaluate(Logits(), X, Y, metrics=METRICS[:2], by=SITE, weights=weights)
+    close(found.by["north"]["roc_auc"].estimate, auc_of(pairs, Y, 1.0 * (SITE == "north")))
+    assert found.by["north"].ok and "small-subgroup" in names(found.by["tiny"]["accuracy"], fails=True)
+
+
 def test_scikit_learn_by_folds_is_fitted_no_more_for_subgroups():
     fits = []
 
@@ -348,6 +368,8 @@ def test_compare_and_select_take_them(report, metric):
     [
         (lambda: js.evaluate(Logits(), X, Y, by=X[:, 0]), "Cut it into a few subgroups"),
         (lambda: js.evaluate(Logits(), X, Y, by=SITE[1:]), "by has 59 entries"),
+        (lambda: js.evaluate(Logits(), X, Y, by=np.c_[SITE, SITE]), "has 2 columns. Join them"),
+        (lambda: js.evaluate(Logits(), FRAME, Y, by=FRAME[[0, 1]] > 0), "has 2 columns. Join them"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by="site"), "label for each row"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by=pd.Series(SITE, INDEX[::-1])), "different indexes"),
         (lambda: js.evaluate(Logits(), FRAME, Y, by=[None, *SITE[1:]]), "no usable label in row 'p0'"),
