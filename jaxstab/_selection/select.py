@@ -406,10 +406,9 @@ def select(
     # Candidates of one structure are stacked into a family, which shares a compilation.
     by_structure: dict[Any, list[int]] = {}
     for k, candidate in enumerate(candidates):
-        is_alone = (
-            isinstance(candidate, HostLearner) or not jax.tree.leaves(candidate) or columns[k] is not None
-        )
-        by_structure.setdefault(k if is_alone else _structure(candidate), []).append(k)
+        can_stack = not isinstance(candidate, HostLearner) and jax.tree.leaves(candidate)
+        name = _structure(candidate) if can_stack and columns[k] is None else k
+        by_structure.setdefault(name, []).append(k)
     families = list(by_structure.values())
     firsts, own_columns = ([each[family[0]] for family in families] for each in (candidates, columns))
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}

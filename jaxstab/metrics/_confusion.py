@@ -183,7 +183,6 @@ class _Share(ConfusionMetric):
 
     @property
     def name(self) -> str:
-        """Its key in the result of `js.evaluate`."""
         return f"{self._name}_macro" if self.macro else self._name
 
     def _is_macro(self, decoder: Decoder) -> bool:

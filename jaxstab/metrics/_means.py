@@ -398,6 +398,9 @@ class OfMeans(Metric, Statistic):
     def _title(self, joint: JointMoments) -> str:
         return self.name
 
+    def _statistic(self, decoder: Decoder) -> Module:
+        return evolve(self, function=None, name="", higher_is_better=None)  # others may share the terms
+
     def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
         if decoder.positive is not None:
             prediction, y = _margin(decoder, prediction), decoder.side(y)

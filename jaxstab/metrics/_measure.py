@@ -1,6 +1,6 @@
 """From learners to each metric's joint moments, by one pass over rows or folds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -132,9 +132,9 @@ def _summed_within(statistic: ScoreStatistic | Scorer, table: ScoreTable, change
 
 
 def _within_subgroups(
-    whole: JointMoments, scorer: Scorer, table: ScoreTable, changes: Any, statistics: dict[Any, Any]
-) -> dict[Any, list[JointMoments]]:
-    """For each statistic, its moments in each subgroup.
+    whole: JointMoments, scorer: Scorer, of_scores: Iterable[ScoreStatistic], table: ScoreTable, changes: Any
+) -> list[list[JointMoments]]:
+    """For each of the scorer's statistics and then each of `of_scores`, its moments in each subgroup.
 
     A subgroup is a sample of its own, to whose fits the other rows are added. So only pairs within it count.
     """
@@ -148,14 +148,10 @@ def _within_subgroups(
         whole = evolve(whole, plan=Pairs(n), unit="row")
     flags = take(Flags().add(WHOLE_FAILED, ~whole.is_sound), None)
     whole = evolve(whole, flags=flags, failures=np.zeros((1, whole.plan.sets), whole.failures.dtype))
-    of_means = iter(to_host(_summed_within(scorer, table, changes)) if scorer.statistics else ())
-    found = {}
-    for name, each in statistics.items():
-        fields = (
-            next(of_means) if isinstance(each, Statistic) else to_host(_summed_within(each, table, None))[0]
-        )
-        found[name] = [whole.with_fields(take(fields, divmod(k, _BATCH))) for k in range(by.count)]
-    return found
+    found = _summed_within(scorer, table, changes) if scorer.statistics else []
+    found += [_summed_within(each, table, None)[0] for each in of_scores]
+    places = [divmod(k, _BATCH) for k in range(by.count)]
+    return [[whole.with_fields(take(fields, place)) for place in places] for fields in to_host(found)]
 
 
 def _with_size_checked(joint: JointMoments, fewest: int) -> JointMoments:
@@ -197,7 +193,7 @@ def measure_metrics(
     of_means = [name for name, each in needed[0].items() if isinstance(each, Statistic)]
     of_scores = {name: each for name, each in needed[0].items() if name not in of_means}
     ranks = any(isinstance(metric, PairRanking) for metric in metrics)
-    by_pairs = None if by is None or by.are_groups else by
+    by_pairs = None if by is None or by.are_groups else by  # a test set needs no pairs
     keeps: tuple[str, ...] = ("after",) if of_scores else ()
     if by_pairs and of_means:
         keeps += ("changes",)
@@ -243,10 +239,9 @@ def measure_metrics(
     tables = _tables(families, scorers, band, totals)
     whole = whole if band is None else evolve(whole, plan=band.pairs)
     found |= {name: [whole.with_fields(to_host(_summed(each, tables)))] for name, each in of_scores.items()}
-    moments = [found[name] for name in names]
     if by is not None:
         table, changes = evolve(tables[0], by=by), totals.tables.get("changes")
-        within = _within_subgroups(whole, scorers[0], table, changes, needed[0])
-        for k, metric in enumerate(metrics):
-            moments[k] = moments[k] + [_with_size_checked(each, metric._fewest) for each in within[names[k]]]
-    return Measured(moments, plan, scorers[0])
+        within = _within_subgroups(whole, scorers[0], of_scores.values(), table, changes)
+        for name, parts in zip(found, within, strict=True):
+            found[name] += [_with_size_checked(each, metrics[names.index(name)]._fewest) for each in parts]
+    return Measured([found[name] for name in names], plan, scorers[0])

@@ -196,7 +196,6 @@ class NetBenefit(Metric):
 
     @property
     def name(self) -> str:
-        """Its key in the result of `js.evaluate`."""
         return f"net_benefit@{self.threshold:g}" if np.ndim(self.threshold) == 0 else "net_benefit"
 
     @property
