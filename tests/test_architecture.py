@@ -53,7 +53,7 @@ def test_one_loop_visits_the_pairs():
         path.relative_to(PACKAGE).as_posix()
         for path in PACKAGE.rglob("*.py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if isinstance(node, ast.Call) and getattr(node.func, "id", None) in ("pairs_in", "PairJob")
+        if isinstance(node, ast.Call) and getattr(node.func, "id", None) == "PairJob"
     ]
     assert set(callers) == {"_engine/pairs.py"}
 

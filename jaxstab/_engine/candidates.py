@@ -1,6 +1,4 @@
-"""Learners with their held-out losses, checked against the fit to all rows: one, or the difference of two."""
-
-from typing import Any
+"""A learner with its held-out losses, checked against its fit to all rows."""
 
 import jax
 import jax.numpy as jnp
@@ -17,26 +15,16 @@ from jaxstab._contracts.learner import (
 )
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags, Kind
-from jaxstab._core.numerics import namespace, safe_divide, stop_gradient
+from jaxstab._core.numerics import namespace, stop_gradient
 from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, not_none, take
 from jaxstab._data.problem import Problem
-from jaxstab._engine.faults import (
-    ALL_TIES,
-    CLASSES_LOST,
-    ERRORS_LOST,
-    EXACT_FIT,
-    fit_flags,
-    loss_status,
-    mark_failed,
-    prediction_status,
-    single_flags,
-)
+from jaxstab._engine.faults import fit_flags, loss_status, mark_failed, prediction_status, single_flags
 from jaxstab._engine.held_out import HeldOut, LossChange, TileValues
-from jaxstab._engine.job import Options, compiled_if_eager
+from jaxstab._engine.job import Options
 from jaxstab._engine.plans import Tile
 from jaxstab._engine.singles import leave_each_out
 from jaxstab._engine.units import Shares, Units
-from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, cached_jit, numpy_or_jit
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import on_host, to_host
 
 _REMEDY = (
@@ -61,6 +49,17 @@ NEVER_MOVES = Kind(
     "move the training into fit.",
     fails=False,
 )
+# A cause, its remedy in float32, and the advice in float64.
+_ONLY_ROUNDING = (
+    "The held-out errors are no larger than the rounding of y, so the losses are noise",
+    "Compute in float64.",
+    "The learner fits exactly: is y a function of X?",
+)
+_NEAR_TIES = (
+    "The held-out scores are so near a tie that rounding chooses the classes",
+    "Compute in float64, or lower the penalty.",
+    "Ties go to the first class. Lower the penalty.",
+)
 # Refits compared, on at most this many rows.
 _MODELS, _PROBES = 6, 256
 # A gap counts from this many standard errors.
@@ -74,11 +73,11 @@ def _spread(count: int, n: int) -> np.ndarray:
 
 
 @cached_jit
-def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, Array | None]:
+def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Array, Array | None]:
     """Of the full fit on all rows, with its status, and of a few refits on the probes."""
-    status: Array
     if overrides(refits, Refits.fitted):
-        fitted, status = refits.fitted(), np.zeros((), np.int32)  # the preparation has reported on this fit
+        fitted = refits.fitted()
+        status: Array = np.zeros((), np.int32)  # the preparation has reported on this fit
     else:
         fitted, status = fit_and_predict(
             refits.learner, refits.X, refits.y, refits.predict_inputs, refits._metadata
@@ -91,7 +90,9 @@ def _predictions(refits: Refits, singles: Singles | None) -> tuple[Array, Any, A
 def _with_findings(
     flags: Flags, loss: Loss, y: PyTree, held_out: Array, fitted: Array, status: Array, few: Array | None
 ) -> Flags:
-    n, score, fitted = len(held_out), jax.vmap(loss), fitted.astype(held_out.dtype)
+    n = len(held_out)
+    score = jax.vmap(loss)
+    fitted = fitted.astype(held_out.dtype)
     before, own = score(held_out, y), score(fitted, y)
     least = _FAR * jnp.sqrt((jnp.var(before) + jnp.var(own)) / n) + 1e-4 * jnp.abs(jnp.mean(before))
     worse = jnp.mean(own - before) > least
@@ -114,6 +115,8 @@ class Candidates(Module):
     flags: Flags
     work: Work = field(static=True)
     weights: Array | None
+    # How many numbers a block holds for each prediction; 0 if the pairs cannot be had by blocks.
+    block_outputs: int = field(default=0, kw_only=True)
     # (i, j, valid), if only these pairs can change a loss.
     changing: tuple[Array, Array, Array] | None = field(default=None, kw_only=True)
     folds: int | None = field(default=None, kw_only=True)
@@ -122,11 +125,6 @@ class Candidates(Module):
     def n(self) -> int:
         """How many sets are left out in turn: the folds, or else the units."""
         return self.folds or int(self.losses.shape[-1])
-
-    @property
-    def block_outputs(self) -> int:
-        """How many numbers a block holds for each prediction; 0 if the pairs cannot be had by blocks."""
-        raise NotImplementedError
 
     def changes(self, tile: Tile) -> TileValues:
         """`D_ij` and `D_ji` for a tile of pairs."""
@@ -138,23 +136,13 @@ class Candidates(Module):
 
 
 class Candidate(Candidates):
-    """One learner, scored by one loss. With folds, `units` holds those.
-
-    `fitted` holds the predictions of the fit to all rows, if its check has made them.
-    """
+    """One learner, scored by one loss. With folds, `units` holds those."""
 
     held_out: HeldOut
     loss: Loss
     units: Units
+    # The predictions of the fit to all rows, if its check has made them.
     fitted: Array | None = field(default=None, kw_only=True)
-
-    @property
-    def block_outputs(self) -> int:
-        by_blocks = self.held_out.partition is None and isinstance(self.held_out.refits, BlockRefits)
-        # A block reports failure only as NaN, which cannot tell a loss outside a stated range.
-        if not by_blocks or self.loss.range is not None:
-            return 0
-        return int(self.held_out.singles.prediction.size // self.losses.size)
 
     def changes(self, tile: Tile) -> TileValues:
         return self.held_out.read_pairs(tile, LossChange(self.loss, self.losses, self.units))
@@ -162,11 +150,10 @@ class Candidate(Candidates):
     def sensitivities(self) -> Array:
         if self.held_out.partition is not None:
             return _deviations(self.losses)
-        refits, held_out = self.held_out.refits, self.held_out.singles.prediction
-        if self.fitted is not None:
-            return _sensitivity_of_rows(self.loss, held_out, self.fitted, refits.y)
-        # Without a shortcut this is one fit after n others, and not worth optimising.
-        operands = (refits, held_out, self.loss)
+        refits = self.held_out.refits
+        full_fit = refits if self.fitted is None else self.fitted
+        operands = (self.loss, self.held_out.singles.prediction, full_fit, refits.y)
+        # Without a shortcut this is at most one fit after n others, and not worth optimising.
         return _sensitivities.program(operands, runs=float(self.held_out.has_shortcut))(*operands)
 
 
@@ -176,12 +163,8 @@ def _deviations(losses: Array) -> Array:
 
 
 @cached_jit
-def _sensitivities(refits: Refits, held_out: Array, loss: Loss) -> Array:
-    return _sensitivity_of_rows(loss, held_out, refits.fitted(), refits.y)
-
-
-@compiled_if_eager
-def _sensitivity_of_rows(loss: Loss, held_out: Array, fitted: Array, y: PyTree) -> Array:
+def _sensitivities(loss: Loss, held_out: Array, full_fit: Refits | Array, y: PyTree) -> Array:
+    fitted = full_fit.fitted() if isinstance(full_fit, Refits) else full_fit
     return jax.vmap(loss._sensitivity)(held_out, fitted, y)
 
 
@@ -197,14 +180,16 @@ def _score(
     status |= singles.status
     flags = single_flags(status)
     if (is_rounding := loss._is_rounding(singles.prediction, y)) is not None:
-        failure, advice = (ERRORS_LOST, EXACT_FIT) if loss.output == "value" else (CLASSES_LOST, ALL_TIES)
-        flags = flags.add(advice if losses.dtype == jnp.float64 else failure, is_rounding)
+        cause, remedy, explanation = _ONLY_ROUNDING if loss.output == "value" else _NEAR_TIES
+        if losses.dtype == jnp.float64:
+            flags = flags.add(Kind("near-rounding", cause, explanation, fails=False), is_rounding)
+        else:
+            flags = flags.add(Kind("precision", cause, remedy), is_rounding)
     changing = None if sparse is None else sparse.changing_pairs(singles)
     return mark_failed(losses, status), flags, changing
 
 
 def scored(problem: Problem, held_out: HeldOut) -> Candidate:
-    """The leave-one-out pass of `problem`, scored by its loss."""
     refits = held_out.refits
     loss = held_out.scored_by(not_none(problem.loss))
     units = Units.of(problem)
@@ -216,6 +201,9 @@ def scored(problem: Problem, held_out: HeldOut) -> Candidate:
     flags = held_out.flags | flags
     held_out = evolve(held_out, flags=Flags())
     found = Candidate(losses, flags, held_out.work, units.weights, held_out, loss, units, changing=changing)
+    # A block reports failure only as NaN, which cannot tell a loss outside a stated range.
+    if held_out.has_shortcut and isinstance(refits, BlockRefits) and loss.range is None:
+        return evolve(found, block_outputs=held_out.singles.prediction.size // losses.size)
     if problem.folds is None:
         return found
     return evolve(found, units=Shares.of(problem).in_folds(), folds=problem.folds.count)
@@ -224,7 +212,7 @@ def scored(problem: Problem, held_out: HeldOut) -> Candidate:
 def candidate_of(
     problem: Problem, options: Options, pairs: object = None, shared: PyTree = None
 ) -> Candidate:
-    """The problem's learner. Every interval is about its fit to all rows, so that is checked too."""
+    """Every interval is about the fit to all rows, so that is checked too."""
     found = scored(problem, leave_each_out(problem, options, pairs, shared))
     held_out = found.held_out
     # These refits are steps from the full fit, or leave most of its predictions as they are.
@@ -237,56 +225,3 @@ def candidate_of(
     fitted, status, few = _predictions.program(operands, runs=runs)(*operands)
     flags = _with_findings(found.flags, loss, refits.y, singles.prediction, fitted, status, few)
     return evolve(found, flags=to_host(flags), fitted=fitted)
-
-
-def combined_work(works: list[Work]) -> Work:
-    singles, pairs, flops, _, options = zip(*works, strict=True)
-    common = options[0] if len(set(options)) == 1 else XLA_WIDE_VECTORS
-    return Work(min(singles), min(pairs), sum(flops), options=common)
-
-
-def common_block_outputs(candidates: list[Candidate]) -> int:
-    outputs = [candidate.block_outputs for candidate in candidates]
-    return max(outputs) if all(outputs) else 0
-
-
-@cached_jit
-def combined_sensitivities(parts: list[Array]) -> Array:
-    """The sum over the candidates, each relative to its own mean. A part has one candidate's, or a stack."""
-    stack = jnp.vstack(parts)
-    return jnp.nansum(safe_divide(stack, jnp.mean(stack, axis=-1, keepdims=True)), axis=0)
-
-
-class Difference(Candidates):
-    """The first learner's losses minus the second's, on the same pairs."""
-
-    first: Candidate
-    second: Candidate
-
-    @staticmethod
-    def of(first: Candidate, second: Candidate) -> "Difference":
-        losses, flags = _minus(first.losses, second.losses, first.flags, second.flags)
-        work = combined_work([first.work, second.work])
-        return Difference(losses, flags, work, first.weights, first, second, folds=first.folds)
-
-    @property
-    def block_outputs(self) -> int:
-        return common_block_outputs([self.first, self.second])
-
-    def changes(self, tile: Tile) -> TileValues:
-        return _subtract(self.first.changes(tile), self.second.changes(tile))
-
-    def sensitivities(self) -> Array:
-        return combined_sensitivities([self.first.sensitivities(), self.second.sensitivities()])
-
-
-@numpy_or_jit
-def _minus(first: Array, second: Array, first_flags: Flags, second_flags: Flags) -> tuple[Array, Flags]:
-    return first - second, first_flags | second_flags
-
-
-@compiled_if_eager
-def _subtract(first: TileValues, second: TileValues) -> TileValues:
-    # A fused multiply-add would leave a rounding error where the two are equal.
-    values = jax.tree.map(lambda a, b: jnp.where(a == b, 0, a - b), first.values, second.values)
-    return TileValues(values, first.status | second.status)

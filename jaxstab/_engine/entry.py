@@ -13,7 +13,6 @@ from jaxstab._core.flags import Flagged, Flags, Kind
 from jaxstab._core.pytree import evolve, is_tracing
 from jaxstab._data.arrays import row_labels
 from jaxstab._engine.folds import check_request
-from jaxstab._engine.plans import check_pairs
 from jaxstab._results.interval import check_delta
 from jaxstab._runtime.call import Call, new_call
 from jaxstab._runtime.device import Device
@@ -29,9 +28,9 @@ RAN_AGAIN = Kind(
     'Pass dtype="float64" to skip the first run.',
     fails=False,
 )
-_FAILURES_BY_ROUNDING = {"precision", "undetermined", "not-converged", "not-finite", "not-separable"}
-# Each says that a part of the result is lost.
-_LOSSES_BY_ROUNDING = {"gradient-not-finite", "candidate-failed", "step-failed", "mostly-ties"}
+# Findings that rounding may cause: failures, and advice that a part of the result is lost.
+_BY_ROUNDING = {"precision", "undetermined", "not-converged", "not-finite", "not-separable"}
+_BY_ROUNDING |= {"gradient-not-finite", "candidate-failed", "step-failed", "mostly-ties"}
 
 
 def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable[_P, _T]:
@@ -48,10 +47,8 @@ def entry_point(function: Callable[_P, _T], *, proved: bool = False) -> Callable
     def entry(*args: _P.args, **keywords: _P.kwargs) -> _T:
         if needs_loss and keywords.get("loss") is None:
             raise TypeError("loss is required: one of js.losses, or a function loss(prediction, y).")
-        if {"folds", "pairs"} <= parameters.keys():
-            check_request(keywords.get("folds", "auto"), keywords.get("pairs", "auto"))
-        elif "pairs" in parameters:
-            check_pairs(keywords.get("pairs", "auto"))
+        if "pairs" in parameters:
+            check_request(keywords.get("pairs", "auto"), keywords.get("folds"), "folds" in parameters)
         if "folds" in keywords:
             row_labels(X=signature.bind(*args, **keywords).arguments["X"], folds=keywords["folds"])
         if "delta" in keywords:
@@ -113,7 +110,7 @@ def _is_spoilt(call: Call, result: Any) -> bool:
     # A learner on the host gets the user's table as it is, so its fits would fail again.
     if all(on_host(problem.X) for problem in call.problems):
         return "precision" in names
-    return bool(names & (_FAILURES_BY_ROUNDING | _LOSSES_BY_ROUNDING))
+    return bool(names & _BY_ROUNDING)
 
 
 def _again(run: _Run) -> tuple[Call, Any]:

@@ -44,14 +44,6 @@ _FAULTS = {
 }
 BITS = tuple(_FAULTS)
 
-_ONLY_ROUNDING = "The held-out errors are no larger than the rounding of y, so the losses are noise"
-ERRORS_LOST = Kind("precision", _ONLY_ROUNDING, "Compute in float64.")
-EXACT_FIT = Kind(
-    "near-rounding", _ONLY_ROUNDING, "The learner fits exactly: is y a function of X?", fails=False
-)
-_NEAR_TIES = "The held-out scores are so near a tie that rounding chooses the classes"
-CLASSES_LOST = Kind("precision", _NEAR_TIES, "Compute in float64, or lower the penalty.")
-ALL_TIES = Kind("near-rounding", _NEAR_TIES, "Ties go to the first class. Lower the penalty.", fails=False)
 SWAMPED = Kind(
     "precision",
     "y in {rows} is so far from the rest that its rounding swamps the fits that leave it out",
@@ -63,8 +55,6 @@ def _kinds(subject: str) -> tuple[Kind, ...]:
     return tuple(Kind(name, f"{subject} {cause}", remedy) for name, cause, remedy in _FAULTS.values())
 
 
-_FIT = _kinds("The fit to all rows")
-_CERTIFIED = _kinds("A fit that the certificate rests on")
 _SINGLE = _kinds("The fit without {rows}")
 PAIR_KINDS = _kinds("A leave-two-out fit involving {rows}")
 # These spoil only the entries of the refits that they name.
@@ -93,20 +83,17 @@ def mark_failed(values: Array, status: Array) -> Array:
 
 
 def first_cause(status: Array) -> tuple[Array, ...]:
-    """For each bit, where it is the status's leading cause."""
+    """For each bit, where it is the leading cause."""
     return tuple((status & bit != 0) & (status & sum(BITS[:k]) == 0) for k, bit in enumerate(BITS))
 
 
-def single_flags(status: Array) -> Flags:
-    return Flags(_SINGLE, first_cause(status))
+def _flags(kinds: tuple[Kind, ...], status: Array) -> Flags:
+    return Flags(kinds, first_cause(status.reshape(-1)))
 
 
-def fit_flags(status: Array) -> Flags:
-    return Flags(_FIT, first_cause(status[None]))
-
-
-def certified_flags(status: Array) -> Flags:
-    return Flags(_CERTIFIED, first_cause(status[None]))
+single_flags = functools.partial(_flags, _SINGLE)
+fit_flags = functools.partial(_flags, _kinds("The fit to all rows"))
+certified_flags = functools.partial(_flags, _kinds("A fit that the certificate rests on"))
 
 
 def pair_flags(failures: Array, causes: Array) -> Flags:

@@ -7,17 +7,10 @@ from typing import ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import (
-    BlockRefits,
-    Doubles,
-    Refits,
-    Singles,
-    SparseRefits,
-    Work,
-    overrides,
-)
+from jaxstab._contracts.learner import BlockRefits, Doubles, Refits, Singles, SparseRefits, Work, overrides
 from jaxstab._contracts.loss import Loss
 from jaxstab._core.flags import Flags
 from jaxstab._core.numerics import expand_to, map_where, namespace
@@ -68,20 +61,10 @@ class Partition(Module):
             smaller += len(members)
         return Partition(sets, tuple(tiers), groups)
 
-    @property
-    def work(self) -> Work:
-        flops = sum(tier.share * tier.work.pair_flops for tier in self.tiers)
-        return self.tiers[0].work._replace(pair_flops=flops)
-
-    def _row_sets(self, rows: Array, sizes: set[int], groups: tuple[int, ...]) -> RowSets:
+    def row_sets(self, rows: Array, sizes: set[int], groups: tuple[int, ...]) -> RowSets:
         n = len(self.sets.rows)
         # Within a fit, the sizes include some that only the full data can reach.
         return RowSets(rows, n, tuple(sorted(size for size in sizes if size < n)), groups)
-
-    def singles(self) -> list[RowSets]:
-        """Every set, by class."""
-        classes = zip(self.sets.tables(), self.sets.sizes, strict=True)
-        return [self._row_sets(rows, set(sizes), self.groups) for rows, sizes in classes]
 
     def pairs(self, tier: Tier, i: Array, j: Array) -> RowSets:
         """The rows of the sets j and then i, each padded to the tier's width."""
@@ -89,29 +72,7 @@ class Partition(Module):
         sizes = [size for sizes in self.sets.sizes for size in sizes if size <= tier.width]
         totals = {a + b for k, a in enumerate(sizes) if a > tier.above for b in sizes[:k]}
         groups = tuple(sorted({a + b for a in self.groups for b in self.groups}))
-        return self._row_sets(namespace(members).concatenate(members, axis=1), totals, groups)
-
-    def map_pairs(self, function: Callable[[RowSets, Array, Array], _T], i: Array, j: Array) -> _T:
-        """`function(pairs, i, j)`, with each pair in its own tier."""
-
-        def in_tier(tier: Tier, i: Array, j: Array) -> _T:
-            return function(self.pairs(tier, i, j), i, j)
-
-        def at(tier: Tier, positions: Array) -> _T:
-            # The filling repeats a pair that fits this tier.
-            positions = jnp.where(positions < len(i), positions, positions[0])
-            return in_tier(tier, i[positions], j[positions])
-
-        if len(self.tiers) == 1:
-            return in_tier(self.tiers[0], i, j)
-        shapes = jax.eval_shape(functools.partial(in_tier, self.tiers[0]), i, j)
-        found = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-        larger = jnp.maximum(self.sets.counts[i], self.sets.counts[j])
-        for tier in self.tiers:
-            chunk = min(tier.work.pair_tile, math.ceil(len(i) * max(1.25 * tier.share, 1 / _MOST_CHUNKS)))
-            belongs = (larger > tier.above) & (larger <= tier.width)
-            found = map_where(belongs, functools.partial(at, tier), found, chunk)
-        return found
+        return self.row_sets(namespace(members).concatenate(members, axis=1), totals, groups)
 
     @cached_jit
     def by_row(self, parts: list[Array]) -> Array:
@@ -120,6 +81,59 @@ class Partition(Module):
         for part, rows in zip(parts, self.sets.tables(), strict=True):
             values = values.at[rows].set(part, mode="drop")
         return values
+
+
+class Prepared(Module):
+    """A learner's refits before any has run. They leave out the sets of `partition`, or else single rows."""
+
+    refits: Refits
+    partition: Partition | None
+    work: Work = field(static=True)
+    flags: Flags = field(default=Flags(), kw_only=True)
+    rounding: Array | None = field(default=None, kw_only=True)
+
+    @property
+    def has_shortcut(self) -> bool:
+        """Whether all pairs can be had without listing them one by one."""
+        return self.partition is None and isinstance(self.refits, BlockRefits | SparseRefits)
+
+    def scored_by(self, loss: Loss) -> Loss:
+        """`loss`, knowing how far rounding may move these refits' predictions."""
+        return loss if self.rounding is None else loss._for_rounding(self.rounding)
+
+    def single_sets(self) -> list[RowSets]:
+        """Every set, by class of size."""
+        if (partition := self.partition) is None:
+            return [RowSets.of(np.arange(self.refits.n, dtype=np.int32)[:, None], self.refits.n)]
+        classes = zip(partition.sets.tables(), partition.sets.sizes, strict=True)
+        return [partition.row_sets(rows, set(sizes), partition.groups) for rows, sizes in classes]
+
+    def pair_sets(self, i: Array, j: Array) -> RowSets:
+        """The rows of the sets j and then i, with room for any two sets."""
+        if self.partition is None:
+            return RowSets.of(namespace(i).stack([j, i], axis=1), self.refits.n)
+        return self.partition.pairs(self.partition.tiers[-1]._replace(above=0), i, j)
+
+    def map_pairs(self, function: Callable[[RowSets, Array, Array], _T], i: Array, j: Array) -> _T:
+        """`function(pairs, i, j)`, with each pair in its own tier."""
+        partition = self.partition
+        if partition is None or len(partition.tiers) == 1:
+            return function(self.pair_sets(i, j), i, j)
+
+        def at(tier: Tier, positions: Array) -> _T:
+            # The filling repeats a pair that fits this tier.
+            positions = jnp.where(positions < len(i), positions, positions[0])
+            pairs = i[positions], j[positions]
+            return function(partition.pairs(tier, *pairs), *pairs)
+
+        shapes = jax.eval_shape(functools.partial(at, partition.tiers[0]), i)
+        found = jax.tree.map(jnp.zeros_like, shapes)
+        larger = jnp.maximum(partition.sets.counts[i], partition.sets.counts[j])
+        for tier in partition.tiers:
+            chunk = min(tier.work.pair_tile, math.ceil(len(i) * max(1.25 * tier.share, 1 / _MOST_CHUNKS)))
+            belongs = (larger > tier.above) & (larger <= tier.width)
+            found = map_where(belongs, functools.partial(at, tier), found, chunk)
+        return found
 
 
 class Side(NamedTuple):
@@ -159,8 +173,6 @@ class PairStatistic(Module):
 
 
 class Prediction(PairStatistic):
-    """The prediction on each row of a pair."""
-
     def of_side(self, side: Side) -> tuple[Array, Array]:
         return not_none(side.after), jnp.int32(0)
 
@@ -218,25 +230,6 @@ class LossChange(LossAfter):
         return change, status
 
 
-class Prepared(Module):
-    """A learner's refits before any has run. They leave out the sets of `partition`, or else single rows."""
-
-    refits: Refits
-    partition: Partition | None
-    flags: Flags
-    work: Work = field(static=True)
-    rounding: Array | None
-
-    @property
-    def has_shortcut(self) -> bool:
-        """Whether all pairs can be had without listing them one by one."""
-        return self.partition is None and isinstance(self.refits, BlockRefits | SparseRefits)
-
-    def scored_by(self, loss: Loss) -> Loss:
-        """`loss`, knowing how far rounding may move these refits' predictions."""
-        return loss if self.rounding is None else loss._for_rounding(self.rounding)
-
-
 class TileValues(NamedTuple):
     """A statistic of each pair in a tile: 0 where the tile has no pair, and NaN where the status is not 0."""
 
@@ -272,11 +265,9 @@ class HeldOut(Prepared):
 
     @cached_jit
     def _read_list(self, statistic: PairStatistic, i: Array, j: Array) -> TileValues:
-        if self.partition is not None:
-            return self.partition.map_pairs(functools.partial(self._read_sets, statistic), i, j)
+        if self.partition is not None or statistic.points is not None:
+            return self.map_pairs(functools.partial(self._read_sets, statistic), i, j)
         refits = self.refits
-        if statistic.points is not None:
-            return self._read_sets(statistic, RowSets.of(namespace(i).stack([j, i], axis=1), refits.n), i, j)
         after = changes = Doubles(None, None, 0)  # type: ignore[arg-type]
         if not refits.changes:
             after = Doubles(*refits.without_two(self.singles, i, j))

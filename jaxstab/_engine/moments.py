@@ -26,15 +26,12 @@ _LAYERS = 8
 
 
 class TileSums(NamedTuple):
-    """`powers` are in units of `largest`. Only a block has `rows` and `columns`."""
-
     on_j: Array
     on_i: Array
     largest: Array
-    powers: Array
+    powers: Array  # in units of `largest`
     cross: Array
-    rows: Array | None  # Σ_j D_ij
-    columns: Array | None  # Σ_i D_ji
+    margins: tuple[Array, ...]  # of a block: Σ_j D_ij and Σ_i D_ji
 
 
 def power(x: Array, q: float) -> Array:
@@ -45,13 +42,13 @@ def reciprocal(largest: Array) -> Array:
     return stop_gradient(1 / jnp.maximum(largest, jnp.finfo(largest.dtype).tiny))
 
 
-def _reduce(arrays: list[Array], combine: Any, axis: int = 0) -> tuple[Array, ...]:
-    return jax.lax.reduce(tuple(arrays), tuple(np.zeros((), x.dtype) for x in arrays), combine, (axis,))
-
-
 def _together(*arrays: Array) -> tuple[Array, ...]:
     """The arrays unchanged, with what they have in common computed once."""
     return _reduce([jnp.broadcast_to(x, (2, *x.shape)) for x in arrays], lambda _, new: new)
+
+
+def _reduce(arrays: list[Array], combine: Any, axis: int = 0) -> tuple[Array, ...]:
+    return jax.lax.reduce(tuple(arrays), tuple(np.zeros((), x.dtype) for x in arrays), combine, (axis,))
 
 
 def _larger(first: Array, second: Array) -> Array:
@@ -94,9 +91,9 @@ def _sums(
     largest = jnp.maximum(largest, jnp.max(peak))
     sizes = [jnp.abs(half) * reciprocal(largest) for half in (a, b)]
     powers = fold([], [w * (power(sizes[0], q) + power(sizes[1], q)) for q in orders])
-    margins = (_sum_along(on_j, 1), _sum_along(columns, 0)) if on_j.ndim == 2 else (None, None)
+    margins = (_sum_along(on_j, 1), _sum_along(columns, 0)) if on_j.ndim == 2 else ()
     total = _total(cross) if folded else jnp.vdot(w * a, b)
-    return TileSums(on_j, on_i, largest, jnp.stack([_total(x) for x in powers]), total, *margins)
+    return TileSums(on_j, on_i, largest, jnp.stack([_total(x) for x in powers]), total, margins)
 
 
 def _sums_along_rows(orders: tuple[float, ...], on_j: Array, on_i: Array, largest: Array) -> TileSums:
@@ -106,25 +103,25 @@ def _sums_along_rows(orders: tuple[float, ...], on_j: Array, on_i: Array, larges
     sizes = [jnp.abs(half) * reciprocal(largest) for half in (on_j, on_i)]
     powers = _fold([], [power(sizes[0], q) + power(sizes[1], q) for q in orders], axis=1)
     totals = jnp.sum(jnp.stack(powers), axis=1)
-    return TileSums(on_j, on_i, largest, totals, jnp.sum(cross), rows, jnp.sum(on_i, axis=0))
+    return TileSums(on_j, on_i, largest, totals, jnp.sum(cross), (rows, jnp.sum(on_i, axis=0)))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def tile_sums(
-    worth_folding: bool, orders: tuple[float, ...], on_j: Array, on_i: Array, weight: Array, largest: Array
+def _tile_sums(
+    folded: bool, orders: tuple[float, ...], on_j: Array, on_i: Array, weight: Array, largest: Array
 ) -> TileSums:
     """Weighted sums over a list, a block or a stack of blocks, given the `largest` change before it."""
     if Device.current().is_cpu:
         on_j, on_i = _together(on_j, on_i)
-        return _sums(worth_folding, orders, on_j, on_i, weight, largest)
+        return _sums(folded, orders, on_j, on_i, weight, largest)
     if on_j.ndim == 2:
         return _sums_along_rows(orders, on_j, on_i, largest)
     return _sums(False, orders, on_j, on_i, weight, largest)
 
 
-@tile_sums.defjvp
+@_tile_sums.defjvp
 @jax.default_matmul_precision("highest")
-def _tile_sums_jvp(worth_folding: bool, orders: tuple[float, ...], primals: tuple, tangents: tuple) -> Any:
+def _tile_sums_jvp(folded: bool, orders: tuple[float, ...], primals: tuple, tangents: tuple) -> Any:
     # A reduction of many operands cannot be transposed.
     return jax.jvp(functools.partial(_sums, False, orders), primals, tangents)
 
@@ -165,8 +162,8 @@ class Moments(Accumulator):
         (tiling,) = super().tilings(candidates, plan, options)
         if not (isinstance(tiling, Planned) and candidates.block_outputs and Bands.suit(plan)):
             return [tiling]
-        bands = Bands(plan, not_none(tiling.is_influential), options.tile or block_side(candidates) ** 2)
-        return [evolve(tiling, only_influential=True), bands]
+        bands = Bands(plan.sampled, options.tile or block_side(candidates) ** 2, plan, tiling.is_influential)
+        return [evolve(tiling, count=plan.count - plan.sampled), bands]
 
     def empty(self, candidates: Candidates) -> Sums:
         zeros = functools.partial(namespace(candidates.losses).zeros, dtype=candidates.losses.dtype)
@@ -203,34 +200,31 @@ class Moments(Accumulator):
     def add_changes(self, carry: Sums, tile: Tile, changes: TileValues) -> Sums:
         weight = jnp.asarray(tile.weight, carry.largest.dtype)
         # Folding takes longer to compile, which a sample that is one block does not repay.
-        folds = tile.spans is None or len(tile.i) < len(carry.influence)
-        sums = tile_sums(folds, self.orders, *changes.values, weight, carry.largest)
+        folded = tile.spans is None or len(tile.i) < len(carry.influence)
+        sums = _tile_sums(folded, self.orders, *changes.values, weight, carry.largest)
         carry = self._in_units_of(carry, sums.largest)
         carry = carry._replace(
             powers=carry.powers.at[tile.number % _SLOTS].add(sums.powers),
             cross=carry.cross.at[tile.number % _SLOTS].add(sums.cross),
-            influence=_add_influence(carry.influence, tile, sums, weight),
         )
-        if tile.valid.ndim == 1:
+        if tile.spans is not None:
+            return carry._replace(influence=add_to_spans(carry.influence, tile, *sums.margins))
+        if tile.valid.ndim == 3:
+            influence = carry.influence.at[tile.i].add(weight * jnp.sum(sums.on_j, axis=2))
+            carry = carry._replace(influence=influence.at[tile.j].add(weight * jnp.sum(sums.on_i, axis=1)))
+        else:
+            units = jnp.concatenate([tile.i, tile.j])
+            influence = carry.influence.at[units].add(
+                jnp.concatenate([weight * sums.on_j, weight * sums.on_i])
+            )
             failures, causes = count_failures(carry.failures, carry.causes, tile, changes.status)
-            carry = carry._replace(failures=failures, causes=causes)
-        return carry if tile.is_sampled is None else _add_sampled(carry, tile.is_sampled, sums)
-
-
-def _add_influence(influence: jax.Array, tile: Tile, sums: TileSums, weight: Array) -> jax.Array:
-    if tile.spans is not None:
-        return add_to_spans(influence, tile, not_none(sums.rows), not_none(sums.columns))
-    if tile.valid.ndim == 3:
-        influence = influence.at[tile.i].add(weight * jnp.sum(sums.on_j, axis=2))
-        return influence.at[tile.j].add(weight * jnp.sum(sums.on_i, axis=1))
-    units = jnp.concatenate([tile.i, tile.j])
-    return influence.at[units].add(jnp.concatenate([weight * sums.on_j, weight * sums.on_i]))
-
-
-def _add_sampled(carry: Sums, is_sampled: Array | bool, sums: TileSums) -> Sums:
-    unit = reciprocal(carry.largest)
-    on_j, on_i = (jnp.where(is_sampled, half * unit, 0) for half in (sums.on_j, sums.on_i))
-    return carry._replace(
-        sampled_cross=carry.sampled_cross + jnp.stack([jnp.sum(on_j * on_i), jnp.sum((on_j * on_i) ** 2)]),
-        sampled_square=carry.sampled_square + jnp.sum(on_j**2 + on_i**2),
-    )
+            carry = carry._replace(influence=influence, failures=failures, causes=causes)
+        if tile.is_sampled is None:
+            return carry
+        unit = reciprocal(carry.largest)
+        on_j, on_i = (jnp.where(tile.is_sampled, half * unit, 0) for half in (sums.on_j, sums.on_i))
+        products = on_j * on_i
+        return carry._replace(
+            sampled_cross=carry.sampled_cross + jnp.stack([jnp.sum(products), jnp.sum(products**2)]),
+            sampled_square=carry.sampled_square + jnp.sum(on_j**2 + on_i**2),
+        )

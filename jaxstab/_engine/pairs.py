@@ -1,4 +1,4 @@
-"""The one loop over pairs, and the accumulator that keeps them all. Users differ in what they accumulate."""
+"""The one loop over pairs, and the accumulator that keeps them all."""
 
 import functools
 import math
@@ -14,11 +14,12 @@ from jaxstab._core.pytree import Array, Module, PyTree, is_tracing
 from jaxstab._engine.candidates import Candidates
 from jaxstab._engine.faults import BITS, first_cause, pair_flags
 from jaxstab._engine.held_out import TileValues
-from jaxstab._engine.job import Job, Options, merged, run
-from jaxstab._engine.plans import Blocks, Listed, Tile, Tiling, pairs_in, planned
+from jaxstab._engine.job import Job, Options, compiled_if_eager, merged, run
+from jaxstab._engine.plans import Blocks, Listed, Tile, Tiling, planned
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import CompilerOptions, cached_jit
+from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
+from jaxstab._runtime.precision import to_host
 
 
 class Accumulator(Module):
@@ -31,7 +32,6 @@ class Accumulator(Module):
         raise NotImplementedError
 
     def merge(self, first: PyTree, second: PyTree) -> PyTree:
-        """The carry of two disjoint sets of tiles."""
         return jax.tree.map(jnp.add, first, second)
 
     @property
@@ -43,9 +43,9 @@ class Accumulator(Module):
         """The pairs of `plan`, cut into tiles. Each tiling is compiled and run on its own."""
         size = options.tile or candidates.work.pair_tile
         if plan.is_all and candidates.changing is not None:
-            return [Listed(size, *candidates.changing)]
+            return [Listed(len(candidates.changing[0]), size, *candidates.changing)]
         if plan.is_all and candidates.block_outputs:
-            return [Blocks(plan.n, options.tile or block_side(candidates))]
+            return [Blocks(plan.count, options.tile or block_side(candidates), plan.n)]
         return [planned(plan, size)]
 
 
@@ -66,24 +66,7 @@ def block_side(candidates: Candidates) -> int:
 
 class PairJob(Job):
     candidates: Any
-    tiling: Tiling
     accumulator: Accumulator
-
-    @property
-    def tiles(self) -> int:
-        return self.tiling.tiles
-
-    @property
-    def work(self) -> float:
-        return self.tiling.count * self.candidates.work.pair_flops
-
-    @property
-    def flops(self) -> float:
-        return 0.0 if self.accumulator.is_large else self.work
-
-    @property
-    def compiler_options(self) -> CompilerOptions:
-        return self.candidates.work.options
 
     def empty(self) -> PyTree:
         return self.accumulator.empty(self.candidates)
@@ -92,13 +75,21 @@ class PairJob(Job):
         return self.accumulator.merge(first, second)
 
     def step(self, carry: PyTree, tile: Array) -> PyTree:
-        return self.accumulator.add(carry, self.candidates, pairs_in(self.tiling, tile))
+        return self.accumulator.add(carry, self.candidates, to_host(_tile(self.tiling, tile)))
+
+
+@compiled_if_eager
+def _tile(tiling: Tiling, number: Array) -> Tile:
+    return tiling.tile(number)._replace(number=number)
 
 
 def sum_over_pairs(candidates: Any, plan: Pairs, accumulator: Accumulator, options: Options) -> PyTree:
-    """The accumulator's carry after one visit to each pair of `plan`. `candidates.work` gives their cost."""
-    jobs = [PairJob(candidates, each, accumulator) for each in accumulator.tilings(candidates, plan, options)]
-    carries = [run(job, options) for job in jobs]
+    """The accumulator's carry after one visit to each pair of `plan`."""
+    carries = []
+    for tiling in accumulator.tilings(candidates, plan, options):
+        flops = 0.0 if accumulator.is_large else tiling.count * candidates.work.pair_flops
+        job = PairJob(tiling, candidates, accumulator, flops=flops, work=candidates.work)
+        carries.append(run(job, options))
     return carries[0] if len(carries) == 1 else merged(accumulator, carries)
 
 
@@ -120,22 +111,20 @@ def count_failures(failures: Array, causes: Array, tile: Tile, status: Array) ->
     return count(state)[1:]
 
 
-_SMALL_TABLE = 2**20
-
-
 class _Table(Accumulator):
     statistic: Any
     diagonal: Array
 
     @property
     def is_large(self) -> bool:
-        return len(self.diagonal) * self.diagonal.size > _SMALL_TABLE
+        return len(self.diagonal) * self.diagonal.size > 2**20
 
     def tilings(self, candidates: Any, plan: Pairs, options: Options) -> list[Tiling]:
         return [planned(plan, options.tile or candidates.work.pair_tile)]
 
     def empty(self, candidates: Any) -> PyTree:
-        n, xp = len(self.diagonal), namespace(self.diagonal)
+        xp = namespace(self.diagonal)
+        n = len(self.diagonal)
         table = xp.zeros((n, *self.diagonal.shape), self.diagonal.dtype)
         return table, xp.zeros(n, np.int32), xp.zeros(len(BITS), np.float32)
 

@@ -8,37 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import ceil_div
-from jaxstab._core.pytree import Array, Module, Numeric, Span, indices
-from jaxstab._engine.job import compiled_if_eager
+from jaxstab._core.pytree import Array, Module, Numeric, Span, indices, not_none
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import cached_jit
-from jaxstab._runtime.precision import to_host
 
 # "auto" takes all pairs while they cost fewer operations than this: about a second on a laptop.
 _AUTO_FLOPS = 5e10
 _FEWEST_PER_ROW = 16
 _AUTO_SAMPLE = 2**20
 _MOST_INFLUENTIAL = 1024
-MOST_LISTED = 2**31 - 2**24
-
-
-def check_pairs(pairs: Any, *, of_folds: bool = False) -> None:
-    """`of_folds` allows the pairs of a result that left out folds."""
-    if isinstance(pairs, Pairs) and pairs.folds is not None and not of_folds:
-        raise ValueError("These pairs are of folds, but this call leaves out rows. Leave pairs out.")
-    if isinstance(pairs, Pairs) or (isinstance(pairs, str) and pairs in ("all", "auto")):
-        return
-    whole = isinstance(pairs, int | np.integer) or (isinstance(pairs, float) and pairs.is_integer())
-    if isinstance(pairs, bool) or not whole or pairs < 2:
-        raise ValueError(
-            f'pairs must be "all", "auto", a count of at least 2, or a result\'s pairs; got {pairs!r}.'
-        )
+_MOST_LISTED = 2**31 - 2**24
 
 
 def require_listable(count: int) -> None:
-    if count > MOST_LISTED:
+    if count > _MOST_LISTED:
         raise ValueError(
-            f"{count:,} refits one by one are beyond the limit of {MOST_LISTED:,}. "
+            f"{count:,} refits one by one are beyond the limit of {_MOST_LISTED:,}. "
             'Use pairs="auto" or a smaller count.'
         )
 
@@ -50,12 +35,14 @@ def pair_count(pairs: Any, n: int, pair_flops: float, sparse: bool = False) -> i
         if pairs == "all" or sparse or total * pair_flops <= _AUTO_FLOPS:
             return total
         count = max(_FEWEST_PER_ROW * n, int(min(_AUTO_FLOPS / 2 / pair_flops, _AUTO_SAMPLE)))
-        return total if 3 * count >= 2 * total else min(count, MOST_LISTED)
+        return total if 3 * count >= 2 * total else min(count, _MOST_LISTED)
     return min(int(pairs), total)
 
 
 @cached_jit.static("count")
-def _largest(scores: Array, count: int) -> Array:
+def largest_positions(scores: Array, count: int, weights: Array | None = None) -> Array:
+    if weights is not None:
+        scores *= weights
     # top_k is a hundred times slower in float64 on a CPU.
     scores = jnp.nan_to_num(jax.lax.stop_gradient(scores).astype(jnp.float32))
     return jax.lax.top_k(scores, count)[1].astype(jnp.int32)
@@ -73,11 +60,12 @@ def shuffled(key: Any, n: int) -> Array:
     return _shuffled(key, n)
 
 
-def sample_pairs(scores: Array, count: int, key: Any) -> Pairs:
+def sample_pairs(scores: Array, count: int, key: Any, weights: Array | None = None) -> Pairs:
     """Spend a quarter of `count` on all pairs among the rows of highest score, and sample the rest."""
     n = len(scores)
     influential = min(max(1, math.isqrt(count // 2)), _MOST_INFLUENTIAL)
-    return Pairs(n, count - math.comb(influential, 2), _largest(scores, influential), shuffled(key, n))
+    sampled = count - math.comb(influential, 2)
+    return Pairs(n, sampled, largest_positions(scores, influential, weights), shuffled(key, n))
 
 
 class Tile(NamedTuple):
@@ -107,96 +95,50 @@ def _on_circle(position: Array, n: int, count: int) -> tuple[Array, Array]:
     return start, (start + distance) % n
 
 
-def _even_size(count: int, size: int) -> int:
-    """The least tile size that needs no more tiles than `size` does."""
-    return ceil_div(count, ceil_div(count, size))
+class Tiling(Module):
+    """So many pairs, or other items, in tiles of at most `size`: by default, lists of equal length."""
 
-
-class Blocks(Module):
-    """All pairs, as the blocks on one side of the n×n matrix's diagonal."""
-
-    n: int
+    count: int
     size: int
 
     @property
-    def side(self) -> int:
-        side = _even_size(self.n, self.size)
-        return min(self.size, ceil_div(side, 16) * 16)
-
-    @property
     def tiles(self) -> int:
-        return math.comb(ceil_div(self.n, self.side) + 1, 2)
-
-    @property
-    def count(self) -> int:
-        return math.comb(self.n, 2)
+        require_listable(self.count)
+        return ceil_div(self.count, self.size)
 
     def tile(self, index: Array) -> Tile:
-        blocks, side = ceil_div(self.n, self.side), min(self.side, self.n)
-        first, distance = index % blocks, index // blocks
-        # The last block reaches back into the one before it.
-        edges = first * side, (first + distance) % blocks * side
-        rows, columns = (Span(jnp.minimum(edge, self.n - side), side) for edge in edges)
-        i, j = indices(rows), indices(columns)
-        # One comparison for each entry covers both the diagonal and that overlap.
-        rank_i = jnp.where(i >= edges[0], jnp.where(distance == 0, i, -1), self.n)
-        return Tile(i, j, rank_i[:, None] < jnp.where(j >= edges[1], j, -1)[None], spans=(rows, columns))
-
-
-class _Zipped(Module):
-    size: int
-
-    @property
-    def count(self) -> int:
         raise NotImplementedError
 
-    @property
-    def width(self) -> int:
-        require_listable(self.count)
-        return _even_size(self.count, self.size)
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.count, self.width)
-
-    def _positions(self, index: Array) -> Array:
-        return index * self.width + jnp.arange(self.width, dtype=jnp.int32)
+    def positions(self, index: Array | int) -> Array:
+        width = ceil_div(self.count, self.tiles)
+        return index * width + jnp.arange(width, dtype=jnp.int32)
 
 
-class Listed(_Zipped):
+class Listed(Tiling):
     """The valid ones of some given pairs."""
 
     i: Array
     j: Array
     valid: Array
 
-    @property
-    def count(self) -> int:
-        return len(self.i)
-
     def tile(self, index: Array) -> Tile:
-        position = self._positions(index)
+        position = self.positions(index)
         inside = jnp.minimum(position, self.count - 1)
         valid = self.valid[inside] & (position < self.count)
         return Tile(jnp.where(valid, self.i[inside], 0), jnp.where(valid, self.j[inside], 1), valid)
 
 
-class Planned(_Zipped):
-    """A plan's pairs, one by one. A sampled plan has its influential pairs first."""
+class Planned(Tiling):
+    """The first pairs of a plan, one by one. A sampled plan begins with its influential pairs."""
 
     plan: Pairs
-    is_influential: Array | None = None
-    only_influential: bool = False
-
-    @property
-    def count(self) -> int:
-        return self.plan.count - self.plan.sampled * self.only_influential
+    is_influential: Any
 
     def tile(self, index: Array) -> Tile:
-        plan, position = self.plan, self._positions(index)
+        plan = self.plan
+        position = self.positions(index)
         if plan.influential is None or plan.order is None:
             return Tile(*_on_circle(position, plan.sets, self.count), position < self.count)
-        assert self.is_influential is not None
         certain = plan.count - plan.sampled
         is_sampled = position >= certain
         drawn = [plan.order[k] for k in _on_circle(position - certain, plan.n, plan.sampled)]
@@ -208,15 +150,20 @@ class Planned(_Zipped):
         return Tile(i, j, (position < self.count) & ~counted_already, weight, is_sampled)
 
 
-class Bands(Module):
+@cached_jit
+def _mark_influential(plan: Pairs) -> Array:
+    return jnp.zeros(plan.n, bool).at[plan.influential].set(True)
+
+
+def planned(plan: Pairs, size: int) -> Planned:
+    return Planned(plan.count, size, plan, None if plan.is_all else _mark_influential(plan))
+
+
+class Bands(Planned):
     """A plan's sampled pairs as stacks of small blocks, which gather each row once for many pairs.
 
     In the shuffled order, those pairs lie in a band beside the diagonal.
     """
-
-    plan: Pairs
-    is_influential: Array
-    entries: int
 
     @staticmethod
     def suit(plan: Pairs) -> bool:
@@ -226,49 +173,54 @@ class Bands(Module):
     @property
     def _shape(self) -> tuple[int, int, int]:
         rows = 16
-        columns = ceil_div(rows + self.plan.sampled // self.plan.n, 16) * 16
-        return max(1, self.entries // (rows * columns)), rows, columns
-
-    @property
-    def count(self) -> int:
-        return self.plan.sampled
+        columns = ceil_div(rows + self.count // self.plan.n, 16) * 16
+        return max(1, self.size // (rows * columns)), rows, columns
 
     @property
     def tiles(self) -> int:
         return ceil_div(self.plan.n, math.prod(self._shape[:2]))
 
     def tile(self, index: Array) -> Tile:
-        plan, (blocks, rows, columns) = self.plan, self._shape
-        assert plan.order is not None
-        laps, extra = divmod(plan.sampled, plan.n)
+        n, order = self.plan.n, not_none(self.plan.order)
+        blocks, rows, columns = self._shape
+        laps, extra = divmod(self.count, n)
         starts = (index * blocks + jnp.arange(blocks, dtype=jnp.int32))[:, None] * rows
         first = starts + jnp.arange(rows, dtype=jnp.int32)[None]
-        i = plan.order[first % plan.n]
-        j = plan.order[(starts + 1 + jnp.arange(columns, dtype=jnp.int32)[None]) % plan.n]
+        i = order[first % n]
+        j = order[(starts + 1 + jnp.arange(columns, dtype=jnp.int32)[None]) % n]
         distance = (1 + np.arange(columns) - np.arange(rows)[:, None]).astype(np.int32)[None]
-        reach = jnp.where(first < plan.n, laps + jnp.int32(first < extra), 0)[:, :, None]
+        reach = jnp.where(first < n, laps + jnp.int32(first < extra), 0)[:, :, None]
         counted_already = self.is_influential[i][:, :, None] & self.is_influential[j][:, None, :]
         valid = (distance > 0) & (distance <= reach) & ~counted_already
-        return Tile(i, j, valid, plan.total / plan.sampled, True)
+        return Tile(i, j, valid, self.plan.total / self.count, True)
 
 
-@cached_jit
-def _mark_influential(plan: Pairs) -> Array:
-    return jnp.zeros(plan.n, bool).at[plan.influential].set(True)
+class Blocks(Tiling):
+    """All pairs, as the blocks on one side of the n×n matrix's diagonal. `size` limits a block's side."""
 
+    n: int
 
-def planned(plan: Pairs, size: int) -> Planned:
-    return Planned(size, plan, None if plan.is_all else _mark_influential(plan))
+    @property
+    def side(self) -> int:
+        even = ceil_div(self.n, ceil_div(self.n, self.size))
+        return min(self.size, ceil_div(even, 16) * 16)
 
+    @property
+    def tiles(self) -> int:
+        return math.comb(ceil_div(self.n, self.side) + 1, 2)
 
-Tiling = Blocks | Bands | Listed | Planned
+    def corner(self, index: Array) -> tuple[Array, Array]:
+        """A block's first row and first column."""
+        strips = ceil_div(self.n, self.side)
+        first = index % strips
+        return first * self.side, (first + index // strips) % strips * self.side
 
-
-@compiled_if_eager
-def _tile(tiling: Tiling, number: Array) -> Tile:
-    return tiling.tile(number)._replace(number=number)
-
-
-def pairs_in(tiling: Tiling, number: Array) -> Tile:
-    """A tile's pairs: on the host, for a learner whose steps run eagerly."""
-    return to_host(_tile(tiling, number))
+    def tile(self, index: Array) -> Tile:
+        top, left = self.corner(index)
+        side = min(self.side, self.n)
+        # The last block reaches back into the one before it.
+        rows, columns = (Span(jnp.minimum(edge, self.n - side), side) for edge in (top, left))
+        i, j = indices(rows), indices(columns)
+        # One comparison for each entry covers both the diagonal and that overlap.
+        rank_i = jnp.where(i >= top, jnp.where(top == left, i, -1), self.n)
+        return Tile(i, j, rank_i[:, None] < jnp.where(j >= left, j, -1)[None], spans=(rows, columns))

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
-from jaxstab._contracts.learner import Learner, Refits, Work, fits_at_once, predict_rows
+from jaxstab._contracts.learner import Learner, Refits, fits_at_once, predict_rows
 from jaxstab._core.numerics import ceil_div, namespace
-from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, field, row_count, take
+from jaxstab._core.pytree import Array, Module, PyTree, Span, evolve, row_count, take
 from jaxstab._engine.faults import prediction_status
-from jaxstab._engine.held_out import Partition, Prepared, TileValues
+from jaxstab._engine.held_out import Prepared, TileValues
 from jaxstab._engine.job import Options, map_indices
 from jaxstab._engine.plans import Tile
 from jaxstab._runtime.compilation import cached_jit
@@ -41,13 +41,10 @@ class PointStatistic(Module):
         raise NotImplementedError
 
 
-class AtPoints(Module):
-    """A learner's refits, ready to predict at `points`. `work` has their tile."""
+class AtPoints(Prepared):
+    """A learner's refits, ready to predict at `points`."""
 
-    refits: Refits
-    partition: Partition | None
     points: Points
-    work: Work = field(static=True)
 
     def read(self, statistic: PointStatistic, removed: RowSets) -> PointValues:
         found = Predicted(*self.refits.without(removed, self.points))
@@ -55,15 +52,8 @@ class AtPoints(Module):
 
     def read_pairs(self, tile: Tile, statistic: PointStatistic) -> TileValues:
         """The statistic of the fit without each pair of a tile, as that of both its units."""
-
-        def read(removed: RowSets, i: Array, j: Array) -> TileValues:
-            found = self.read(statistic, removed)
-            return TileValues((found.values, found.values), found.status)
-
-        if self.partition is not None:
-            return self.partition.map_pairs(read, tile.i, tile.j).masked(tile.valid)
-        rows = namespace(tile).stack([tile.j, tile.i], axis=1)
-        return read(RowSets.of(rows, self.refits.n), tile.i, tile.j).masked(tile.valid)
+        values, status = self.map_pairs(lambda sets, *_: self.read(statistic, sets)[:2], tile.i, tile.j)
+        return TileValues((values, values), status).masked(tile.valid)
 
 
 @cached_jit
@@ -74,15 +64,15 @@ def _apply(statistic: PointStatistic, removed: RowSets, found: Predicted, at: Po
 @cached_jit
 def _at_points(refits: Refits, X: PyTree, widest: RowSets) -> AtPoints:
     points = Points(*refits.read_points(X, widest.sizes))
-    fitted, device = points.fitted, Device.current()
-    size = max(1, device.tile_bytes // (4 * fitted.size * fitted.dtype.itemsize))
+    fitted = points.fitted
+    size = max(1, Device.current().tile_bytes // (4 * fitted.size * fitted.dtype.itemsize))
     size = min(size, fits_at_once(refits, widest, points))
-    if device.is_cpu:
+    if Device.current().is_cpu:
         size = min(size, max(_FEWEST_FITS, _CPU_TILE_ENTRIES // fitted.size))
     points = points._replace(status=prediction_status(namespace(fitted).asarray(points.status), fitted))
     work = refits.refit_cost(widest.width)._replace(single_tile=size, pair_tile=size)
     # An output would be a second copy of the refits, so the caller puts its own back.
-    return AtPoints(None, None, points, work)  # type: ignore[arg-type]
+    return AtPoints(None, None, work, points)  # type: ignore[arg-type]
 
 
 def _ready(prepared: Prepared, X: PyTree, sets: RowSets) -> AtPoints:
@@ -90,18 +80,15 @@ def _ready(prepared: Prepared, X: PyTree, sets: RowSets) -> AtPoints:
     return evolve(found, refits=prepared.refits, partition=prepared.partition)
 
 
-def _each_unit(prepared: Prepared) -> list[RowSets]:
-    if prepared.partition is not None:
-        return prepared.partition.singles()
-    n = prepared.refits.n
-    return [RowSets.of(np.arange(n, dtype=np.int32)[:, None], n)]
+def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
+    return _ready(prepared, X, prepared.pair_sets(np.zeros(1, np.int32), np.ones(1, np.int32)))
 
 
 def in_turns(prepared: Prepared, X: PyTree, held: int = 0) -> Iterator[tuple[slice, PyTree]]:
     """The points X, in parts that leave room for the caller to hold so many numbers for each point."""
     refits: Any = prepared.refits
     count = row_count(X)
-    widest = 2 * _each_unit(prepared)[-1].width
+    widest = 2 * prepared.single_sets()[-1].width
     most = max(1, _TILES_HELD * Device.current().tile_bytes // (8 * (held + refits.point_size(widest) + 1)))
     size = ceil_div(count, ceil_div(count, most))
 
@@ -125,14 +112,11 @@ def without_each_unit(
 ) -> tuple[PointValues, Points]:
     """The statistic at the points X of the fit without each unit, and the fit to all rows there."""
     parts = []
-    for sets in _each_unit(prepared):
+    for sets in prepared.single_sets():
         ready = _ready(prepared, X, sets)
         size = options.tile or ready.work.single_tile
         operand = (ready, statistic, sets)
-        flops = prepared.work.pair_flops
-        parts.append(
-            map_indices(_read_tile, operand, len(sets.rows), size, options, flops, 1.0, ready.work.options)
-        )
+        parts.append(map_indices(_read_tile, operand, len(sets.rows), size, options, work=ready.work))
     parts, points = to_host((parts, ready.points._replace(rows=None, shared=None)))
     of_rows = parts[0].of_rows
     if (partition := prepared.partition) is None:
@@ -141,14 +125,6 @@ def without_each_unit(
         of_rows = to_host(partition.by_row([part.of_rows for part in parts]))
     by_unit = jax.tree.map(lambda *each: partition.sets.joined(list(each)), *[part[:2] for part in parts])
     return PointValues(*by_unit, of_rows), points  # type: ignore[call-arg]
-
-
-def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
-    """The refits without any two units, at the points X."""
-    first, second = np.arange(2, dtype=np.int32)[:, None]
-    if (partition := prepared.partition) is None:
-        return _ready(prepared, X, RowSets.of(np.stack([first, second], axis=1), prepared.refits.n))
-    return _ready(prepared, X, partition.pairs(partition.tiers[-1]._replace(above=0), first, second))
 
 
 def predict_in_batches(learner: Learner, model: PyTree, X: PyTree, size: int | None = None) -> Array:

@@ -1,7 +1,6 @@
 """Many candidates at once, so that one pass over the pairs gives their moments and covariances."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,26 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.inputs import accepted, serves
-from jaxstab._contracts.learner import Learner, Refits, refits_of
+from jaxstab._contracts.learner import Learner, Refits, Work, refits_of
 from jaxstab._core.flags import Flags
-from jaxstab._core.numerics import for_each_row
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, is_tracing, row_count, take
+from jaxstab._core.numerics import for_each_row, safe_divide
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_tracing, row_count, take
 from jaxstab._data.problem import Problem
 from jaxstab._data.tables import blanked
-from jaxstab._engine.candidates import (
-    Candidate,
-    Candidates,
-    candidate_of,
-    combined_sensitivities,
-    combined_work,
-    common_block_outputs,
-)
+from jaxstab._engine.candidates import Candidate, Candidates, candidate_of
+from jaxstab._engine.held_out import TileValues
 from jaxstab._engine.job import Options, compiled_if_eager, require_same_on_all_hosts
 from jaxstab._engine.moments import Moments, Sums
 from jaxstab._engine.pairs import Accumulator, sum_over_pairs
 from jaxstab._engine.plans import Tile
 from jaxstab._results.moments import Pairs
-from jaxstab._runtime.compilation import cached_jit
+from jaxstab._runtime.compilation import XLA_WIDE_VECTORS, cached_jit, numpy_or_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.precision import to_host
 
@@ -46,7 +39,7 @@ def _vmapped(function: Callable[..., PyTree], own: tuple[PyTree, ...], shared: t
 
 
 def for_each(function: Callable[..., PyTree], own: tuple[PyTree, ...], *shared: PyTree) -> PyTree:
-    """A summary of each candidate, stacked."""
+    """`function(*own, *shared)` for each candidate, stacked."""
     if is_tracing() or (count := row_count(own)) > _FEW_TO_SUMMARIZE:
         return to_host(_vmapped(function, own, shared))
     return stacked([function(*take(own, k), *shared) for k in range(count)], np)
@@ -72,8 +65,9 @@ def choose_anchors(losses: Array, zero_one: bool) -> Anchors | None:
     # Equal 0-1 losses say little about the refits without two rows.
     if count <= (_BEARABLE if zero_one else _FEW):
         return None
-    limits, losses = np.finfo(losses.dtype), np.asarray(losses, float)
-    enough, scales = float(limits.eps) ** 0.75, np.max(np.abs(losses), axis=1)
+    limits = np.finfo(losses.dtype)
+    losses = np.asarray(losses, float)
+    scales = np.max(np.abs(losses), axis=1)
     # A candidate that failed, or whose squares overflow, gets no weights.
     usable = (scales > 0) & (scales < float(limits.max) ** 0.5)
     scales[~usable] = 1
@@ -81,7 +75,7 @@ def choose_anchors(losses: Array, zero_one: bool) -> Anchors | None:
     index: list[int] = []
     coordinates = []
     norms = sizes = np.linalg.norm(rest, axis=1)
-    while len(index) < min(_MOST_ANCHORS, n) and norms.max() > enough:
+    while len(index) < min(_MOST_ANCHORS, n) and norms.max() > float(limits.eps) ** 0.75:
         index.append(int(np.argmax(norms)))
         direction = rest[index[-1]] / norms[index[-1]]
         coordinates.append(rest @ direction)
@@ -108,12 +102,16 @@ class Family(Module):
     """Candidates of one structure: `members`, whose leaves have a leading axis, unless it is `alone`."""
 
     members: Candidate
-    alone: bool
-    in_turn: bool
+    alone: bool = True
+    in_turn: bool = False
 
     @property
     def size(self) -> int:
         return 1 if self.alone else len(self.members.losses)
+
+    @property
+    def pair_tile(self) -> int:
+        return max(1, self.members.work.pair_tile // (1 if self.in_turn else self.size))
 
     def each(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
         """Stack `function(member, *others)` over the members. `others` have a leading axis over them."""
@@ -136,8 +134,7 @@ def _members(
 
     members = jax.lax.map(member, learners) if in_turn else jax.vmap(member)(learners)
     size = 2.0 * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(members))
-    what = f"Holding {row_count(learners)} candidates at once"
-    Device.current().require_room(what, size, _FEWER)
+    Device.current().require_room(f"Holding {row_count(learners)} candidates at once", size, _FEWER)
     return members
 
 
@@ -147,8 +144,9 @@ def family_of(problem: Problem, learners: Learner | Array | None, options: Optio
     None stands for that learner alone.
     """
     if learners is None:
-        return Family(candidate_of(problem, options), alone=True, in_turn=False)
-    in_turn, shared = True, None
+        return Family(candidate_of(problem, options))
+    in_turn = True
+    shared = None
     if isinstance(learners, Learner):
         # Real refits are batched within a candidate already, and a larger batch could deadlock LAPACK.
         in_turn = learners.refits_are_fits or not serves(learners.refits, problem.metadata)
@@ -170,10 +168,9 @@ def _joined(parts: list[PyTree]) -> PyTree:
 def _gathered(families: tuple[Family, ...]) -> tuple[Array, Flags]:
     losses = _joined([family.each(lambda member: member.losses) for family in families])
     # Every candidate gets every kind of flag, so that they stack.
-    kinds = {
-        k: m for f in families for k, m in zip(f.members.flags.kinds, f.members.flags.masks, strict=True)
-    }
-    lowered = Flags(tuple(kinds), tuple(jnp.zeros(mask.shape[-1], bool) for mask in kinds.values()))
+    lowered = Flags()
+    for family in families:
+        lowered |= jax.tree.map(lambda mask: jnp.zeros(mask.shape[-1], bool), family.members.flags)
     return losses, _joined([family.each(lambda member: lowered | member.flags) for family in families])
 
 
@@ -182,34 +179,63 @@ class Stack(Candidates):
 
     families: tuple[Family, ...]
 
-    @staticmethod
-    def of(families: tuple[Family, ...]) -> "Stack":
-        works = [
-            family.members.work._replace(
-                pair_tile=max(1, family.members.work.pair_tile // (1 if family.in_turn else family.size)),
-                pair_flops=family.members.work.pair_flops * family.size,
-            )
-            for family in families
-        ]
-        first, *others = families
-        losses, flags = (
-            _gathered(families) if others or first.alone else (first.members.losses, first.members.flags)
+    @classmethod
+    def of(cls, families: tuple[Family, ...]) -> "Stack":
+        members = [family.members for family in families]
+        options = {each.work.options for each in members}
+        work = Work(
+            min(each.work.single_tile for each in members),
+            min(family.pair_tile for family in families),
+            sum(family.members.work.pair_flops * family.size for family in families),
+            options=options.pop() if len(options) == 1 else XLA_WIDE_VECTORS,
         )
-        weights = first.members.weights if first.alone else take(to_host(first.members.weights), 0)
-        return Stack(losses, flags, combined_work(works), weights, families, folds=first.members.folds)
+        outputs = [each.block_outputs for each in members]
+        first = members[0]
+        weights = first.weights if families[0].alone else take(to_host(first.weights), 0)
+        stack = cls(*cls._losses_and_flags(families), work, weights, families, folds=first.folds)
+        return evolve(stack, block_outputs=max(outputs) if all(outputs) else 0)
 
-    @property
-    def block_outputs(self) -> int:
-        return common_block_outputs([family.members for family in self.families])
+    @staticmethod
+    def _losses_and_flags(families: tuple[Family, ...]) -> tuple[Array, Flags]:
+        first, *others = families
+        return _gathered(families) if others or first.alone else (first.members.losses, first.members.flags)
 
     @cached_jit
     def sensitivities(self) -> Array:
-        return combined_sensitivities([family.each(Candidate.sensitivities) for family in self.families])
+        return _relative_sum([family.each(Candidate.sensitivities) for family in self.families])
+
+
+@compiled_if_eager
+def _relative_sum(parts: list[Array]) -> Array:
+    stack = jnp.vstack(parts)
+    return jnp.nansum(safe_divide(stack, jnp.mean(stack, axis=-1, keepdims=True)), axis=0)
+
+
+class Difference(Stack):
+    """Two learners, each alone, as one candidate: the first one's losses minus the second's."""
+
+    @staticmethod
+    def _losses_and_flags(families: tuple[Family, ...]) -> tuple[Array, Flags]:
+        first, second = (family.members for family in families)
+        return _minus(first.losses, second.losses, first.flags, second.flags)
+
+    def changes(self, tile: Tile) -> TileValues:
+        return _subtract(*(family.members.changes(tile) for family in self.families))
+
+
+@numpy_or_jit
+def _minus(first: Array, second: Array, first_flags: Flags, second_flags: Flags) -> tuple[Array, Flags]:
+    return first - second, first_flags | second_flags
+
+
+@compiled_if_eager
+def _subtract(first: TileValues, second: TileValues) -> TileValues:
+    # A fused multiply-add would leave a rounding error where the two are equal.
+    values = jax.tree.map(lambda a, b: jnp.where(a == b, 0, a - b), first.values, second.values)
+    return TileValues(values, first.status | second.status)
 
 
 class JointSums(NamedTuple):
-    """Weighted sums over unordered pairs."""
-
     each: Sums
     cross: Array  # Σ D_ij·D′_ji, for every two candidates, or every two anchors
     remainder: Array  # for each candidate, Σ ((E_ij + E_ji)/2)², where E is the part of D that anchors miss
@@ -249,15 +275,6 @@ def _changes_of_each(family: Family, tile: Tile) -> tuple[Array, Array]:
     return family.each(lambda member: _flat_changes(member.changes(tile)))
 
 
-def _across(
-    families: tuple[Family, ...], visit: Callable[..., PyTree], shared: tuple, *own: PyTree
-) -> PyTree:
-    """`visit(family, *shared, *its share of own)`, joined over the families."""
-    ends = itertools.accumulate(family.size for family in families)
-    shares = (take(own, slice(end - family.size, end)) for family, end in zip(families, ends, strict=True))
-    return _joined([visit(family, *shared, *share) for family, share in zip(families, shares, strict=True)])
-
-
 class _JointAccumulator(Accumulator):
     """Every candidate's moments, and the covariances of all. With `anchors`, only their changes are held."""
 
@@ -278,27 +295,36 @@ class _JointAccumulator(Accumulator):
         return JointSums(each, *jax.tree.map(jnp.add, first[1:], second[1:]))
 
     def add(self, carry: JointSums, stack: Stack, tile: Tile) -> JointSums:
-        remainder = carry.remainder
-        if self.weights is None:
-            each, (on_j, on_i) = _across(
-                stack.families, _add_each, (self.moments, tile, None), carry.each, None
-            )
-        else:
-            changes = _across(self.anchors, _changes_of_each, (tile,))
+        anchored = None
+        if self.anchors:
+            changes = _joined([_changes_of_each(family, tile) for family in self.anchors])
             # A failed anchor must not spoil the candidates that lean on it.
             on_j, on_i = (jnp.where(jnp.isfinite(half), half, 0) for half in changes)
-            shared = (self.moments, tile, on_j + on_i)
-            each, missed = _across(stack.families, _add_each, shared, carry.each, self.weights)
-            remainder += missed
-        return JointSums(each, carry.cross + _weighted(tile, on_j) @ on_i.T, remainder)
+            anchored = on_j + on_i
+        parts = []
+        for family, places in _places(stack):
+            own = take((carry.each, self.weights), places)
+            parts.append(_add_each(family, self.moments, tile, anchored, *own))
+        each, found = _joined(parts)
+        if self.anchors:
+            carry = carry._replace(remainder=carry.remainder + found)
+        else:
+            on_j, on_i = found
+        return carry._replace(each=each, cross=carry.cross + _weighted(tile, on_j) @ on_i.T)
+
+
+def _places(stack: Stack) -> Iterator[tuple[Family, slice]]:
+    start = 0
+    for family in stack.families:
+        yield family, slice(start, start + family.size)
+        start += family.size
 
 
 def _anchor_families(stack: Stack, index: Array) -> tuple[tuple[Family, ...], Array]:
     """The candidates at the sorted `index` as families, and which of their members are not padding."""
-    families, real, start = [], [], 0
-    for family in stack.families:
-        own = index[(start <= index) & (index < start + family.size)] - start
-        start += family.size
+    families, real = [], []
+    for family, places in _places(stack):
+        own = index[(places.start <= index) & (index < places.stop)] - places.start
         if len(own) and family.alone:
             families.append(family)
             real.append(True)
@@ -339,8 +365,8 @@ class _Stages(Family):
     The refits are made anew inside each vmap, which then batches only what depends on the stage.
     """
 
-    problem: Problem
-    steps: tuple[int, ...]
+    problem: Problem = field(kw_only=True)
+    steps: tuple[int, ...] = field(kw_only=True)
 
     def each(self, function: Callable[..., PyTree], *others: PyTree) -> PyTree:
         def at(index: Array, stage: Candidate, *own: PyTree) -> PyTree:
@@ -363,5 +389,5 @@ def stages_of(problem: Problem, steps: tuple[int, ...], options: Options) -> Sta
     """A stack with a candidate for each of `steps`, whose pairs cost those of one."""
     require_same_on_all_hosts(options.mesh, problem)
     members = _at_each_step(problem, steps=steps, options=options)
-    stages = _Stages(members, alone=False, in_turn=False, problem=problem, steps=steps)
+    stages = _Stages(members, alone=False, problem=problem, steps=steps)
     return evolve(Stack.of((stages,)), work=members.work)

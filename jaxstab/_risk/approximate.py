@@ -189,10 +189,11 @@ def _limits(s: Stability, t: Array) -> tuple[Array, Array]:
         lower, upper = wilson_limits(s.estimate, _trials(s), added, t)
         return xp.where(s.estimate == 0, 0, lower), upper
     lower, upper = _basic_limits(s, t, added)
-    down, up = (_reach(t, standard_error(s), extreme) for extreme in _extremes(s))
+    se = standard_error(s)
+    down, up = (_reach(t, se, extreme) for extreme in _extremes(s))
     if s.difference and math.isfinite(s.range[1]):
         # Rows on which two classifiers disagree can be missed altogether.
-        unseen = (s.zero_one | (standard_error(s) == 0)) & ~_is_null(s)
+        unseen = (s.zero_one | (se == 0)) & ~_is_null(s)
         least = xp.where(unseen, s.range[1] * t**2 / (s.effective_n + t**2), 0)
         down, up = xp.maximum(down, least), xp.maximum(up, least)
     if not _has_floor(s):
@@ -202,28 +203,28 @@ def _limits(s: Stability, t: Array) -> tuple[Array, Array]:
 
 def _diagnostics(s: Stability) -> Flags:
     xp = namespace(s.cross)
-    usual, squares = s.variance / s._size, (s._terms - s.estimate) ** 2
-    variance, flags = standard_error(s) ** 2, Flags()
+    variance = standard_error(s) ** 2
+    flags = Flags()
     if not math.isfinite(s.range[1] - s.range[0]):
         flags = flags.add(NO_SPREAD, (variance == 0) & ~_is_null(s))
     if s.pairs.folds is None:
-        flags = flags.add(UNSTABLE, _shift(s) > xp.maximum(usual, 0.25 / s._size**2 if s.zero_one else 0))
+        usual = xp.maximum(s.variance / s._size, 0.25 / s._size**2 if s.zero_one else 0)
+        flags = flags.add(UNSTABLE, _shift(s) > usual)
     if s.weights is not None:
-        flags = flags.add(
-            FEW_EFFECTIVE, (s.effective_n < _FEWEST_EFFECTIVE) & (2 * s.weights > xp.max(s.weights))
-        )
+        is_heavy = 2 * s.weights > xp.max(s.weights)
+        flags = flags.add(FEW_EFFECTIVE, is_heavy & (s.effective_n < _FEWEST_EFFECTIVE))
     if s.difference:
         flags = flags.add(NEVER_DIFFER, _is_null(s))
     if not (s.zero_one or s.difference):
         floor = s.range[0] if _has_floor(s) else xp.min(s._terms)
         sizes = s.losses - floor if s.weights is None else s.weights * (s.losses - floor)
         # A loss near the top of its range hides no larger one, and a cluster of equals is a rare class.
-        is_tail = (s.range[1] - floor > _ROOM_ABOVE * xp.max(sizes)) & (
-            xp.sum(2 * sizes > xp.max(sizes)) <= 3
-        )
+        largest = xp.max(sizes)
+        is_tail = (s.range[1] - floor > _ROOM_ABOVE * largest) & (xp.sum(2 * sizes > largest) <= 3)
         far_out = sizes > _HEAVY_TAIL_RATIO * math.log(s.n) * (s.estimate - floor)
         flags = flags.add(HEAVY_TAIL, far_out & is_tail)
     if not s.zero_one:
+        squares = (s._terms - s.estimate) ** 2
         flags = flags.add(FEW_ROWS, squares / (s._size * (s._size - 1.0)) > _MOST * variance)
     if math.inf in s.orders and s.pairs.folds is None:
         largest_share = xp.minimum(s.beta(math.inf) ** 2 / float(s.pairs.total), s.cross)
@@ -280,14 +281,13 @@ def basic_interval(s: Stability, delta: Array) -> Interval:
 def p_value_of_less(s: Stability) -> Array:
     """For a difference: the least one-sided level at which the default interval lies wholly below 0."""
     xp = namespace(s.cross)
-    gap, (below, above) = xp.abs(s.estimate), _extremes(s)
-    extreme = xp.where(s.estimate < 0, above, below)
-    square = safe_divide(gap**2, standard_error(s) ** 2 + gap * extreme)
+    gap = xp.abs(s.estimate)
+    se = standard_error(s)
+    below, above = _extremes(s)
+    square = safe_divide(gap**2, se**2 + gap * xp.where(s.estimate < 0, above, below))
     if math.isfinite(s.range[1]):
         by_range = s.effective_n * gap / xp.maximum(s.range[1] - gap, 1e-6 * s.range[1])
-        square = xp.where(
-            standard_error(s) == 0, by_range, xp.minimum(square, by_range) if s.zero_one else square
-        )
+        square = xp.where(se == 0, by_range, xp.minimum(square, by_range) if s.zero_one else square)
     return student_p_value(s.estimate, square, degrees_of_freedom(s))
 
 

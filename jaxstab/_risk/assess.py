@@ -1,5 +1,6 @@
 """`assess`: an interval on the true risk of a fitted model, or at several steps of its training."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -32,20 +33,16 @@ from jaxstab.bounds._constants import read_constants
 _standard_error = numpy_or_jit(standard_error)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _LazyIntervals(Mapping[str, Interval]):
-    def __init__(
-        self, recipes: dict[str, Callable[[], Interval]], wording: Wording | None, hint: str
-    ) -> None:
-        self._recipes = recipes
-        self._wording = wording
-        self._hint = hint
-        self._computed: dict[str, Interval] = {}
+    _recipes: dict[str, Callable[[], Interval]]
+    _wording: Wording | None
+    _hint: str = ""
+    _computed: dict[str, Interval] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Interval:
-        if name not in self._recipes:
-            raise KeyError(
-                f"There is no interval {name!r} here, only {', '.join(self._recipes)}.{self._hint}"
-            )
+        if name not in self:
+            raise KeyError(f"There is no interval {name!r} here, only {', '.join(self)}.{self._hint}")
         if is_tracing():  # a stored tracer would outlive its trace
             return self._recipes[name]()
         if name not in self._computed:
@@ -126,21 +123,20 @@ class Assessment(Estimate):
         if self.folds is not None:
             return _LazyIntervals({"basic": basic}, self._wording, " The bounds need folds=None.")
         level = delta if np.ndim(delta) == 0 else delta.ravel()[0]
-        recipes: dict[str, Callable[[], Interval]] = {}
         constants = read_constants(s, level)
-        # This mapping outlives a trace in which it may first be asked for.
-        source = constants if is_concrete(constants) else s
-        for name, bound in bounds.applicable(constants).items():
-            single = np.ndim(delta) == 0 or (isinstance(delta, np.ndarray) and np.all(delta == level))
-            recipes[name] = (
-                functools.partial(bound, source, delta=level)
-                if single
-                else functools.partial(_over_batch, lambda s, delta, b=bound: b(s, delta=delta), s, delta)
-            )
+
+        def evaluated(bound: bounds.Bound) -> Interval:
+            if np.ndim(delta) == 0 or (isinstance(delta, np.ndarray) and np.all(delta == level)):
+                # This mapping outlives a trace in which it may first be asked for.
+                return bound(constants if is_concrete(constants) else s, delta=level)
+            return _over_batch(lambda s, delta: bound(s, delta=delta), s, delta)
+
+        applicable = bounds.applicable(constants).items()
+        recipes: dict[str, Any] = {name: functools.partial(evaluated, bound) for name, bound in applicable}
         recipes["basic"] = basic
         if (proved := self.proved) is not None:
             recipes["proved"] = lambda: proved
-        return _LazyIntervals(recipes, self._wording, "")
+        return _LazyIntervals(recipes, self._wording)
 
     def _lines(self) -> list[str]:
         lines = [f"True risk of {self.learner_name}, {self.loss_name} loss ({self._sample_line()})"]
@@ -205,7 +201,7 @@ def assess(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    stated = not (classes is learner.classes is None)
+    stated = classes is not None or learner.classes is not None
     constants = None if premises is None else constants_of(problem, premises, classes_stated=stated)
     needs_rows = premises is not None or orders is not DEFAULT_ORDERS or backend != "xla"
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
@@ -228,7 +224,6 @@ EARLIER_FAILED = Kind(
     "See result.at(step) for the cause.",
     fails=False,
 )
-_DEFAULT_COUNT = 10
 
 
 class TrainingPath(Estimate):
@@ -282,7 +277,7 @@ def _checked_steps(learner: Learner, steps: Any) -> tuple[int, ...]:
             "js.GradientLearner, or give your own learner training_steps and stopped_at."
         )
     if steps is None:
-        steps = np.geomspace(1, last, _DEFAULT_COUNT).round().astype(int)
+        steps = np.geomspace(1, last, 10).round().astype(int)
     chosen = np.unique(steps)
     if chosen.dtype.kind not in "iu" or not len(chosen) or chosen[0] < 1 or chosen[-1] > last:
         raise ValueError(f"steps must list whole numbers from 1 to the learner's {last}; got {steps!r}.")
@@ -327,7 +322,8 @@ def training_path(
     steps = _checked_steps(learner, steps)
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
     stack = stages_of(problem, steps, options)
-    description, plan = describe(problem, stack, orders), plan_pairs(stack, pairs, key)
+    description = describe(problem, stack, orders)
+    plan = plan_pairs(stack, pairs, key)
     sums = sum_jointly(stack, plan, description.moments, None, options)
     s = for_each(summarize, to_host((stack.losses, stack.flags, sums.each)), to_host(plan), description)
     intervals = for_each(default_interval, (s,), cast(delta, problem.dtype))

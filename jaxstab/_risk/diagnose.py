@@ -11,12 +11,12 @@ from jaxstab._core.pytree import Array, PyTree, evolve, is_tracing, take
 from jaxstab._data.problem import open_problem
 from jaxstab._engine.candidates import Candidates, candidate_of
 from jaxstab._engine.entry import entry_point
+from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.held_out import TileValues
 from jaxstab._engine.job import Options, compiled_if_eager
 from jaxstab._engine.moments import Moments
 from jaxstab._engine.pairs import Accumulator, sum_over_pairs
-from jaxstab._engine.plans import Tile
-from jaxstab._engine.singles import Workload, announce
+from jaxstab._engine.plans import Tile, largest_positions
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability
 from jaxstab._results.record import Basis, Record
@@ -37,9 +37,7 @@ class _MomentsAndLargest(Accumulator):
 
     def _keep_largest(self, *parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         entries = jax.tree.map(lambda *leaves: jnp.concatenate([leaf.ravel() for leaf in leaves]), *parts)
-        # top_k is a hundred times slower in float64 on a CPU.
-        sizes = jnp.nan_to_num(jnp.abs(entries[0]).astype(jnp.float32), nan=jnp.inf)
-        return take(entries, jax.lax.top_k(sizes, self.count)[1])
+        return take(entries, largest_positions(jnp.nan_to_num(jnp.abs(entries[0]), nan=jnp.inf), self.count))
 
     def add(self, carry: PyTree, candidates: Candidates, tile: Tile) -> PyTree:
         return self._add_changes(carry, tile, candidates.changes(tile))
@@ -119,12 +117,12 @@ def diagnose(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    announce([Workload.of(problem, pairs)])
+    leaving_out([problem], None, pairs)
     candidates = candidate_of(problem, options, pairs)
-    description, plan = describe(problem, candidates, DEFAULT_ORDERS), plan_pairs(candidates, pairs, key)
-    sums, largest = sum_over_pairs(
-        candidates, plan, _MomentsAndLargest(description.moments, int(top)), options
-    )
+    description = describe(problem, candidates, DEFAULT_ORDERS)
+    plan = plan_pairs(candidates, pairs, key)
+    accumulator = _MomentsAndLargest(description.moments, int(top))
+    sums, largest = sum_over_pairs(candidates, plan, accumulator, options)
     s, largest = to_host((summarize(candidates.losses, candidates.flags, sums, plan, description), largest))
 
     labels = range(s.n) if problem.labels is None else problem.labels

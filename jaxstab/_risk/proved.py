@@ -148,8 +148,6 @@ def _neighbours(learner: Any, n: Array) -> dict[str, Any]:
 
 
 def premise_flags(learner: Any, premises: Premises, X: Array, y: Array) -> Flags:
-    """The rows that break a premise."""
-
     def exceeds(norms: Array, limit: Numeric) -> Array:
         # Rows scaled to a norm of exactly the limit pass it by rounding.
         return ~(norms <= limit * (1 + 16 * jnp.finfo(norms.dtype).eps))
@@ -158,7 +156,8 @@ def premise_flags(learner: Any, premises: Premises, X: Array, y: Array) -> Flags
         rows = table.reshape(len(table), -1)
         return math.sqrt(rows.shape[1]) * mean_norm(rows, 2)
 
-    flags, kernel = Flags(), getattr(learner, "kernel", None)
+    flags = Flags()
+    kernel = getattr(learner, "kernel", None)
     if premises.x_norm is not None:
         norms = row_norms(X) if kernel is None else safe_sqrt(jax.vmap(kernel)(X, X))
         flags = flags.add(X_TOO_LARGE, exceeds(norms, premises.x_norm))
@@ -225,7 +224,8 @@ def proved_constants(
 
     if X is not None:
         problem = open_problem(learner, X, y, loss, classes=classes, dtype=dtype)
-        return constants_of(problem, premises, classes_stated=not (classes is learner.classes is None))
+        stated = classes is not None or learner.classes is not None
+        return constants_of(problem, premises, classes_stated=stated)
     if is_concrete(n) and not (isinstance(n, numbers.Real) and float(n) >= 2):
         raise ValueError(f"n must be a number of at least 2; got {n!r}.")
     learner = learner if classes is None else learner.replace(classes=classes)
@@ -269,17 +269,10 @@ def constants_of(
     if problem.draw != problem.unit:
         raise _refuse("the proofs are for rows without sampling weights or an offset. Leave premises= out")
     family = _family(problem.learner, premises, problem.grouping)
+    learner = problem.learner
+    n = n or problem.units
     data = (problem.X, problem.y)
-    constants = _prove(
-        family,
-        problem.learner,
-        problem.loss,
-        premises,
-        n or problem.units,
-        problem.dtype,
-        data,
-        classes_stated,
-    )
+    constants = _prove(family, learner, problem.loss, premises, n, problem.dtype, data, classes_stated)
     constants = evolve(constants, _flags=problem.flags.failures() | constants._flags)
     if not is_tracing() and not constants.ok:
         findings = problem.named(constants).findings

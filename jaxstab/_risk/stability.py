@@ -21,18 +21,27 @@ from jaxstab._core.numerics import (
     unless_failed,
     weighted_mean,
 )
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, not_none
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, not_none, take
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import Candidate, Candidates, candidate_of, scored
 from jaxstab._engine.entry import entry_point
-from jaxstab._engine.faults import BITS, REFIT_KINDS, SWAMPED, mark_failed, pair_flags, single_flags
+from jaxstab._engine.faults import (
+    BITS,
+    PAIR_KINDS,
+    REFIT_KINDS,
+    SWAMPED,
+    mark_failed,
+    pair_flags,
+    single_flags,
+)
+from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.held_out import HeldOut, LossAfter, PairStatistic, Prediction
 from jaxstab._engine.job import Options
 from jaxstab._engine.moments import Moments, Sums
 from jaxstab._engine.pairs import sum_over_pairs, table_of_pairs
-from jaxstab._engine.plans import check_pairs, pair_count, sample_pairs
-from jaxstab._engine.singles import Workload, announce, leave_each_out
+from jaxstab._engine.plans import pair_count, sample_pairs
+from jaxstab._engine.singles import leave_each_out
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs, Stability, check_orders
 from jaxstab._results.record import Basis
 from jaxstab._runtime.call import current_call
@@ -73,39 +82,25 @@ class Description(Module):
 
 def describe(problem: Problem, candidates: Candidates, orders: tuple[float, ...]) -> Description:
     loss = not_none(problem.loss)
-    keeps_digits = (
-        isinstance(candidates, Candidate)
-        and candidates.held_out.refits.changes
-        and candidates.held_out.partition is None
-    )
+    held_out = candidates.held_out if isinstance(candidates, Candidate) else None
     return Description(
         orders=orders,
         range=loss.limits,
         zero_one=isinstance(loss, ZeroOne) and loss.limits == (0, 1) and problem.grouping is None,
         unit=problem.unit,
-        subtracts=not keeps_digits,
+        subtracts=held_out is None or held_out.partition is not None or not held_out.refits.changes,
         weights=candidates.weights,
     )
 
 
 def plan_pairs(candidates: Candidates, pairs: Any, key: Any) -> Pairs:
     if isinstance(pairs, Pairs):
-        if pairs.sets != candidates.n:
-            raise ValueError(f"These pairs were planned for n = {pairs.n}, but here n = {candidates.n}.")
         return pairs
     plan = Pairs(candidates.n)
     count = pair_count(pairs, plan.n, candidates.work.pair_flops, sparse=candidates.changing is not None)
     if count == plan.total:
         return plan
-    scores = candidates.sensitivities()
-    if candidates.weights is not None:
-        scores = _weighted(scores, candidates.weights)
-    return sample_pairs(scores, count, key)
-
-
-@numpy_or_jit
-def _weighted(scores: Array, weights: Array) -> Array:
-    return scores * weights
+    return sample_pairs(candidates.sensitivities(), count, key, candidates.weights)
 
 
 def _sampling_errors(sums: Sums, plan: Pairs, unit: Array, n: Numeric) -> tuple[Array, Array]:
@@ -121,15 +116,10 @@ def _sampling_errors(sums: Sums, plan: Pairs, unit: Array, n: Numeric) -> tuple[
 
 
 def _failed_pairs(sums: Sums, plan: Pairs) -> Flags:
-    xp = namespace(sums)
     # Blocks report a failed pair only as NaN in its two rows' sums.
-    is_counted = xp.any(sums.causes > 0)
-    is_lost = ~xp.isfinite(sums.influence)
-    failures = xp.where(is_counted, sums.failures, is_lost.astype(sums.failures.dtype))
-    causes = xp.where(is_counted, sums.causes, (np.array(BITS) == UNDETERMINED).astype(sums.causes.dtype))
-    if plan.fold_of is not None:
-        failures = failures[plan.fold_of]
-    return pair_flags(failures, causes)
+    is_lost = ~namespace(sums).isfinite(sums.influence) & ~(sums.causes > 0).any()
+    flags = pair_flags(sums.failures, sums.causes).add(PAIR_KINDS[BITS.index(UNDETERMINED)], is_lost)
+    return flags if plan.fold_of is None else take(flags, plan.fold_of)
 
 
 def _underflows(losses: Array) -> Array:
@@ -143,7 +133,8 @@ def _underflows(losses: Array) -> Array:
 
 @numpy_or_jit
 def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description: Description) -> Stability:
-    xp, weights = namespace(losses), description.weights
+    xp = namespace(losses)
+    weights = description.weights
     n = sample_size(len(losses), weights)
     sets = plan.folds or n
     pair_total = sets * (sets - 1) / 2
@@ -175,20 +166,16 @@ def summarize(losses: Array, flags: Flags, sums: Sums, plan: Pairs, description:
         flags = flags.add(NEAR_ROUNDING, (beta_2 > 0) & (beta_2 < 1000 * rounding))
 
     ok = flags.ok
-
-    def measured(value: Array) -> Array:
-        return unless_failed(ok, value, np.nan)
-
     return Stability(
         losses=losses,
         estimate=unless_failed(ok, estimate, estimate),
         variance=variance,
-        betas=measured(betas),
-        cross=measured(cross),
+        betas=unless_failed(ok, betas, np.nan),
+        cross=unless_failed(ok, cross, np.nan),
         cross_error=cross_error,
         influence=influence,
         deleted_changes=deleted_changes,
-        v_del=measured(v_del),
+        v_del=unless_failed(ok, v_del, np.nan),
         pairs=plan,
         n=len(losses),
         orders=description.orders,
@@ -206,8 +193,6 @@ def measure(
 ) -> Stability:
     plan = plan_pairs(candidates, pairs, key)
     if options.backend == "pallas":
-        if plan.folds is not None:
-            raise ValueError('backend="pallas" serves all pairs of rows. Leave out backend or folds.')
         from jaxstab._engine.pallas.job import fused_sums  # importing Pallas is slow
 
         sums = fused_sums(candidates, plan, description.moments, options)
@@ -221,14 +206,13 @@ def measure_problem(
 ) -> Stability:
     """Only a result to be `reported` looks at the full fit."""
     orders = check_orders(orders)
-    check_pairs(pairs, of_folds=problem.folds is not None)
 
     def run(problem: Problem, pairs: Any, key: Any) -> Stability:
         if reported:
-            candidates = candidate_of(problem, options, pairs)
+            candidate = candidate_of(problem, options, pairs)
         else:
-            candidates = scored(problem, leave_each_out(problem, options, pairs))
-        return measure(candidates, describe(problem, candidates, orders), pairs, key, options)
+            candidate = scored(problem, leave_each_out(problem, options, pairs))
+        return measure(candidate, describe(problem, candidate, orders), pairs, key, options)
 
     s = forward_if_scalar(run, problem, pairs, key)
     return evolve(s, _basis=Basis.of(problem.learner, problem.loss, problem.draw)) if reported else s
@@ -281,7 +265,7 @@ def stability(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    announce([Workload.of(problem, pairs)])
+    leaving_out([problem], None, pairs)
     return measure_problem(problem, orders, pairs, key, options)
 
 
@@ -304,7 +288,7 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
     """A bare array has nowhere to keep flags: failures become NaN, and a warning where one can be given."""
     outline = problem.outline if problem.loss is None else None
     values, flags = to_host((values, flags))
-    spoilt, xp = flags.without(REFIT_KINDS), namespace(values, flags)
+    xp = namespace(values, flags)
     if SWAMPED in flags.kinds:
         swamped = flags.masks[flags.kinds.index(SWAMPED)]
         if problem.grouping is not None and problem.loss is None:
@@ -312,11 +296,19 @@ def _deliver(values: Array, flags: Flags, problem: Problem, table: bool = False)
         if is_tracing() or swamped.any():
             lost = swamped[:, None] | swamped if table else swamped
             values = xp.where(expand_to(lost, values), np.nan, values)
+    is_sound = flags.without(REFIT_KINDS).ok
     if is_tracing():
-        return unpacked(outline, jnp.where(spoilt.ok, values, jnp.nan))
+        return unpacked(outline, jnp.where(is_sound, values, jnp.nan))
     findings = problem.named(Flagged(_flags=flags)).findings
     current_call().findings = tuple(each for each in findings if each.fails)
-    return unpacked(outline, values if spoilt.ok else values * math.nan)
+    return unpacked(outline, values if is_sound else values * math.nan)
+
+
+def _require_room(problem: Problem, entries_in_row: int) -> None:
+    n = problem.units
+    size = 2.0 * n * entries_in_row * problem.dtype.itemsize
+    remedy = "js.stability and js.diagnose give its moments and its largest entries without holding it."
+    Device.current().require_room(f"The {n:,}×{n:,} table", size, remedy)
 
 
 @entry_point
@@ -381,18 +373,10 @@ def leave_two_out(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    n = problem.units
-
-    def require_room(entries_in_row: int) -> None:
-        remedy = "js.stability and js.diagnose give its moments and its largest entries without holding it."
-        Device.current().require_room(
-            f"The {n:,}×{n:,} table", 2.0 * n * entries_in_row * problem.dtype.itemsize, remedy
-        )
-
-    require_room(n)
-    announce([Workload.of(problem, "all")])
+    _require_room(problem, problem.units)
+    leaving_out([problem], None, "all")
     held_out = leave_each_out(problem, options, "all", table=True)
     diagonal, flags, statistic = _diagonal(problem, held_out)
-    require_room(diagonal.size)
+    _require_room(problem, diagonal.size)
     table, more_flags = table_of_pairs(held_out, statistic, diagonal, options)
     return _deliver(table, flags | more_flags, problem, table=True)

@@ -8,10 +8,11 @@ from jaxstab._contracts.learner import Learner
 from jaxstab._core.numerics import namespace, safe_divide, safe_sqrt, unless_failed, weighted_mean
 from jaxstab._core.pytree import Array, evolve
 from jaxstab._data.problem import open_each
-from jaxstab._engine.candidates import Difference, candidate_of
+from jaxstab._engine.candidates import candidate_of
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
+from jaxstab._engine.stack import Difference, Family
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Stability, check_orders
 from jaxstab._risk.approximate import default_interval, p_value_of_less, standard_error, student_p_value
@@ -178,7 +179,7 @@ def compare(
         description = describe(problems[0], candidates[0], orders)
         length = description.range[1] - description.range[0]
         description = evolve(description, range=(-length, length), difference=True)
-        s = measure(Difference.of(*candidates), description, pairs, key, options)
+        s = measure(Difference.of(tuple(map(Family, candidates))), description, pairs, key, options)
         result = _conclude(s, level, *(each.losses for each in candidates))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:

@@ -23,6 +23,7 @@ from jaxstab._engine.candidates import _predictions
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, loss_status, single_flags
 from jaxstab._engine.job import Job, Options, run
+from jaxstab._engine.plans import Tiling
 from jaxstab._engine.singles import leave_each_out
 from jaxstab._results.curves import (
     ORDER_MATTERS,
@@ -92,15 +93,6 @@ class StripJob(Job):
     sizes: tuple[Array, Array]
     columns: Array | None
     probes: Array
-    size: int
-
-    @property
-    def tiles(self) -> int:
-        return ceil_div(self.refits.n, self.size)
-
-    @property
-    def flops(self) -> float:
-        return 200.0 * self.refits.n**2
 
     def empty(self) -> Changes:
         n, full = self.refits.n, functools.partial(jnp.full, dtype=self.fitted[1].dtype)
@@ -116,8 +108,8 @@ class StripJob(Job):
         )
 
     def step(self, carry: Changes, tile: Array) -> Changes:
-        n, width = self.refits.n, ceil_div(self.refits.n, self.tiles)
-        position = tile * width + jnp.arange(width, dtype=jnp.int32)
+        n = self.refits.n
+        position = self.tiling.positions(tile)
         i, rows = jnp.minimum(position, n - 1), jnp.arange(n, dtype=jnp.int32)
         predictions = self.refits.predict_without(self.singles, i, rows).astype(carry.totals.dtype)
         own = i[:, None] == rows[None]
@@ -342,7 +334,8 @@ def stability_curves(
     fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
     partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
     columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
-    table = run(StripJob(refits, singles, loss, fitted, sizes, columns, chosen, size), options)
+    job = StripJob(Tiling(n, size), refits, singles, loss, fitted, sizes, columns, chosen, flops=200.0 * n**2)
+    table = run(job, options)
     flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)
     changes = _pair_changes(table, own, chosen, partners)
     changes, flags, losses, held_out = to_host((changes, flags, fitted[1], held_out))

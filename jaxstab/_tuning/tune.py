@@ -19,8 +19,9 @@ from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concre
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import scored
 from jaxstab._engine.entry import entry_point
+from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options, require_same_on_all_hosts
-from jaxstab._engine.singles import Workload, announce, leave_each_out
+from jaxstab._engine.singles import leave_each_out
 from jaxstab._results import text
 from jaxstab._results.moments import DEFAULT_ORDERS, Pairs
 from jaxstab._risk.approximate import default_interval
@@ -370,7 +371,7 @@ def tune(
     )
     names = chosen_names(learner, loss, parameters, unconstrained)
     require_same_on_all_hosts(mesh, problem)
-    announce([Workload.of(problem, pairs)])
+    leaving_out([problem], None, pairs)
     goal = Goal(problem, objective, *names, steps, tolerance, delta, optimizer, options).prepared(pairs, key)
     search, tuned, reported, path = minimize(goal)
     s = measure_problem(evolve(problem, learner=tuned), DEFAULT_ORDERS, goal.plan or pairs, key, options)

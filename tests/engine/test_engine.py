@@ -82,7 +82,11 @@ def visited(tiling):
 @pytest.mark.parametrize(("n", "size"), [(3, 1), (8, 2), (9, 4), (50, 16)])
 def test_tilings_visit_each_pair_once(n, size):
     expected = [(i, j) for i in range(n) for j in range(i + 1, n)]
-    assert sorted(visited(Blocks(n, size))) == sorted(visited(planned(Pairs(n), size))) == expected
+    assert (
+        sorted(visited(Blocks(len(expected), size, n)))
+        == sorted(visited(planned(Pairs(n), size)))
+        == expected
+    )
 
 
 def test_sampled_pairs_are_distinct_balanced_and_hold_the_influential():
@@ -95,7 +99,8 @@ def test_sampled_pairs_are_distinct_balanced_and_hold_the_influential():
 
 
 def test_tile_indices_do_not_wrap_at_a_million_rows():
-    n, blocks = 1_000_003, Blocks(1_000_003, 256)
+    n = 1_000_003
+    blocks = Blocks(Pairs(n).count, 256, n)
     last = blocks.tile(jnp.int32(blocks.tiles - 1))
     assert min(last.i.min(), last.j.min()) >= 0 and max(last.i.max(), last.j.max()) < n
     assert last.valid.any()

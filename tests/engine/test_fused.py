@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxstab as js
-from jaxstab._engine.pallas.job import HAS_TRITON, FusedJob, reduce_tile
+from jaxstab._engine.pallas.job import HAS_TRITON, Squares, _spans, reduce_tile
 from jaxstab._engine.pallas.kernel import product_error, split
 
 SQUARED = js.losses.Squared()
@@ -209,12 +209,9 @@ def test_what_the_kernel_cannot_serve_is_refused(change, reason):
 
 @pytest.mark.parametrize("n", [3, 64, 65, 1025, 16385, 10**6, 10**8])
 def test_tiles_cover_the_rows_with_little_padding(n):
-    class Source:
-        pass
-
-    Source.n = n
-    job = FusedJob(Source, None, 16384, False)
-    side, spans = job._layout
-    assert side % (64 * spans) == 0 and side <= 16384
-    assert n <= job._strips * side <= 1.07 * n + 128
-    assert job.tiles < 2**31
+    tiling = Squares(math.comb(n, 2), 16384, n)
+    side = tiling.side
+    assert side % (64 * _spans(side // 64)) == 0 and side <= 16384
+    strips = math.ceil(n / side)
+    assert strips * side <= 1.07 * n + 128
+    assert tiling.tiles == math.comb(strips + 1, 2) < 2**31

@@ -1,7 +1,6 @@
-"""`backend="pallas"`: all pairs of a linear smoother, as a job whose tiles launch the fused kernel."""
+"""`backend="pallas"`: the moments of a linear smoother's pairs, by launches of the fused kernel."""
 
 import functools
-import importlib
 import importlib.util
 import math
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from jaxstab._contracts.smoother import SmootherRefits, StoredSmoother
 from jaxstab._core.numerics import ceil_div, safe_divide
 from jaxstab._core.pytree import Array
 from jaxstab._engine.candidates import Candidate, Candidates
-from jaxstab._engine.job import Job, Options, run
+from jaxstab._engine.job import Options
 from jaxstab._engine.moments import Moments, Sums
 from jaxstab._engine.pairs import sum_over_pairs
 from jaxstab._engine.pallas.kernel import (
@@ -37,6 +36,7 @@ from jaxstab._engine.pallas.kernel import (
     stretch,
     sum_of,
 )
+from jaxstab._engine.plans import Blocks, Tile, Tiling
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
@@ -62,11 +62,6 @@ class Factored(NamedTuple):
 # From a block of columns to its couplings with a program's rows.
 _Couplings = Callable[[jax.Array], Coupling]
 _Operand = Split | Factored | jax.Array
-
-
-def multiplies_halves() -> bool:
-    """Mosaic's `wgmma` is an instruction of Hopper cards alone."""
-    return HAS_TRITON or Device.current().handle.compute_capability == "9.0"
 
 
 def _block_sum(term: Callable[[jax.Array], jax.Array], count: int, walk: Walk, dtype: Any) -> jax.Array:
@@ -262,86 +257,76 @@ _SUMMED_OVER_OUTPUTS = (losses.Squared, losses.Absolute, losses.Huber)
 _OF_ONE_MARGIN = (losses.Hinge, losses.ZeroOne)
 
 
-class FusedJob(Job):
-    """The square tiles on one side of the n×n matrix's diagonal."""
+def _spans(blocks: int) -> int:
+    return ceil_div(blocks, _BLOCKS_IN_SPAN)
 
-    candidate: Candidate
-    moments: Moments
-    size: int
-    interpret: bool
+
+class Squares(Blocks):
+    """Tiles made even over the rows, whose columns form spans of equal length. The last may pass row n."""
 
     @property
-    def _layout(self) -> tuple[int, int]:
-        """The side of a tile, made even over the rows, and the number of spans that its columns form."""
-        blocks = ceil_div(self.candidate.n, BLOCK)
+    def side(self) -> int:
+        blocks = ceil_div(self.n, BLOCK)
         blocks = ceil_div(blocks, ceil_div(blocks, ceil_div(self.size, BLOCK)))
-        spans = ceil_div(blocks, _BLOCKS_IN_SPAN)
-        return ceil_div(blocks, spans) * spans * BLOCK, spans
+        return ceil_div(blocks, _spans(blocks)) * _spans(blocks) * BLOCK
 
-    @property
-    def _strips(self) -> int:
-        return ceil_div(self.candidate.n, self._layout[0])
+    def tile(self, index: Array) -> Tile:
+        i, j = (edge + jnp.arange(self.side, dtype=jnp.int32) for edge in self.corner(index))
+        return Tile(i, j, i < self.n)
 
-    @property
-    def tiles(self) -> int:
-        return math.comb(self._strips + 1, 2)
 
-    def empty(self) -> Sums:
-        return self.moments.empty(self.candidate)
+def _side(held_out: Any, rows: Array, rank: Array) -> Side:
+    refits = held_out.refits
+    by_output = (refits.t, held_out.singles.prediction, refits.y)
+    values = (v[rows].reshape(len(rows), -1).T.astype(refits.t.dtype) for v in by_output)
+    # As wide as the floats, since Mosaic loads only whole cache lines.
+    rank = rank.astype(f"int{8 * refits.t.dtype.itemsize}")
+    return Side(rank, refits.inverse_root[rows], refits.noise[rows], *values)
 
-    def merge(self, first: Sums, second: Sums) -> Sums:
-        return self.moments.merge(first, second)
 
-    def _side(self, rows: Array, rank: Array) -> Side:
-        refits: Any = self.candidate.held_out.refits
-        by_output = (refits.t, self.candidate.held_out.singles.prediction, refits.y)
-        values = (v[rows].reshape(len(rows), -1).T.astype(refits.t.dtype) for v in by_output)
-        # As wide as the floats, since Mosaic loads only whole cache lines.
-        rank = rank.astype(f"int{8 * refits.t.dtype.itemsize}")
-        return Side(rank, refits.inverse_root[rows], refits.noise[rows], *values)
+def _coupling(refits: Any, i: Array, j: Array) -> _Operand:
+    scale = refits.inverse_root
+    if isinstance(refits, StoredSmoother):
+        # The copy is cheap beside the inverse, and has no ragged edge, which Mosaic could not mask.
+        return -refits.G[i[:, None], j[None]] * scale[i, None] * scale[None, j]
+    left, right = (refits.U[rows] * scale[rows, None] for rows in (i, j))
+    device = Device.current()
+    # Mosaic's `wgmma` is an instruction of Hopper cards alone.
+    if can_split(refits.U) and (HAS_TRITON or not device.is_gpu or device.handle.compute_capability == "9.0"):
+        return split(left, right, tolerance(refits.t.dtype))
+    return Factored(left.T, right.T)
 
-    def _coupling(self, i: Array, j: Array) -> _Operand:
-        refits: Any = self.candidate.held_out.refits
-        scale = refits.inverse_root
-        if isinstance(refits, StoredSmoother):
-            # The copy is cheap beside the inverse, and has no ragged edge, which Mosaic could not mask.
-            return -refits.G[i[:, None], j[None]] * scale[i, None] * scale[None, j]
-        left, right = (refits.U[rows] * scale[rows, None] for rows in (i, j))
-        if can_split(refits.U) and (self.interpret or multiplies_halves()):
-            return split(left, right, tolerance(refits.t.dtype))
-        return Factored(left.T, right.T)
 
-    def step(self, carry: Sums, tile: Array) -> Sums:
-        n, (side, spans) = self.candidate.n, self._layout
-        first, distance = tile % self._strips, tile // self._strips
-        offsets = jnp.arange(side, dtype=jnp.int32)
-        i, j = first * side + offsets, (first + distance) % self._strips * side + offsets
-        rank_i, rank_j = jnp.where(i < n, jnp.where(distance == 0, i, -1), n), jnp.where(j < n, j, -1)
-        i, j = jnp.minimum(i, n - 1), jnp.minimum(j, n - 1)
+class _FusedMoments(Moments):
+    def tilings(self, candidate: Candidates, plan: Pairs, options: Options) -> list[Tiling]:
+        return [Squares(plan.count, options.tile or _SIDE, plan.n)]
+
+    def add(self, carry: Sums, candidate: Any, tile: Tile) -> Sums:
+        n, held_out = candidate.n, candidate.held_out
+        on_diagonal = jnp.equal(tile.i[0], tile.j[0])
+        i, j = jnp.minimum(tile.i, n - 1), jnp.minimum(tile.j, n - 1)
         partials = reduce_tile(
-            self._coupling(i, j),
-            self._side(i, rank_i),
-            self._side(j, rank_j),
-            self.candidate.loss,
-            distance == 0,
-            orders=self.moments.orders,
-            spans=spans,
-            interpret=self.interpret,
+            _coupling(held_out.refits, i, j),
+            _side(held_out, i, jnp.where(tile.valid, jnp.where(on_diagonal, i, -1), n)),
+            _side(held_out, j, jnp.where(tile.j < n, j, -1)),
+            candidate.loss,
+            on_diagonal,
+            orders=self.orders,
+            spans=_spans(len(i) // BLOCK),
+            interpret=not Device.current().is_gpu,
         )
-        return self.merge(carry, self._sums(partials, tile, i, j))
-
-    def _sums(self, partials: Partials, tile: Array, i: Array, j: Array) -> Sums:
-        sums, largest = self.empty(), jnp.max(partials.largest)
-        ratio, slot = safe_divide(partials.largest, largest), tile % len(sums.cross)
-        powers = [
-            jnp.sum(p * power(ratio, q)) for q, p in zip(self.moments.orders, partials.powers, strict=True)
-        ]
-        return sums._replace(
+        largest = jnp.max(partials.largest)
+        ratio = safe_divide(partials.largest, largest)
+        powers = [jnp.sum(p * power(ratio, q)) for q, p in zip(self.orders, partials.powers, strict=True)]
+        sums = self.empty(candidate)
+        slot = tile.number % len(sums.cross)
+        sums = sums._replace(
             largest=largest,
             powers=sums.powers.at[slot].set(jnp.stack(powers)),
             cross=sums.cross.at[slot].set(jnp.sum(partials.cross)),
             influence=sums.influence.at[i].add(partials.on_j.sum(0)).at[j].add(partials.on_i.sum(0)),
         )
+        return self.merge(carry, sums)
 
 
 def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
@@ -369,15 +354,14 @@ def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _all_pairs(candidate: Candidate, moments: Moments, options: Options) -> Sums:
-    job = FusedJob(candidate, moments, options.tile or _SIDE, interpret=not Device.current().is_gpu)
-    return run(job, options)
+def _all_pairs(candidate: Candidates, moments: Moments, options: Options) -> Sums:
+    return sum_over_pairs(candidate, Pairs(candidate.n), _FusedMoments(moments.orders), options)
 
 
 @_all_pairs.defjvp
 def _all_pairs_jvp(moments: Moments, options: Options, primals: Any, tangents: Any) -> tuple[Sums, Sums]:
     def by_xla(candidate: Candidate) -> Sums:
-        return sum_over_pairs(candidate, Pairs(candidate.n), moments, Options(options.tile, options.mesh))
+        return sum_over_pairs(candidate, Pairs(candidate.n), moments, options)
 
     # JAX may call this rule after the caller has left its own scope of precision.
     with computing_in(np.float32):
@@ -386,7 +370,8 @@ def _all_pairs_jvp(moments: Moments, options: Options, primals: Any, tangents: A
 
 def fused_sums(candidate: Candidates, plan: Pairs, moments: Moments, options: Options) -> Sums:
     """What `sum_over_pairs` gives for `moments`. Off a GPU, the kernel runs in Pallas's interpreter."""
+    if plan.folds is not None:
+        raise ValueError('backend="pallas" serves all pairs of rows. Leave out backend or folds.')
     if obstacle := _obstacle(candidate, plan):
         raise ValueError(f'backend="pallas" cannot serve this call: {obstacle}. backend="xla" serves all.')
-    assert isinstance(candidate, Candidate)
     return _all_pairs(candidate, moments, options)
