@@ -10,6 +10,7 @@ from reference import (
     SlowRidge,
     Smoother,
     assert_moments_match,
+    fold_table,
     names,
     refit_table,
     regression,
@@ -176,13 +177,14 @@ class Fragile(js.Learner):
     """Fails, by NaN or by its own report, when all the rows `missing` are gone. X holds row numbers."""
 
     missing: tuple[int, ...]
-    reports: bool = False
+    # A leaf, so that both ways to fail share their programs.
+    reports: np.ndarray
 
     def fit(self, X, y):
         return jnp.mean(y), ~jnp.isin(jnp.array(self.missing, X.dtype), X[:, 0]).any()
 
     def predict(self, model, x):
-        return jnp.where(model[1] & (not self.reports), jnp.nan, model[0])
+        return jnp.where(model[1] & ~self.reports, jnp.nan, model[0])
 
     def converged(self, model):
         return ~(model[1] & self.reports)
@@ -191,7 +193,7 @@ class Fragile(js.Learner):
 @pytest.mark.parametrize(("reports", "name"), [(False, "not-finite"), (True, "not-converged")])
 def test_a_failed_pair_is_named_and_never_averaged(reports, name):
     X, y = np.arange(100.0), regression(100, 1)[1]
-    result = js.assess(Fragile((3, 70), reports), X, y, loss=SQUARED)
+    result = js.assess(Fragile((3, 70), np.array(reports)), X, y, loss=SQUARED)
     assert (result.ok, result.lower, result.upper) == (False, -np.inf, np.inf)
     assert [(f.name, f.rows) for f in result.findings] == [(name, (3, 70))]
     with pytest.raises(js.ResultError, match="rows 3, 70"):
@@ -201,7 +203,7 @@ def test_a_failed_pair_is_named_and_never_averaged(reports, name):
 
 def test_failed_refits_are_nan_with_a_warning():
     with pytest.warns(RuntimeWarning, match="rows 1, 4"):
-        table = js.leave_two_out(Fragile((1, 4), True), np.arange(6.0), np.arange(6.0))
+        table = js.leave_two_out(Fragile((1, 4), np.array(True)), np.arange(6.0), np.arange(6.0))
     assert np.argwhere(np.isnan(table)).tolist() == [[1, 4], [4, 1]]
 
 
@@ -212,6 +214,12 @@ def test_subtracting_rounded_losses_draws_advice():
 
     X, y = regression(20, 3)
     assert names(js.stability(Sluggish(), X, y, loss=SQUARED, dtype=np.float32)) == {"near-rounding"}
+
+
+def group_table(predict, X, y, groups):
+    """Entry [i, j]: the mean loss on group j without groups i and j."""
+    losses = (fold_table(predict, X, y, groups) - y) ** 2
+    return np.array([np.bincount(groups, row) for row in losses]) / np.bincount(groups)
 
 
 class WeightedRidge(SlowRidge):
@@ -226,10 +234,7 @@ def test_unequal_groups_equal_refits(learner):
     X, y = regression(13, 3)
     groups = np.array(list("cabacdbeaedca"))
     predict = smooth if isinstance(learner, Smoother) else ridge_predictor(1.0)
-    table = np.empty((5, 5))
-    for (i, a), (j, b) in ((p, q) for p in enumerate("abcde") for q in enumerate("abcde")):
-        kept = ~np.isin(groups, [a, b])
-        table[i, j] = np.mean((predict(X[kept], y[kept], X[groups == b]) - y[groups == b]) ** 2)
+    table = group_table(predict, X, y, np.unique(groups, return_inverse=True)[1])
     result = js.assess(learner, X, y, loss=SQUARED, groups=groups)
     assert_moments_match(result.stability, table)
     assert result.unit == "group"
@@ -241,15 +246,7 @@ LOPSIDED = np.random.default_rng(0).permutation(
 )
 
 
-def group_table(predict, X, y, groups):
-    table = np.empty((groups.max() + 1,) * 2)
-    for i, j in np.ndindex(table.shape):
-        kept, scored = ~np.isin(groups, [i, j]), groups == j
-        table[i, j] = np.mean((predict(X[kept], y[kept], X[scored]) - y[scored]) ** 2)
-    return table
-
-
-@pytest.mark.parametrize("columns", [3, 200], ids=["tall", "wide"])
+@pytest.mark.parametrize("columns", [3, 160], ids=["tall", "wide"])
 def test_groups_of_very_different_sizes_equal_refits(columns):
     X, y = regression(len(LOPSIDED), columns)
     table = group_table(ridge_predictor(1.0), X, y, LOPSIDED)

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from reference import (
-    SlowRidge,
     classification,
     count_compilations,
     estimate_by_folds,
@@ -47,6 +46,17 @@ def assert_matches(result, losses, folds, **data):
     )
 
 
+class PlainRidge(js.Learner):
+    """`js.Ridge()` by real refits, which take little to trace and compile. The model is (x̄, ȳ, coef)."""
+
+    def fit(self, X, y):
+        centred = X - X.mean(axis=0, keepdims=True)
+        return X.mean(axis=0), y.mean(), jnp.linalg.solve(centred.T @ centred + jnp.eye(3), centred.T @ y)
+
+    def predict(self, model, x):
+        return (x - model[0]) @ model[2] + model[1]
+
+
 class Counting(js.extend.HostLearner):
     def fit(self, X, y):
         FITTED.append(len(y))
@@ -57,7 +67,7 @@ class Counting(js.extend.HostLearner):
 
 
 @pytest.mark.parametrize(
-    "learner", [js.Ridge(), SlowRidge(), js.from_sklearn(Ridge())], ids=["closed", "real", "host"]
+    "learner", [js.Ridge(), PlainRidge(), js.from_sklearn(Ridge())], ids=["closed", "real", "host"]
 )
 def test_an_assessment_is_that_of_real_refits(learner):
     result = js.assess(learner, X, Y, loss=SQUARED, folds=10)
@@ -129,7 +139,7 @@ def test_a_fit_that_asks_for_groups_gets_exactly_those_kept():
 
 
 def test_classes_are_stratified():
-    result = js.assess(js.RidgeClassifier(), X, LABELS, loss=js.losses.ZeroOne(), folds=10)
+    result = js.assess(js.RidgeClassifier(), X, LABELS, loss=js.losses.Hinge(), folds=10)
     folds = result.stability.pairs.fold_of
     for label in range(3):
         assert np.ptp(np.bincount(folds[label == LABELS], minlength=10)) <= 1
@@ -171,9 +181,9 @@ def test_jit_vmap_and_grad_see_the_same_folds():
 
 
 def test_other_folds_compile_nothing():
-    first = js.assess(SlowRidge(), X, Y, loss=SQUARED, folds=10)
+    first = js.assess(PlainRidge(), X, Y, loss=SQUARED, folds=10)
     with count_compilations() as compiled:
-        second = js.assess(SlowRidge(), X, Y, loss=SQUARED, folds=10, key=1)
+        second = js.assess(PlainRidge(), X, Y, loss=SQUARED, folds=10, key=1)
     assert compiled == [] and first.estimate != second.estimate
 
 
@@ -249,16 +259,16 @@ def test_a_jax_learner_is_judged_by_its_trace():
             assess, jax.ShapeDtypeStruct((n, 3), float), jax.ShapeDtypeStruct((n,), float)
         ).folds
 
-    assert folds(SlowRidge()) is None
-    assert folds(SlowRidge(), 50_000) == 10
-    assert folds(SlowRidge(), 50_000, pairs=100) is None
+    assert folds(PlainRidge()) is None
+    assert folds(PlainRidge(), 50_000) == 10
+    assert folds(PlainRidge(), 50_000, pairs=100) is None
     assert folds(js.Ridge(), 10**6) is None
 
 
 def test_a_failed_fold_names_its_rows():
-    class Fragile(SlowRidge):
+    class Fragile(PlainRidge):
         def converged(self, model):
-            return model.x_mean[0] > 1
+            return model[0][0] > 1
 
     marked = X.copy()
     marked[7, 0] = 1000
