@@ -101,8 +101,9 @@ def _draw_interval(ax: Any, row: int, interval: Interval, colour: str = "C0") ->
 
 def intervals(results: Any, *, ax: Any = None) -> Any:
     """Intervals side by side: all of one assessment's, or a list or dict of results or intervals."""
-    named, labels = _named_intervals(results), []
+    named = _named_intervals(results)
     ax = _axes(ax, height=1 + 0.45 * len(named))
+    labels = []
     for row, (name, interval) in enumerate(named.items()):
         _draw_interval(ax, row, interval)
         note = interval.guarantee + (", vacuous" if interval.vacuous else "")
@@ -125,7 +126,8 @@ def landscape(constants: Any, *, delta: float = 0.05, term: str = "I", ax: Any =
     """One Efron–Stein term, "I" or "II", over `a` and θ, with the optimiser's path, inside its domain."""
     if term not in ("I", "II"):
         raise ValueError(f'term must be "I" or "II"; got {term!r}.')
-    constants, chosen = _stability(constants), np.array(["I", "II"]) == term
+    constants = _stability(constants)
+    chosen = np.array(["I", "II"]) == term
     path: Any = optimize(EfronStein(), constants, delta=delta, path=True)
     best = EfronStein(path.a[-1], path.theta[-1])(constants, delta=delta)
     steps = np.c_[path.a[:, chosen], path.theta[:, chosen]]
@@ -222,9 +224,10 @@ def curves(result: Any, *, ax: Any = None) -> Any:
 
 def influence(result: Any, *, top: int = 5, ax: Any = None) -> Any:
     """Each row's influence against its held-out loss. The `top` are named, by their labels in a diagnosis."""
-    s, labels = _stability(result), {}
+    s = _stability(result)
     s._require_rows("This plot")
     ax = _axes(ax, s)
+    labels = {}
     if isinstance(result, Diagnosis):
         labels = dict(zip(result.rows["position"], result.rows.index, strict=True))
     ax.axhline(0, color="grey", linewidth=0.5)

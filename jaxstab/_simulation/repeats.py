@@ -174,7 +174,7 @@ class Experiment(Module):
 
     def draw(self, repeats: Array) -> tuple[PyTree, Array]:
         """For each repeat: the n raw rows of S, then u, then the probes; and a key for the rest."""
-        size = self.n + 1 + PROBES * (self.pool is not None)
+        size = self.n + 1 + (0 if self.pool is None else PROBES)
         keys = jax.vmap(lambda repeat: jax.random.split(self.population.key(repeat)))(repeats)
         rows = _computed_once(repeats[0], jax.vmap(lambda key: self.population.raw(key, size)), keys[:, 0])
         return rows, keys[:, 1]

@@ -405,19 +405,20 @@ class Scaling(Record):
             raise TypeError("A verdict is read from one finished result: ask outside jit, vmap and grad.")
         self.check()
 
-    def _columns(self, decays: list[Decay]) -> dict[str, Any]:
-        sims, columns = self.simulations, dict[str, Any]()
-        if sims[0].fresh:
-            columns = {
-                "risk": [s.risk for s in sims],
-                "gen": [s.gen.mean() for s in sims],
-                "β2": self.beta(2),
-                "√n·β2": np.sqrt(self.sizes) * self.beta(2),
-            }
-        if sims[0].fresh and any(s.deleted for s in sims):
+    def _columns(self) -> dict[str, Any]:
+        sims = self.simulations
+        if not sims[0].fresh:
+            return {}
+        columns = {
+            "risk": [s.risk for s in sims],
+            "gen": [s.gen.mean() for s in sims],
+            "β2": self.beta(2),
+            "√n·β2": np.sqrt(self.sizes) * self.beta(2),
+        }
+        if any(s.deleted for s in sims):
             columns["LOO error"] = [np.sqrt(np.mean(s.errors**2)) if s.deleted else math.nan for s in sims]
             columns["v_del"] = [s.v_del if s.deleted else math.nan for s in sims]
-        return columns | {f"η {decay.notion.replace('hypothesis', 'hyp')}": decay.etas for decay in decays}
+        return columns
 
     def __repr__(self) -> str:
         head = f"Simulations at {len(self.sizes)} sizes, {self.simulations[0].repeats:,} repeats each"
@@ -427,7 +428,8 @@ class Scaling(Record):
             return "\n  ".join([head, *map(str, self.findings)])
         decays = list(map(self.decay, self.simulations[0]._notions))
         cells = [["n", *(f"{n:,}" for n in self.sizes)]]
-        for name, values in self._columns(decays).items():
+        rates = {f"η {decay.notion.replace('hypothesis', 'hyp')}": decay.etas for decay in decays}
+        for name, values in (self._columns() | rates).items():
             cells.append([name, *("-" if math.isnan(value) else f"{value:.3g}" for value in values)])
         lines = [head, *(line[2:] for line in text.table(list(zip(*cells, strict=True)), range(len(cells))))]
         if self.simulations[0].fresh:

@@ -209,7 +209,7 @@ class StableCurve(Stable):
         xp = namespace(self, beta)
         failure = xp.min(xp.where(self.beta <= self._each_point(beta), self.failure, 1), axis=-1)
         fields = {name: getattr(self, name) for name in self._field_names}
-        return Stable(**dict(fields, beta=beta, failure=failure))
+        return Stable(**{**fields, "beta": beta, "failure": failure})
 
     def mean_gap(self) -> Array:
         return super().mean_gap().min(axis=-1)
