@@ -202,7 +202,12 @@ class Stack(Candidates):
 
     @cached_jit
     def sensitivities(self) -> Array:
-        return _relative_sum([family.each(Candidate.sensitivities) for family in self.families])
+        # A host learner is alone and runs eagerly, where `each` would leave a program for every size.
+        parts = [
+            family.members.sensitivities() if family.alone else family.each(Candidate.sensitivities)
+            for family in self.families
+        ]
+        return _relative_sum(parts)
 
 
 @compiled_if_eager
