@@ -261,7 +261,7 @@ def _intersected(first: Limits, second: Limits) -> Limits:
     return jax.tree.map(partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second)
 
 
-@partial(cached_jit, static_argnames=("plan",))
+@cached_jit.static("plan")
 def conclude(tables: list, distances: list, delta: Array, plan: Plan) -> Conclusion:
     """From one learner's losses for each fit, or from two learners' for their difference."""
     method, n, ends, side, zero_one = plan

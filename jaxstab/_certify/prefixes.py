@@ -27,17 +27,7 @@ from jaxstab._contracts.learner import (
 from jaxstab._contracts.wrapper import HostLearner, rows_of
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.numerics import all_finite, expand_to, namespace
-from jaxstab._core.pytree import (
-    Array,
-    Module,
-    PyTree,
-    evolve,
-    is_concrete,
-    is_tracing,
-    not_none,
-    row_count,
-    take,
-)
+from jaxstab._core.pytree import Array, Module, PyTree, evolve, is_concrete, is_tracing, not_none, take
 from jaxstab._data.checks import LONE_CLASS, per_group
 from jaxstab._data.groups import Grouping
 from jaxstab._data.problem import Problem, unlisted_columns
@@ -188,25 +178,36 @@ def _host_outputs(end: int, learner: Any, model: PyTree, X: HostData) -> Array:
 
 
 @cached_jit
-def _fit(
-    learner: Learner, train: tuple, test: PyTree, scorer: _Scorer, metadata: Metadata, end: Any
-) -> tuple:
-    """The model and its scores: of all rows of `train`, or by weights, of those before `end`."""
-    X, y = train
-    if end is None:
-        model = fit_rows(learner, X, y, metadata)
-    else:
-        # Later rows become copies of the first, so that none can leak past a weight of 0 or stay in a model.
-        seen = jnp.arange(row_count(X), dtype=end.dtype) < end
-        X, y = jax.tree.map(lambda leaf: jnp.where(expand_to(seen, leaf), leaf, leaf[:1]), train)
-        model = learner.fit_weighted(X, y, seen.astype(float_dtype(X, learner)))
-    return model, scorer(learner, model, test, predict_in_batches)
+def _score(scorer: _Scorer, learner: Learner, model: PyTree, X: PyTree) -> Scores:
+    """Apart from the fit, so that all models of one shape share a program."""
+    return scorer(learner, model, X, predict_in_batches)
+
+
+def _fit(learner: Learner, data: tuple, metadata: Metadata, end: int) -> PyTree:
+    return fit_rows(learner, *take(data, slice(end)), metadata)
+
+
+@functools.cache
+def _fit_stage(place: int) -> cached_jit:
+    """Each of a plan's fits keeps its own programs, or a repeated call would find them dropped."""
+    return cached_jit(_fit, static_argnames=("end",))
+
+
+@cached_jit.static("size")
+def _by_weights(scorer: _Scorer, learner: Learner, data: tuple, test: PyTree, size: int, end: Array) -> tuple:
+    """The model and its scores, by one program for every `end` up to `size`."""
+    # Later rows become copies of the first, so that none can leak past a weight of 0 or stay in a model.
+    seen = jnp.arange(size, dtype=end.dtype) < end
+    X, y = jax.tree.map(lambda leaf: jnp.where(expand_to(seen, leaf), leaf[:size], leaf[:1]), data)
+    model = learner.fit_weighted(X, y, seen.astype(float_dtype(X, learner)))
+    return model, _score(scorer, learner, model, test)
 
 
 def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, scorer: _Scorer) -> Iterator:
     """Each fit knows only the categories, groups and offsets of its own rows."""
-    X, y, offset = order.pick((problem.X, problem.y, problem.metadata.get("offset")))
-    unlisted = unlisted_columns(problem)
+    X = scorer.box.table if scorer.box else order.pick(problem.X)
+    y, offset = order.pick((problem.y, problem.metadata.get("offset")))
+    unlisted, scorer = unlisted_columns(problem), jax.device_put(scorer)
 
     def metadata_before(end: int) -> Metadata:
         known = {"rows": RowNumbers.of_all(end), "offset": take(offset, slice(end))}
@@ -217,28 +218,25 @@ def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, score
     def layout_at(end: int) -> Any:
         return problem.learner._layout if unlisted is None else layout_before(X, end, unlisted)
 
-    def fit(*operands: PyTree) -> tuple:
-        return _fit.program(operands, runs=len(ends), options=problem.learner.compiler_options)(*operands)
+    def run(stage: cached_jit, *operands: PyTree) -> PyTree:
+        return stage.program(operands, runs=len(ends), options=problem.learner.compiler_options)(*operands)
 
     for layout, group in itertools.groupby(ends, layout_at):
         own = list(group)
         learner = evolve(problem.learner, _layout=layout)
         table = recoded(X, layout)
-        test = take(with_offset(table, {} if offset is None else {"offset": offset}), slice(start, None))
-        test, scorer = jax.device_put((test, scorer))
+        test = with_offset(table, {} if offset is None else {"offset": offset})
+        data, test = jax.device_put(((table, y), take(test, slice(start, None)) if start else test))
+        fit = functools.partial(run, _by_weights, scorer, learner, data, test, own[-1])
         if len(own) == 1 or problem.metadata or not learner.has_fit_weighted:
             for end in own:
-                train = take((table, y), slice(end))
-                yield learner, *fit(learner, train, test, scorer, metadata_before(end), None)
-            continue
-        # By weights, one program serves every end.
-        train = jax.device_put(take((table, y), slice(own[-1])))
-        fit_before = functools.partial(fit, learner, train, test, scorer, {})
-        if is_tracing():
-            stacked = jax.lax.map(jax.checkpoint(fit_before, prevent_cse=False), np.array(own, np.int32))
+                model = run(_fit_stage(ends.index(end)), learner, data, metadata_before(end), end)
+                yield learner, model, run(_score, scorer, learner, model, test)
+        elif is_tracing():
+            stacked = jax.lax.map(jax.checkpoint(fit, prevent_cse=False), np.array(own, np.int32))
             yield from ((learner, *take(stacked, k)) for k in range(len(own)))
         else:
-            yield from ((learner, *fit_before(np.int32(end))) for end in own)
+            yield from ((learner, *fit(np.int32(end))) for end in own)
 
 
 class Evidence(NamedTuple):

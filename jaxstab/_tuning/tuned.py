@@ -108,8 +108,6 @@ class _Around(Wrapper, HostLearner):
 
     learner: HostLearner
 
-    refits = HostLearner.refits
-
     @property
     def printed_name(self) -> str:
         return self.learner.printed_name

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from reference import count_compilations
 from sklearn.compose import make_column_transformer
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
@@ -556,3 +557,10 @@ def test_coverage_of_a_known_risk(name):
     assert all(score["coverage"] >= 0.88 and not score["failed"] for score in report["methods"].values())
     assert report["methods"]["ladder"]["width"] < (0.9 if name.startswith("diabetes") else 1.7)
     assert name in STUDY.tables([report])
+
+
+def test_a_repeated_call_compiles_none_of_its_many_fits_again():
+    certify(Unweighted(), method="bridge")
+    with count_compilations() as compiled:
+        certify(Unweighted(), method="bridge")
+    assert compiled == []
