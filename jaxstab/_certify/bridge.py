@@ -187,7 +187,8 @@ def _range_flags(problem: Problem, table: Array, low: Array, high: Array, names:
 
 def lipschitz_constant(loss: Any, premises: Premises) -> Array:
     """The most that the loss, brought into [0, 1], changes for each unit of the model's output."""
-    (low, high), kind = loss.limits, type(loss)
+    low, high = loss.limits
+    kind = type(loss)
     if isinstance(loss, losses.ZeroOne):
         raise ValueError(
             "The bridge needs a Lipschitz loss, and the 0-1 loss jumps. Use Brier, or a clipped Hinge or "

@@ -89,7 +89,8 @@ class _Proved(text.Report, Headline):
         return [self._title(), *body, *text.premise_lines(self.premises), *text.key_lines(self.key)]
 
     def _limits_row(self) -> tuple[str, str, str]:
-        level, side = text.level(self.delta), self.interval.side
+        level = text.level(self.delta)
+        side = self.interval.side
         if side == "both":
             return f"{level} interval", text.limits(self.lower, self.upper), text.claim(self.interval)
         limit = text.number(self.upper if side == "upper" else self.lower, width_of(self, side))
@@ -201,7 +202,8 @@ class CertifiedChoice(_Proved):
         return Table.of("index", order, columns)
 
     def _title(self) -> str:
-        first, count = self.certificates[0], len(self.candidates)
+        first = self.certificates[0]
+        count = len(self.candidates)
         return f"Certified best of {count} learners, {first.loss_name} loss (method: {first.method})"
 
     def _body(self) -> list[str]:
@@ -263,29 +265,33 @@ class _Sample:
         self.classes_stated = [
             reading["classes"] is not None or each.classes is not None for each in learners
         ]
-        self.method, self.side, self.premises, self.progress = method, side, premises, progress
+        self.method = method
+        self.side = side
+        self.premises = premises
+        self.progress = progress
         self.key = key_or_fresh(key)
         self.order = Order.of(self.problems[0], self.key)
 
     def certificate(self, members: Sequence[int], delta: Any) -> Certificate:
         """Of one learner's risk, or of the first's minus the second's."""
         problems = [self.problems[k] for k in members]
-        first, order = problems[0], self.order
+        first = problems[0]
         low, high = self.loss.limits
         is_single = len(members) == 1
         # A group's mean loss, or a difference, takes other values too.
         zero_one = type(self.loss) is ZeroOne and (low, high) == (0, 1) and first.grouping is None
         plan = plan_for(self.method, first.units, self.side, zero_one and is_single)
         delta = cast(delta, first.dtype)
-        failure = MOMENTS_SHARE * delta / len(members)
-        flags, found = Flags(), []
+        flags = Flags()
+        found = []
         for k, problem in zip(members, problems, strict=True):
             if not self.classes_stated[k]:
-                flags |= late_class_flags(problem, order.rows[: order.row_count(plan.sizes[0])])
+                flags |= late_class_flags(problem, self.order.first(plan.sizes[0]))
+            request = problem, self.order, plan, self.progress
             if self.premises is None:
-                found.append(gather(problem, order, plan, self.progress))
+                found.append(gather(*request))
             else:
-                found.append(gather_for_bridge(problem, order, plan, self.progress, self.premises, failure))
+                found.append(gather_for_bridge(*request, self.premises, MOMENTS_SHARE * delta / len(members)))
             flags = to_host(found[-1].flags | flags)
         tables = [[own.losses for own in each.scores] for each in found]
         conclusion = to_host(conclude(tables, [each.distances for each in found], delta, plan))
@@ -302,7 +308,7 @@ class _Sample:
         certificate = Certificate(
             evolve(interval, _basis=basis),
             models[0] if is_single else tuple(models),
-            order.rows[: order.row_count(plan.sizes[-1])],
+            self.order.first(plan.sizes[-1]),
             unless_failed(flags.ok, conclusion.holdout_width * (high - low), np.nan),
             plan.method,
             first.units,
@@ -462,7 +468,8 @@ def certify_best(
     each = tuple(sample.certificate([k], share) for k in range(len(candidates)))
     intervals = [evolve(certificate.interval, _flags=Flags()) for certificate in each]
     xp = namespace(intervals)
-    stacked, ok = jax.tree.map(lambda *values: xp.stack(values), *intervals), xp.stack([c.ok for c in each])
+    stacked = jax.tree.map(lambda *values: xp.stack(values), *intervals)
+    ok = xp.stack([c.ok for c in each])
     index = xp.argmin(xp.where(ok, stacked.estimate if side == "lower" else stacked.upper, np.inf))
     flags = Flags().add(CANDIDATE_FAILED, ok.any() & ~ok.all())
     for k, certificate in enumerate(each):

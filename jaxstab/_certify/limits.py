@@ -109,7 +109,8 @@ def bet(table: Array, plan: Plan, tail: Array) -> tuple[Limits, Array, Array]:
     blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
     losses = jnp.concatenate([table[k, block] for k, block in enumerate(blocks)])
     means, variances = forecasts(losses)
-    price, is_ladder = -jnp.log(tail), plan.method != "progressive"
+    price = -jnp.log(tail)
+    is_ladder = plan.method != "progressive"
     inflation = _LADDER_VARIANCE if is_ladder else 1
     stakes = jnp.minimum(plan.cap, jnp.sqrt(2 * price / (inflation * len(losses) * variances)))
     totals = jnp.stack([jnp.sum(stakes[block]) for block in blocks])
@@ -141,14 +142,18 @@ def _bridge(table: Array, plan: Plan, tail: Array, distances: Distances) -> tupl
 _GOAL, _BOLDNESS = 0.9, 1.2
 # Each round of the search tries this many means at once. A round is a pass over the rows, so from
 # `_MANY_ROWS` on there are half as many, which widens a limit by at most about 0.5%.
-_MEANS_TRIED, _ROUNDS, _MANY_ROWS = 8, 8, 50_000
+_MEANS_TRIED = 8
+_ROUNDS = 8
+_MANY_ROWS = 50_000
 # The binomial terms further than this many √rows from the count are below exp(−128) of the largest.
 _WINDOW = 8
 
 
 def _largest_refuted(evidence: Callable[[Array], Array], losses: Array) -> Array:
     """The largest mean in (0, 1) whose evidence is at least 0, rounded down; or 0. Evidence must not rise."""
-    rows, dtype, sample = len(losses), losses.dtype, jax.lax.stop_gradient(losses)
+    rows = len(losses)
+    dtype = losses.dtype
+    sample = jax.lax.stop_gradient(losses)
     centre, unit = jnp.mean(sample), jnp.std(sample) / rows**0.5 + 1 / rows
     # Steps are even in asinh((mean − centre)/unit), so they are finest near the losses' own mean.
     first, last = jnp.arcsinh(-centre / unit), jnp.arcsinh((1 - centre) / unit)
@@ -173,7 +178,8 @@ def _largest_refuted(evidence: Callable[[Array], Array], losses: Array) -> Array
 
 def _binomial_lower(losses: Array, tail: Array) -> Array:
     """Clopper and Pearson's limit. Terms are relative to the count's own: `betainc` fails in float32."""
-    rows, count = len(losses), jax.lax.stop_gradient(jnp.sum(losses > 0.5).astype(losses.dtype))
+    rows = len(losses)
+    count = jax.lax.stop_gradient(jnp.sum(losses > 0.5).astype(losses.dtype))
     steps = jnp.arange(1, min(rows, math.ceil(_WINDOW * rows**0.5)) + 1, dtype=losses.dtype)
 
     def log_coefficients(gaining: Array, losing: Array) -> Array:
@@ -205,7 +211,8 @@ def peak_capital(losses: Array, tail: Array) -> Callable[[Array], Array]:
         leverage = MOST_AT_RISK / mean
 
         def play(state: tuple, row: tuple) -> tuple[tuple, None]:
-            (capital, most), (loss, urgency) = state, row
+            capital, most = state
+            loss, urgency = row
             root = jnp.sqrt(jnp.maximum(capital * (1 - capital), least))
             stake = jnp.minimum(urgency * root * jnp.sqrt(root), capital * leverage)
             capital = jnp.clip(capital + stake * (loss - mean), 0, 1)

@@ -72,9 +72,9 @@ class Order(NamedTuple):
         groups = np.argsort(units).astype(np.int32)[problem.grouping.codes]
         return Order(np.argsort(groups, kind="stable").astype(np.int32), np.sort(groups))
 
-    def row_count(self, units: int) -> int:
-        """How many rows the first `units` rows or groups hold."""
-        return units if self.groups is None else int(np.searchsorted(self.groups, units))
+    def first(self, units: int) -> Array:
+        """The rows of the first so many rows or groups."""
+        return self.rows[: units if self.groups is None else np.searchsorted(self.groups, units)]
 
     def grouping(self, start: int, end: int | None = None) -> Grouping | None:
         return None if self.groups is None else Grouping.of(self.groups[start:end] - self.groups[start])
@@ -184,7 +184,8 @@ def _score(scorer: _Scorer, learner: Learner, model: PyTree, X: PyTree) -> Score
 
 
 def _fit(learner: Learner, data: tuple, metadata: Metadata, end: int) -> PyTree:
-    return fit_rows(learner, *take(data, slice(end)), metadata)
+    X, y = take(data, slice(end))
+    return fit_rows(learner, X, y, metadata)
 
 
 @functools.cache
@@ -207,7 +208,8 @@ def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, score
     """Each fit knows only the categories, groups and offsets of its own rows."""
     X = scorer.box.table if scorer.box else order.pick(problem.X)
     y, offset = order.pick((problem.y, problem.metadata.get("offset")))
-    unlisted, scorer = unlisted_columns(problem), jax.device_put(scorer)
+    unlisted = unlisted_columns(problem)
+    scorer = jax.device_put(scorer)
 
     def metadata_before(end: int) -> Metadata:
         known = {"rows": RowNumbers.of_all(end), "offset": take(offset, slice(end))}
@@ -255,9 +257,10 @@ def _input_flags(learner: Learner, X: PyTree, y: PyTree) -> Flags:
 
 def gather(problem: Problem, order: Order, plan: Plan, progress: bool | None, box: Any = None) -> Evidence:
     """The plan's fits, scored on the rows after the first fit's; or with the bridge's `box`, on all."""
-    ends = [order.row_count(size) for size in plan.sizes]
+    ends = [len(order.first(size)) for size in plan.sizes]
     start = 0 if box else ends[0]
-    targets, probes = order.pick(problem.y, start), box and box.probes(problem.X)
+    targets = order.pick(problem.y, start)
+    probes = box and box.probes(problem.X)
     scorer = _Scorer(not_none(problem.loss), targets, order.grouping(start), problem.dtype.name, box, probes)
     if isinstance(problem.learner, HostLearner):
         fits = _host_fits(problem, order, ends, start, scorer, plan.covered)

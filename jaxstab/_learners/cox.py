@@ -17,7 +17,8 @@ def _negative_log_likelihood(scores: Array, y: Survival, weights: Array) -> Arra
 
     The rows go from late to early, censored ones first, so an event's risk set ends with its run of ties.
     """
-    n, places = len(scores), jnp.arange(len(scores))
+    n = len(scores)
+    places = jnp.arange(n)
     differs = (y.time[1:] != y.time[:-1]) | (y.event[1:] != y.event[:-1])
     start = jax.lax.cummax(jnp.where(jnp.append(True, differs), places, 0))
     end = jax.lax.cummin(jnp.where(jnp.append(differs, True), places + 1, n), reverse=True)

@@ -72,7 +72,8 @@ class SetRefits(Refits):
         return self.family.predict(self.removal.scores[rows] + self._moves(shifts, rows))
 
     def without(self, removed: RowSets, at: Points | None = None) -> Predicted:
-        removal, objective = self.removal, self.removal.objective
+        removal = self.removal
+        objective = removal.objective
         if removed.width > 2 or not removal.has_hessian:  # one pass over X serves the whole tile
             removal = evolve(removal, width=len(removed.rows))
         shifts, status, *_ = removal.without(removed.rows, self.model.status)
@@ -91,9 +92,9 @@ class SetRefits(Refits):
         return self.family.predict(self.removal.scores)
 
     def refit_cost(self, width: int) -> Work:
-        removal, targets = self.removal, self.removal.objective.targets
-        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(removal.objective.penalty) + 32)
-        tile = tile_size(targets.size * targets.dtype.itemsize, max(removal.width, _SETS_PER_PASS))
+        targets = self.removal.objective.targets
+        flops = _TYPICAL_SET_ROUNDS * targets.size * (4 * len(self.removal.objective.penalty) + 32)
+        tile = tile_size(targets.size * targets.dtype.itemsize, max(self.removal.width, _SETS_PER_PASS))
         return Work(tile, tile, flops, options=XLA_FAST_COMPILE)
 
 
@@ -132,7 +133,8 @@ class LinearModelRefits(SetRefits):
     def refit_cost(self, width: int) -> Work:
         if width > 2:
             return super().refit_cost(width)
-        objective, size = self.removal.objective, len(self.removal.full.theta)
+        objective = self.removal.objective
+        size = len(self.removal.full.theta)
         flops = _TYPICAL_ROUNDS * (objective.targets.size * (4 * len(objective.penalty) + 8) + 2 * size**2)
         return self.removal.work(flops, width, options=XLA_FAST_LEVEL_1)
 

@@ -148,7 +148,8 @@ class Softmax(Family):
         return sum(values[:, k : k + 1] for k in range(self.classes))  # type: ignore[return-value]
 
     def curvature_root(self, scores: Array) -> Array:
-        p, contrasts = jax.nn.softmax(scores, axis=1), self._contrasts(scores.dtype)
+        p = jax.nn.softmax(scores, axis=1)
+        contrasts = self._contrasts(scores.dtype)
         return jnp.sqrt(p)[..., None] * (contrasts[None] - (p @ contrasts)[:, None])
 
     def bend(self, scores: Array, move: Array) -> Array:

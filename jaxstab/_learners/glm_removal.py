@@ -47,13 +47,15 @@ class LinearRemoval(Removal):
         A column of `centred` whose spread is above 1 is measured in units of that spread.
         """
         fixed, squares = jax.lax.stop_gradient((self, jnp.where(self.weights[:, None] > 0, centred**2, 0)))
-        objective, (theta, root, condition, _) = fixed.objective, fixed.full
+        objective = fixed.objective
+        theta, root, condition, _ = fixed.full
         roots = _weighted(jnp.sqrt(fixed.weights), objective.family.curvature_root(fixed.scores))
         whitened = jnp.tensordot(objective.design, root.reshape(len(objective.penalty), -1, len(root)), 1)
         reach = jnp.sqrt(jnp.max(jnp.sum(whitened**2, axis=(1, 2))))
 
         # Each row adds `partᵀ part` to the whitened Hessian, and Woodbury's identity takes it away.
-        parts, outputs = roots @ whitened, roots.shape[1]
+        parts = roots @ whitened
+        outputs = roots.shape[1]
         kept = jnp.eye(outputs, dtype=theta.dtype)[None] - parts @ parts.mT
         gains = jax.lax.rsqrt(kept) if outputs == 1 else jax.vmap(inverse_cholesky)(kept)
 
@@ -80,7 +82,8 @@ class LinearRemoval(Removal):
 
     def gradients(self, shifts: Array, removed: Array) -> Array:
         """The full fit's gradient is zero, so only changes are summed."""
-        objective, residuals = self.objective, self.residuals
+        objective = self.objective
+        residuals = self.residuals
         changes = objective.family.residual_change(self.scores[..., None], objective.moves(shifts))
         changes = _weighted(self.weights, changes)
         if self.balance is not None:
@@ -105,24 +108,25 @@ class LinearRemoval(Removal):
         a Newton step would move any score. If that is well below 1, a minimum lies about that near (Bach,
         Self-concordant analysis for logistic regression, Electron. J. Stat. 2010).
         """
-        objective, eps = self.objective, float(jnp.finfo(size.dtype).eps)
+        eps = float(jnp.finfo(size.dtype).eps)
         first, second = jnp.split(self.row_updates(removed), 2)
         # The true inverse Hessian is at most the preconditioner over the slack.
         slack = 1 - jnp.sqrt(jnp.sum(jnp.sum(first[:, None] * second[None], axis=2) ** 2, axis=(0, 1)))[None]
         inflation = 1 + jnp.sum(first**2 + second**2, axis=(0, 1))[None]
         if self.balance is not None:
             inflation /= 1 + jnp.min(self._class_growth(removed), axis=0, initial=0, keepdims=True)
-        moves = jnp.max(jnp.abs(objective.moves(self.full.root @ shifts)), axis=(0, 1))[None]
+        moves = jnp.max(jnp.abs(self.objective.moves(self.full.root @ shifts)), axis=(0, 1))[None]
         # A gradient that happens to round to zero proves no more than one at the rounding level.
         step = (size * not_none(self.reach) + eps * moves) * jnp.sqrt(inflation)
-        is_near = step * jnp.exp(objective.family.volatility * moves) < eps**0.2 * slack
+        is_near = step * jnp.exp(self.objective.family.volatility * moves) < eps**0.2 * slack
         is_resolved = inflation * self.full.condition * eps < 0.01 * slack
         return jnp.where(is_near & is_resolved, jnp.zeros_like(size), jnp.inf), None
 
     def iterate(self, removed: Array, start: Array, rate: Array, wanted: Array) -> tuple:
         if self.has_hessian and removed.shape[1] == 2:
             return super().iterate(removed, start, rate, wanted)
-        limit, most = FINE, self.max_iter
+        limit = FINE
+        most = self.max_iter
         if self.has_hessian:
             most = min(most, 10)
             # Without a penalty, Newton's method is the surer judge of whether the minimum is unique.
@@ -131,7 +135,8 @@ class LinearRemoval(Removal):
             # Many rows move the scores far, so fewer digits will do.
             limit = tolerance(start.dtype) / 4
         full = jnp.repeat(self.full.theta[:, None], len(removed), axis=1)
-        weights, inverse = self.weights_without(removed), self.inverse_hessian(removed)
+        weights = self.weights_without(removed)
+        inverse = self.inverse_hessian(removed)
         found, solved = descend(self.objective, weights, full, inverse, limit, most, wanted[None])
         return jnp.where(solved[None], found - full, 0).T, start, jnp.where(solved, 0, jnp.inf), None
 

@@ -58,7 +58,8 @@ def _run(
 
     θ, `weights` and `active` have a column for each fit. Returns θ, its scores, and what is still active.
     """
-    family, is_kept = objective.family, weights[:, None] > 0
+    family = objective.family
+    is_kept = weights[:, None] > 0
 
     def advance(state: tuple) -> tuple:
         count, theta, scores, active, direction, old_gradient, old_size = state
@@ -81,7 +82,8 @@ def _run(
         active = ~_is_within(limit, move, scores) & ~_is_at(goal, scores) & jnp.isfinite(length)
         return count + 1, theta, scores, active, direction, gradient, dot(scaled, gradient)
 
-    zero, rounds = jnp.zeros_like(theta), _ROUNDS_PER_ITERATION * max_iter
+    zero = jnp.zeros_like(theta)
+    rounds = _ROUNDS_PER_ITERATION * max_iter
     state = (0, theta, objective.scores(theta), active, zero, zero, zero[:1])
     return jax.lax.while_loop(lambda state: (state[0] < rounds) & jnp.any(state[3]), advance, state)[1:4]
 
@@ -153,7 +155,8 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
     far out, but the steps do not shrink. It takes two small steps in a row, from a Hessian that has not
     been lost in rounding.
     """
-    dtype, family = start.dtype, objective.family
+    dtype = start.dtype
+    family = objective.family
 
     def advance(state: tuple) -> tuple:
         (theta, *_), was_small, remaining = state
@@ -167,7 +170,8 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
         # Two huge scores may still be close to each other, and then a small step matters.
         sizes, moves = (jnp.abs(family.gaps(scores, each)) for each in (scores, move))
         small = jnp.all(moves <= tolerance(dtype) * (1 + sizes)) & resolved
-        reach, pull = family.volatility * jnp.max(jnp.abs(move)), objective.penalty_gradient(step)
+        reach = family.volatility * jnp.max(jnp.abs(move))
+        pull = objective.penalty_gradient(step)
 
         def is_too_long(length: Array) -> Array:
             """Unless the objective still falls there, or no score moves enough for it to have risen."""
@@ -185,13 +189,15 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
 def minimize(objective: Objective, weights: Array, max_iter: int) -> Solution:
     """The minimum, as a constant."""
     objective, weights = jax.lax.stop_gradient((objective, weights))
-    columns, outputs = len(objective.penalty), objective.targets.shape[1]
+    columns = len(objective.penalty)
+    outputs = objective.targets.shape[1]
     start = jnp.zeros(columns * max(outputs - 1, 1), weights.dtype)
     if not is_large(len(weights), columns, outputs):
         return newton(objective, weights, start, jnp.int32(max_iter))
     # A rough fit, under even probabilities, gives the blocks for a fine one.
     blocks = ClassBlocks.at(objective, jnp.full((1, 1), 1 / outputs, start.dtype), weights)
-    column, active = weights[:, None], jnp.ones((1, 1), bool)
+    column = weights[:, None]
+    active = jnp.ones((1, 1), bool)
     theta, scores, _ = _run(objective, column, start[:, None], blocks, _ROUGH, max_iter, active)
     blocks = ClassBlocks.at(objective, jax.nn.softmax(scores[..., 0]), weights)
     theta, reached = descend(objective, column, theta, blocks, FINE, max_iter)

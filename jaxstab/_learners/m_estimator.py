@@ -100,7 +100,8 @@ class MEstimator(Constrained, Learner):
         return params
 
     def _minimize(self, X: PyTree, y: PyTree, weights: Array | None, offset: Array | None) -> "_Removal":
-        n, dtype = row_count(X), float_dtype(X, y, self)
+        n = row_count(X)
+        dtype = float_dtype(X, y, self)
         weights = unit_weights(n, dtype) if weights is None else read_weights(self, weights, dtype)
         keywords = {} if offset is None else {"offset": offset}
         objective = _Objective(self, *jax.tree.map(jnp.asarray, (X, y, keywords)))
@@ -181,7 +182,9 @@ class _Removal(Removal):
 
     def looks_convex(self) -> Array:
         """False if a term rises above a chord from the minimum, either to `init` or to a random point."""
-        objective, weights, (theta, root, *_) = self.objective, self.weights, self.full
+        objective = self.objective
+        weights = self.weights
+        theta, root, *_ = self.full
         at_minimum = objective.terms(theta, weights)
         lengths = np.geomspace(2**-6, 2**4, _CHORDS, dtype=theta.dtype)[None]
         chords = times(root, probes(theta, _CHORDS)) * lengths * jnp.sqrt(jnp.sum(jnp.abs(at_minimum)))

@@ -34,7 +34,8 @@ _CPU_CHUNK_BYTES = 2**19
 _CPU_TILE_FLOPS = 4e9
 _CHUNKS_IN_TILE = 64
 # For fewer chunks, or fewer rows times parameters, a sort saves less than it takes to compile.
-_FEWEST_CHUNKS_SORTED, _LEAST_SIZE_SORTED = 12, 2**13
+_FEWEST_CHUNKS_SORTED = 12
+_LEAST_SIZE_SORTED = 2**13
 
 
 def chunk_width(bytes_each: int) -> int:
@@ -108,7 +109,8 @@ class Removal(Module):
 
     def inverse_hessian(self, removed: Array) -> Operator:
         """An approximation, in θ."""
-        root, precondition = self.full.root, self.preconditioner(removed)
+        root = self.full.root
+        precondition = self.preconditioner(removed)
         return lambda vectors: times(root, precondition(times(root.T, vectors)))
 
     def _whitened_gradients(self, removed: Array, shifts: Array) -> Array:
@@ -152,7 +154,8 @@ class Removal(Module):
 
     def rescue(self, removed: Array, shifts: Array, pending: Array) -> tuple[Array, Array]:
         """`shifts`, with Newton's method for those `pending`, and where that failed."""
-        theta, width = self.full.theta, min(len(removed), _NEWTON_BATCH)
+        theta = self.full.theta
+        width = min(len(removed), _NEWTON_BATCH)
         if self.has_hessian:
             width = 1 if Device.current().is_cpu else max(1, min(width, self.width // theta.size))
 
@@ -175,7 +178,8 @@ class Removal(Module):
 
     @cached_jit
     def _chunk(self, removed: Array, start: Array, rate: Array, status: Array, is_trusted: Array) -> Shifts:
-        fixed, wanted = jax.lax.stop_gradient(self), status == 0
+        fixed = jax.lax.stop_gradient(self)
+        wanted = status == 0
         shifts, whitened, rate, update = fixed.iterate(removed, start, rate, wanted)
         shifts, failed = fixed.rescue(removed, shifts, wanted & ~((rate < 1) & is_trusted))
         solved = wanted & ~failed
@@ -189,7 +193,8 @@ class Removal(Module):
         """
         if removed.shape[1] == 1:  # rows and pairs then compile to the same kernels
             removed = jnp.pad(removed, ((0, 0), (0, 1)), constant_values=len(self.weights))
-        count, theta = len(removed), self.full.theta
+        count = len(removed)
+        theta = self.full.theta
         guess = [jnp.zeros((count, len(theta)), theta.dtype), jnp.ones(count, theta.dtype)]
         if alone is not None:
             guess = [each[removed[:, 0]] + each[removed[:, 1]] for each in (alone.whitened, alone.rate)]
@@ -215,7 +220,8 @@ class Removal(Module):
 
     def differentiable(self) -> Self:
         """With a full fit that is a function of the objective and the weights."""
-        theta, no_rows = self.full.theta, jnp.zeros((1, 0), jnp.int32)
+        theta = self.full.theta
+        no_rows = jnp.zeros((1, 0), jnp.int32)
         shift = _differentiable(self, no_rows, jnp.zeros_like(theta)[None], self.full.converged[None])
         return evolve(self, full=self.full._replace(theta=theta + shift[0]))
 

@@ -146,7 +146,8 @@ def contraction(change: Operator, suspect: Array, gradient_size: Array, wanted: 
         direction = jnp.where(active, safe_divide(error, rate), direction)
         return direction, left * rate, rate, lost, active & (rate < _SLOWEST_RATE) & (left * rate > _UNSEEN)
 
-    zero, start = jnp.zeros_like(radius), safe_divide(suspect, norm(suspect)) + probes(suspect, 1) / 2
+    zero = jnp.zeros_like(radius)
+    start = safe_divide(suspect, norm(suspect)) + probes(suspect, 1) / 2
     first = (start, zero + 1, zero, zero, wanted)
     direction, _, rate, lost, _ = jax.lax.while_loop(lambda state: jnp.any(state[4]), advance, first)
     is_curved = rate < _SLOWEST_RATE
@@ -198,7 +199,8 @@ def _inverse_root(hessian: Array, scales: Array) -> tuple[Array, Array]:
 @cached_jit
 def minimize(objective: Any, weights: Array, start: Array, max_iter: Array) -> Solution:
     """The minimum of `objective.value(θ, weights)` that Newton's method finds from `start`, as a constant."""
-    eps, has_hessian = float(jnp.finfo(start.dtype).eps), len(start) <= _MOST_FOR_HESSIAN
+    eps = float(jnp.finfo(start.dtype).eps)
+    has_hessian = len(start) <= _MOST_FOR_HESSIAN
     value_and_gradient = jax.value_and_grad(lambda theta: objective.value(theta, weights))
 
     def gradient_at(theta: Array) -> Array:
@@ -241,13 +243,15 @@ def minimize(objective: Any, weights: Array, start: Array, max_iter: Array) -> S
         solution = Solution(theta + length * step, root, jnp.linalg.norm(pull) + rounding, done)
         return solution, scales, decrement, jnp.where(length > 0, left - 1, 0)
 
-    ones, unknown = jnp.ones_like(start), jnp.asarray(jnp.inf, start.dtype)
+    ones = jnp.ones_like(start)
+    unknown = jnp.asarray(jnp.inf, start.dtype)
     first = Solution(start, jnp.diag(ones) if has_hessian else ones, unknown, jnp.bool_(False))
     last = jax.lax.while_loop(lambda state: state[3] > 0, advance, (first, ones, unknown, max_iter))
     theta, root, noise, done = last[0]
 
     # The objective may be flat on one side only, so the two columns look both ways.
-    gradient, sides = gradient_at(theta)[:, None], np.array([[1, -1]], start.dtype)
+    gradient = gradient_at(theta)[:, None]
+    sides = np.array([[1, -1]], start.dtype)
 
     def change(wanted: Array) -> Array:
         moved = theta[:, None] + sides * times(root, solve(theta, root, wanted))

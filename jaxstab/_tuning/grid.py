@@ -64,7 +64,8 @@ class Grid(Module):
         leaves = {} if is_host else float_parameters(learner)
         floats, static = zip(*(_read_axis(name, grid[name], name in leaves) for name in grid), strict=True)
         found = Grid(tuple(grid), floats, static)
-        count, structures = math.prod(found.shape), math.prod(len(values) for values in static if values)
+        count = math.prod(found.shape)
+        structures = math.prod(len(values) for values in static if values)
         if count > _MOST_CANDIDATES or (structures > _MOST_STRUCTURES and not is_host):
             raise ValueError(
                 f"This grid has {count:,} candidates, of {structures:,} structures to compile. "

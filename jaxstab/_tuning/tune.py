@@ -56,7 +56,8 @@ class Goal(Module):
 
     def prepared(self, pairs: Any = "auto", key: Any = None) -> "Goal":
         """With one plan of pairs for the whole search, or the objective would jump between steps."""
-        goal, problem = self, self.problem
+        goal = self
+        problem = self.problem
         if self.tolerance is None:
             goal = evolve(goal, tolerance=1e-6 if problem.dtype == np.float64 else 1e-4)
         goal = cast(goal, problem.dtype)
@@ -179,7 +180,8 @@ def _optimizer(goal: Goal) -> Any:
 @cached_jit
 def _begin(goal: Goal) -> Search:
     zeros = jnp.asarray(goal.probes[0])
-    nothing, state = jnp.asarray(jnp.inf, zeros.dtype), _optimizer(goal).init(zeros)
+    nothing = jnp.asarray(jnp.inf, zeros.dtype)
+    state = _optimizer(goal).init(zeros)
     points, values = jnp.tile(zeros, (goal.steps, 1)), jnp.full(goal.steps, nothing)
     return Search(zeros, nothing, zeros, zeros, state, jnp.int32(0), jnp.bool_(False), points, values)
 
@@ -239,7 +241,8 @@ def _at_optimum(point: Array, goal: Goal) -> tuple[Array, Array]:
 @_at_optimum.defjvp
 def _at_optimum_jvp(primals: tuple, tangents: tuple) -> tuple:
     # Through the rule again, so that higher derivatives see the point move too.
-    (point, reported), goal = _at_optimum(*primals), primals[1]
+    point, reported = _at_optimum(*primals)
+    goal = primals[1]
     curvature = jax.hessian(goal.value)(point)
     # A coordinate that is the log of a 0 has no curvature of its own.
     is_zero = {name: (start == 0) & (name not in goal.unconstrained) for name, start in goal.starts.items()}
@@ -386,7 +389,8 @@ def tune(
     history = search.values, path
     if not is_tracing():
         history = take(history, slice(search.step))
-    reported, converged = evolve(reported, classes=learner.classes), search.converged & interval.ok
+    reported = evolve(reported, classes=learner.classes)
+    converged = search.converged & interval.ok
     return to_host(
         Tuning(interval, s, reported, converged, search.step, *history, bound, _flags=interval._flags)
     )

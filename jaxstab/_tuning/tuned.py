@@ -103,7 +103,7 @@ def _require_taken_by_all(learners: list[Learner], metadata: Metadata) -> None:
         require_taken(learner, name)
 
 
-class _Around(Wrapper, HostLearner):
+class _HostWrapper(Wrapper, HostLearner):
     """Forwards to `learner` all but `map_refits`, so that refits within a refit start no more workers."""
 
     learner: HostLearner
@@ -135,7 +135,7 @@ class _Around(Wrapper, HostLearner):
         return learner.predict_codes(model, table)  # type: ignore[attr-defined]
 
 
-class HostTuned(_Around, _Tuner):
+class HostTuned(_HostWrapper, _Tuner):
     """What `Tuned` returns for a learner that runs outside JAX."""
 
     loss: Any
@@ -158,7 +158,8 @@ class HostTuned(_Around, _Tuner):
         return self.learner.map_refits(refit, tasks, pass_seconds)
 
     def fit(self, X: Any, y: PyTree, **metadata: Any) -> GridModel:
-        table, grouping = HostData(X), None
+        table = HostData(X)
+        grouping = None
         if "groups" in metadata:
             grouping, _ = encode_groups(metadata["groups"], table.shape[0])
             _require_groups(grouping.count, 2)
@@ -166,11 +167,13 @@ class HostTuned(_Around, _Tuner):
         _require_taken_by_all(candidates, metadata)
         if "targets" in metadata:
             candidates = [candidate.for_targets(metadata["targets"]) for candidate in candidates]
-        given, dtype = {name: HostData(value) for name, value in metadata.items()}, working_dtype(())
+        given = {name: HostData(value) for name, value in metadata.items()}
+        dtype = working_dtype(())
         problem = Problem(self, None, table, cast(y, dtype), dtype, Flags(), grouping, metadata=given)
         with computing_in(dtype):
             problem = self._with_folds(self._with_loss(problem), candidates, 1)
-            estimates = np.array([estimate_of(evolve(problem, learner=_Around(each))) for each in candidates])
+            problems = (evolve(problem, learner=_HostWrapper(each)) for each in candidates)
+            estimates = np.array(list(map(estimate_of, problems)))
         index = first_best(estimates)
         model = fit_rows(candidates[index], table, y, given)
         return GridModel(index, estimates, np.zeros((), np.int32), (candidates[index],), (model,))
@@ -279,7 +282,8 @@ class Tuned(_Tuner):
 
     def _tune(self, X: PyTree, y: PyTree, metadata: Metadata) -> TunedModel | GridModel:
         classes = self.classes if self.output == "value" else self.classes or self.class_count(y)
-        learner, dtype = evolve(self.learner, classes=classes), np.dtype(float_dtype(X))
+        learner = evolve(self.learner, classes=classes)
+        dtype = np.dtype(float_dtype(X))
         grouping = None
         if (groups := metadata.get("groups")) is not None:
             _require_groups(groups.count, 2 if self._by_estimate else 3)
