@@ -115,7 +115,7 @@ def _scaled(tree: PyTree, factor: float) -> PyTree:
 
 
 def _rebuilt(value: Any) -> Any:
-    """Through the constructors, with every float leaf a little smaller."""
+    """A copy made by the constructors, with every float leaf a little smaller."""
     if isinstance(value, Module):
         children = {path[0].name for path, _ in jax.tree.leaves_with_path(value)}
         return value.replace(**{name: _rebuilt(getattr(value, name)) for name in children})
@@ -128,7 +128,9 @@ class _Checks:
     """Each method named in `_REMEDIES` is a check. It may return a note, or raise `_Failed` or `_Skipped`."""
 
     def __init__(self, given: Learner, problem: Problem, tolerance: float) -> None:
-        self.given, self.problem, self.tolerance = given, problem, tolerance
+        self.given = given
+        self.problem = problem
+        self.tolerance = tolerance
         self.learner = problem.learner
         self.task: PyTree = (problem.learner, problem.X, problem.y)
         self.extras = {name: each for name, each in problem.metadata.items() if name in ("weights", "offset")}
@@ -191,7 +193,6 @@ class _Checks:
         return gap
 
     def _largest_gap(self, found: dict[str, Array], **expected: Array) -> float:
-        """Between what a probe found and the same from real refits."""
         if found["status"]:
             raise _Failed("the fast path reports a bad refit where real refits are good")
         return max(
@@ -271,7 +272,8 @@ class _Checks:
         gaps = []
         for removed in (self.pairs[:, 1:], self.pairs):
             found = _probe_points(*self.task, removed, new)
-            held_out, after = self._held_out(removed), self._without(removed, new)
+            held_out = self._held_out(removed)
+            after = self._without(removed, new)
             gaps.append(self._largest_gap(found, fitted=fitted, held_out=held_out, after=after, change=after))
         return f"within {max(gaps):.0e} of real refits"
 

@@ -101,7 +101,7 @@ class Huber(_OnResiduals):
         return jnp.sum(jnp.where(same_piece, trapezium, self._each(new) - self._each(old)))
 
 
-def _above_logarithm(ratio: Array) -> tuple[Array, Array]:
+def _log1p_deficit(ratio: Array) -> tuple[Array, Array]:
     """Whether `ratio` is small, and there `ratio − log1p(ratio)`, by a series that does not cancel."""
     is_small = (ratio > -1 / 3) & (ratio < 1 / 2)
     ratio = jnp.where(is_small, ratio, 0)
@@ -118,13 +118,13 @@ class PoissonDeviance(_OnResiduals):
     def value(self, prediction: Array, y: Array) -> Array:
         error = self._error(prediction, y)
         count, mean = jnp.where(y == 0, 1, y), jnp.where(y == 0, 1, prediction)
-        is_near, excess = _above_logarithm(error / count)
+        is_near, excess = _log1p_deficit(error / count)
         each = jnp.where(is_near & (y > 0), y * excess, y * (jnp.log(count) - jnp.log(mean)) + error)
         return jnp.where(jnp.any(prediction < 0), jnp.nan, jnp.maximum(2 * jnp.sum(each), 0))
 
     def _direct_change(self, prediction: Array, change: Array, y: Array) -> Array:
         ratio = jnp.where(y == 0, 0, change) / jnp.where(y == 0, 1, prediction)
-        is_small, excess = _above_logarithm(ratio)
+        is_small, excess = _log1p_deficit(ratio)
         small = ratio * self._error(prediction, y) + y * excess
         each = jnp.where(is_small & (y > 0), small, change - y * jnp.log1p(ratio))
         return jnp.where(jnp.any(prediction + change < 0), jnp.nan, 2 * jnp.sum(each))
@@ -160,13 +160,14 @@ class GaussianNLL(_OnResiduals):
         return jnp.sum(jnp.log(2 * math.pi * variance) + self._error(mean, y) ** 2 / variance) / 2
 
     def _direct_change(self, prediction: Normal, change: Normal, y: Array) -> Array:
-        error, growth = self._error(prediction.mean, y), change.variance / prediction.variance
+        error = self._error(prediction.mean, y)
+        growth = change.variance / prediction.variance
         squares = change.mean * (2 * error + change.mean) - growth * error**2
         return jnp.sum(jnp.log1p(growth) + squares / (prediction.variance + change.variance)) / 2
 
 
 def _is_binary(prediction: Array) -> bool:
-    """One score stands for class 1 against class 0."""
+    # One score stands for class 1 against class 0.
     return jnp.size(prediction) == 1
 
 
@@ -229,7 +230,8 @@ class ZeroOne(_BuiltIn):
         # Only a row near the decision boundary can change its loss, and only a row that moves the fit
         # can change another's.
         threshold = _threshold(held_out, self.output)
-        gap, moved = jnp.sum(jnp.abs(_margin(held_out - threshold, y))), jnp.sum(jnp.abs(held_out - fitted))
+        gap = jnp.sum(jnp.abs(_margin(held_out - threshold, y)))
+        moved = jnp.sum(jnp.abs(held_out - fitted))
         return moved / (gap + moved + jnp.finfo(held_out.dtype).tiny)
 
 
@@ -251,7 +253,8 @@ class Log(_BuiltIn):
         if _is_binary(prediction):
             return _softplus(-_margin(prediction, y))
         # `log_softmax` would round a confident, right prediction's loss to 0.
-        own, lowest = _is_class(prediction, y), jnp.finfo(jnp.result_type(prediction, 1.0)).min
+        own = _is_class(prediction, y)
+        lowest = jnp.finfo(jnp.result_type(prediction, 1.0)).min
         others = jax.nn.logsumexp(jnp.where(own, lowest, prediction))
         return _softplus(others - jnp.sum(jnp.where(own, prediction, 0)))
 

@@ -1,1 +1,1 @@
-"""What a learner, its refits, a transform, a loss and a kernel are."""
+"""What a learner, its refits, a transform and a loss are."""

@@ -100,7 +100,6 @@ def with_offset(X: PyTree, metadata: Metadata) -> PyTree:
 
 
 def split_offset(X: PyTree) -> tuple[PyTree, Metadata]:
-    """The inverse of `with_offset`."""
     return (X.rows, {"offset": X.offset}) if isinstance(X, WithOffset) else (X, {})
 
 

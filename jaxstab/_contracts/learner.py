@@ -222,7 +222,7 @@ def float_dtype(*trees: PyTree) -> Any:
 
 
 def require_class_scores(learner: Learner, shape: tuple[int, ...]) -> None:
-    """A class without a score would be given a loss of 0."""
+    # A class without a score would be given a loss of 0.
     if learner.output == "value" or not isinstance(learner.classes, tuple):
         return
     count = len(learner.classes)
@@ -234,7 +234,6 @@ def require_class_scores(learner: Learner, shape: tuple[int, ...]) -> None:
 
 
 def requested(learner: Learner, metadata: Metadata) -> Metadata:
-    """The part of `metadata` that this learner's `fit` gets."""
     return accepted(learner.fit, {name: metadata[name] for name in metadata if name in learner.fit_metadata})
 
 
@@ -295,7 +294,7 @@ def fit_and_predict(
 
 
 def outline_of(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, rows: int) -> Outline | None:
-    """That of the predictions of a fit to so many rows like these, or None if each is one array."""
+    """The outline of the predictions of a fit to so many rows like these, or None if each is one array."""
     if isinstance(X, HostData) or learner.output != "value" or not learner.may_predict_pytrees:
         return None
     data = shaped(rows, (X, y, with_offset(X, metadata), metadata))
@@ -466,7 +465,7 @@ class Refits(Module):
         """`_refit` of each set, under one vmap for each number of rows and of groups that it may hold."""
 
         def refit(shape: tuple[int, int], positions: Array) -> PyTree:
-            # The filling repeats a set of this shape.
+            # The padding repeats a set of this shape.
             positions = jnp.where(positions < len(removed.rows), positions, positions[0])
             return jax.vmap(functools.partial(self._refit, *shape, new))(removed.rows[positions])
 
@@ -474,9 +473,9 @@ class Refits(Module):
         counts: Numeric = shapes[0][1]
         if (groups := self._metadata.get("groups")) is not None and len(removed.groups) > 1:
             counts = groups.count - jax.vmap(groups_kept, (None, 0))(groups, removed.kept).sum(axis=1)
-        outline = jax.eval_shape(functools.partial(refit, shapes[0]), jnp.arange(len(sizes)))
-        found = jax.tree.map(jnp.zeros_like, outline)
-        # Each shape's last chunk is partly filling.
+        like = jax.eval_shape(functools.partial(refit, shapes[0]), jnp.arange(len(sizes)))
+        found = jax.tree.map(jnp.zeros_like, like)
+        # Each shape's last chunk is partly padding.
         chunk = max(1, len(sizes) // (2 * len(shapes)))
         for size, count in shapes:
             belongs = (sizes == size) & (counts == count)

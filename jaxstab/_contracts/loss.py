@@ -111,7 +111,7 @@ class Loss(Module):
         return None
 
     def _refined(self, moved: Array, prediction: Array, change: Array, y: PyTree) -> Array:
-        """The midpoint rule where it agrees with the subtraction to rounding: it has the digits that lost."""
+        """The midpoint rule where it agrees with the subtraction to rounding: it keeps the lost digits."""
         middle, change, y, loss = jax.lax.stop_gradient(
             (jnp.asarray(prediction + change / 2), change, y, self)
         )

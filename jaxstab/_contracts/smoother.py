@@ -75,7 +75,7 @@ def _doubles(c: Array, i: _Side, j: _Side) -> Doubles:
 
 
 class SmootherRefits(BlockRefits):
-    """Subclasses hold M's off-diagonal entries in some form."""
+    """A linear smoother's refits. Subclasses hold M's off-diagonal entries in some form."""
 
     targets: Array
     t: Array
@@ -180,7 +180,8 @@ class SmootherRefits(BlockRefits):
             return self._scaled(self.t[removed], removed), self.status[removed[:, 0]]
 
         def solve(removed: Array) -> tuple[Array, Array]:
-            real, rows = removed < self.n, removed % self.n
+            real = removed < self.n
+            rows = removed % self.n
             solved, inflation = self._solve_on(rows, real)
             return self._scaled(solved, rows), self._status_without(rows, real, inflation)
 
@@ -276,7 +277,8 @@ class FactoredSmoother(SmootherRefits):
         if self._side_to_solve(len(rows)) == len(rows):
             return super()._solve_on(rows, real)
         # Woodbury: `(I − V Vᵀ)⁻¹ = I + W Wᵀ`, with `W = V L⁻ᵀ` for `L Lᵀ = I − VᵀV`.
-        V, root = jnp.where(real[:, None], self.U[rows], 0), 1 / self.inverse_root[rows]
+        V = jnp.where(real[:, None], self.U[rows], 0)
+        root = 1 / self.inverse_root[rows]
         if self.residual_scale.ndim:
             unweighting = jnp.sqrt(self.residual_scale[rows])
             V, root = V * unweighting[:, None], root * unweighting

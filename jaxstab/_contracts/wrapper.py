@@ -117,7 +117,7 @@ class Wrapper(Learner):
         return learner.fit_status(model)
 
 
-# Declared so dear that pairs="auto" takes its smallest sample.
+# So costly that pairs="auto" takes its smallest sample.
 HOST_FLOPS = 1e12
 _TILE = 256
 
@@ -273,7 +273,7 @@ class _HostRefits(Refits):
         return Predicted(held_out, status, None if at is None else after)
 
     def read_points(self, X: Any, sizes: tuple[int, ...]) -> Points:
-        """Not as a refit, so that a fault in the points is raised."""
+        # Not by `_try_refit`, so that a fault in the points is raised.
         rows = np.arange(self.n)
         with warnings.catch_warnings(record=True):  # the preparation has shown them once
             model, _ = self.fit(rows, rows[:1])

@@ -51,7 +51,7 @@ class Wording:
 
     @staticmethod
     def of(unit: str, labels: Any, shown: Any, remedies: Mapping[str, str] | None = None) -> "Wording":
-        """From the labels of all units, of which it keeps those at the positions `shown`."""
+        """The wording that keeps, of all units' `labels`, those at the positions `shown`."""
         if labels is None:
             return Wording(unit, None, remedies or {})
         # A label that several rows share does not say which is meant.
@@ -73,7 +73,8 @@ class RowsError(ValueError):
         wording = Wording.of("row", labels, rows[:ROWS_SHOWN])
         note = " Rows count from 0." if labels is None else ""
         super().__init__(message.replace("{rows}", wording.rows(rows)) + note)
-        self.template, self.rows = message, rows
+        self.template = message
+        self.rows = rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ValueError, self.args
@@ -156,7 +157,7 @@ class Flags(Module):
         return self.without(tuple(kind for kind in self.kinds if not kind.fails))
 
     def where(self, condition: Array | np.bool_) -> "Flags":
-        """These flags, lowered wherever `condition` is false."""
+        """These flags, cleared wherever `condition` is false."""
         return jax.tree.map(lambda mask: mask & condition, self)
 
     @property
@@ -181,7 +182,8 @@ class Flags(Module):
             rows = positions if "{rows}" in kind.cause else ()
             cause = kind.cause.replace("{columns}", name_rows(positions, "column"))
             message = f"{cause.replace('{rows}', wording.rows(rows))}. {kind.remedy}"
-            if (remedy := wording.remedies.get(kind.name, "")) not in message:
+            remedy = wording.remedies.get(kind.name, "")
+            if remedy not in message:
                 message += f" {remedy}"
             if mask.ndim > 1:
                 message += f" (In the batch: {name_rows(np.flatnonzero(raised.any(axis=1)), 'member')}.)"

@@ -81,8 +81,6 @@ def has_names(learner: PyTree) -> bool:
 
 
 def with_places(learner: PyTree, places: Callable[[ByName], Any]) -> PyTree:
-    """The learner, with these `places` in each penalty by name that it holds."""
-
     def placed(node: Any) -> Any:
         return evolve(node, places=tuple(map(int, places(node)))) if is_by_name(node) else node
 
@@ -90,7 +88,7 @@ def with_places(learner: PyTree, places: Callable[[ByName], Any]) -> PyTree:
 
 
 class Constrained(Module):
-    """A module whose `_constraints` name fields. One whose default is None may be None.
+    """A module whose fields obey its `_constraints`. One whose default is None may be None.
 
     With `_by_column`, its `alpha` may hold a penalty for each column, any of which may be 0.
     """
@@ -171,7 +169,7 @@ def _with_value(node: Any, steps: list[str], value: Any, name: str) -> Any:
     step, *rest = steps
     if isinstance(node, Module) and step in node._field_names:
         changed: Any = node.replace(**{step: _with_value(getattr(node, step), rest, value, name)})
-        if isinstance(node, Constrained) and node._is_by_column(step) > changed._is_by_column(step):
+        if isinstance(node, Constrained) and node._is_by_column(step) and not changed._is_by_column(step):
             raise ValueError(
                 f"One number for {name!r} would replace the penalty of every column. List a vector for each "
                 f"candidate; or give the penalty by name, and a grid for {name + '.others'!r}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._core.pytree import is_concrete, is_tracing
 
-# So many bits fit an int32, as which a key passes through jit.
+# An integer key passes through jit as an int32.
 _BITS = 31
 
 

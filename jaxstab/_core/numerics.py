@@ -20,7 +20,6 @@ def namespace(*trees: PyTree) -> Any:
 
 
 def stop_gradient(tree: PyTree) -> PyTree:
-    """`stop_gradient` in either namespace."""
     return tree if is_concrete(tree) else jax.lax.stop_gradient(tree)
 
 
@@ -28,19 +27,22 @@ def safe_power(x: Numeric, exponent: Numeric) -> Array:
     """`max(x, 0) ** exponent` with gradient 0 at 0. NaN passes through."""
     if np.ndim(x) and np.ndim(exponent):
         x, exponent = same_rank(x, exponent)
-    xp, vanishes = namespace(x, exponent), x <= 0
+    xp = namespace(x, exponent)
+    vanishes = x <= 0
     return xp.where(vanishes, 0, xp.where(vanishes, 1, x) ** exponent)
 
 
 def safe_sqrt(x: Numeric) -> Array:
     """`sqrt(max(x, 0))` with gradient 0 at 0. NaN passes through."""
-    xp, vanishes = namespace(x), x <= 0
+    xp = namespace(x)
+    vanishes = x <= 0
     return xp.where(vanishes, 0, xp.sqrt(xp.where(vanishes, 1, x)))
 
 
 def safe_divide(numerator: Numeric, denominator: Numeric) -> Array:
     """The quotient, or 0 where the denominator is 0."""
-    xp, vanishes = namespace(numerator, denominator), denominator == 0
+    xp = namespace(numerator, denominator)
+    vanishes = denominator == 0
     return xp.where(vanishes, 0, numerator / xp.where(vanishes, 1, denominator))
 
 
@@ -91,8 +93,9 @@ def for_each_row(x: Array, rows: Array) -> Array:
 
 
 def same_rank(*values: Numeric) -> list[Any]:
-    """Each with axes prepended, for a formula that is meant to broadcast over any leading ones."""
-    xp, rank = namespace(values), max(map(np.ndim, values))
+    """The values with axes prepended, for a formula that is meant to broadcast over any leading ones."""
+    xp = namespace(values)
+    rank = max(map(np.ndim, values))
     return [xp.reshape(value, (1,) * (rank - np.ndim(value)) + np.shape(value)) for value in values]
 
 
@@ -154,7 +157,8 @@ def settle_ties(scores: Array, width: Numeric, *, lone: bool) -> Array:
 
     Otherwise rounding, and so the order of the rows, would choose the class. Gradients are unchanged.
     """
-    xp, fixed = jnp if isinstance(scores, jax.Array) else np, stop_gradient(scores)
+    xp = jnp if isinstance(scores, jax.Array) else np
+    fixed = stop_gradient(scores)
     best = 0 if lone else xp.max(fixed, axis=-1, keepdims=True)
     return xp.where(abs(fixed - best) < width, best + (scores - fixed), scores)[()]
 
@@ -182,8 +186,9 @@ def central_row(values: Array) -> Array:
 
 
 def bulk_size(sizes: Array) -> Array:
-    """For each column, about the median of the positive `sizes`, the two largest apart; 0 if none is left."""
-    xp, ordered = namespace(sizes), _sorted_sample(sizes)
+    """For each column, about the median of the positive `sizes` but the two largest; 0 if none is left."""
+    xp = namespace(sizes)
+    ordered = _sorted_sample(sizes)
     zeros = xp.sum(ordered <= 0, axis=0, keepdims=True)
     middle = xp.maximum((zeros + len(ordered) - 3) // 2, 0)
     return xp.take_along_axis(ordered, middle, axis=0)[0]
@@ -196,8 +201,8 @@ def read_weights(owner: Module, weights: Any, dtype: Any, *, only_masks: bool = 
     """
     xp: Any = np if is_concrete(weights) else jnp
     weights = xp.asarray(weights, dtype if xp is jnp else None)
-    allowed = (weights == 0) | ((weights == 1) if only_masks else (weights > 0) & (weights < np.inf))
-    usable = xp.all(allowed) & xp.any(weights > 0)
+    allowed = weights == 1 if only_masks else (weights > 0) & (weights < np.inf)
+    usable = xp.all(allowed | (weights == 0)) & xp.any(weights > 0)
     if xp is np and not usable:
         rule = "0 or 1 (repeat a row to count it twice)" if only_masks else "finite and at least 0"
         raise ValueError(f"The weights of this {type(owner).__name__} must be {rule}, and not all 0.")
@@ -210,7 +215,7 @@ def unit_weights(rows: int, dtype: Any) -> jax.Array:
 
 
 def weighted_mean(values: Array, weights: Array | None) -> Array:
-    """Of a vector. Equal values give that value exactly, as they do without weights."""
+    """The mean of a vector. Equal values give that value exactly, as they do without weights."""
     xp = namespace(values, weights)
     if weights is None:
         return xp.mean(values)
@@ -246,7 +251,7 @@ _MOST_TESTS = 64
 def map_where(needed: Array, function: Callable[[Array], PyTree], otherwise: PyTree, chunk: int) -> PyTree:
     """`function(positions)` where `needed`, for `chunk` positions at a time, and `otherwise` elsewhere.
 
-    The last chunk is filled with the position `len(needed)`, whose results are dropped.
+    The last chunk is padded with the position `len(needed)`, whose results are dropped.
     """
     count = len(needed)
     chunk = min(chunk, count)

@@ -182,7 +182,7 @@ class Module:
 
 
 def _same_values(first: Any, second: Any) -> bool:
-    """A failed result holds NaN, and still equals its copy."""
+    # A failed result holds NaN, and still equals its copy.
     return np.array_equal(first, second, equal_nan=is_float(first) and is_float(second))
 
 

@@ -338,14 +338,14 @@ def pandas_indexes(named: dict[str, Any]) -> dict[str, Any]:
 def row_labels(**named: Any) -> Any:
     """The pandas index of these tables, unless it is only 0, 1, 2, … Tables of one length must share it."""
     indexes = pandas_indexes(named)
-    telling = {
+    informative = {
         name: index
         for name, index in indexes.items()
         if index.dtype.kind not in "iu" or not np.array_equal(index, np.arange(len(index)))
     }
     # A fresh 0, 1, 2, … beside names or dates is no sign of a shift.
     if any(index.dtype.kind not in "iuf" for index in indexes.values()):
-        indexes = telling
+        indexes = informative
     for (first, expected), (name, index) in itertools.pairwise(indexes.items()):
         differs = len(index) == len(expected) and not index.equals(expected)
         # `equals` tells nullable integers from plain ones.
@@ -355,12 +355,11 @@ def row_labels(**named: Any) -> Any:
                 f"rows are paired by position. Pass {first}.loc[rows] and {name}.loc[rows], with rows = "
                 f"{first}.index.intersection({name}.index). If positions are meant, pass {name}.to_numpy()."
             )
-    return next(iter(telling.values()), None)
+    return next(iter(informative.values()), None)
 
 
 @contextlib.contextmanager
 def naming_rows(labels: Any) -> Iterator[None]:
-    """Errors about rows name them by these labels."""
     try:
         yield
     except RowsError as error:

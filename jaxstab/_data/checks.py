@@ -48,7 +48,8 @@ def flag_or_raise(kind: Kind, is_bad: Array) -> Flags:
 def _float_tables(data: PyTree, name: str, columns: Any) -> Iterator[tuple[str, Array, Any]]:
     """Each table of floats, as its name, its values and its columns' names."""
     if isinstance(data, MixedTable):
-        layout, data = data.layout, data.numbers
+        layout = data.layout
+        data = data.numbers
         columns = [columns[k] if columns else k for k in range(layout.width) if k not in layout.positions]
     return ((name, table, columns) for name, table in named_tables(**{name: data}).items() if is_float(table))
 
@@ -107,7 +108,8 @@ def per_group(flags: Flags, grouping: Grouping) -> Flags:
 # By Markov's inequality, chance gives this many times the expected pairs in at most one sample in so many.
 _TIMES_EXPECTED = 20
 # So few distinct rows of whole numbers, each seen this often on average, are the cells of a table.
-_FEW_CELLS, _ROWS_IN_CELL = 32, 3
+_FEW_CELLS = 32
+_ROWS_IN_CELL = 3
 
 
 def _hashes(tables: list[np.ndarray]) -> np.ndarray:
@@ -153,14 +155,14 @@ def duplicate_flags(X: PyTree, y: PyTree) -> Flags:
     """Rows equal to an earlier one. Traced data is not searched."""
     if not all(isinstance(table, np.ndarray) for table in jax.tree.leaves((X, y))):
         return Flags()
-    inputs, targets = ([t.reshape(len(t), -1) for t in jax.tree.leaves(data)] for data in (X, y))
-    hashes = _hashes(inputs + targets)
+    tables = [table.reshape(len(table), -1) for table in jax.tree.leaves((X, y))]
+    hashes = _hashes(tables)
     ordered = np.sort(hashes)
     repeated = np.zeros(len(hashes), bool)
     # Where X tells no rows apart, no fit can recognise a copy.
-    if (ordered[1:] == ordered[:-1]).any() and any((table != table[0]).any() for table in inputs):
+    if (ordered[1:] == ordered[:-1]).any() and any((table != table[0]).any() for table in jax.tree.leaves(X)):
         first = np.unique(hashes, return_index=True)[1]
-        repeated[:] = not _is_chance(inputs + targets, hashes, first)
+        repeated[:] = not _is_chance(tables, hashes, first)
         repeated[first] = False
     return Flags().add(DUPLICATES, repeated)
 
@@ -176,7 +178,8 @@ _ROUNDINGS = 8
 def _column_limits(rows: Array, has_gaps: bool) -> tuple[Any, Any]:
     if isinstance(rows, np.ndarray):
         # NumPy reduces a narrow table row by row; folding it wide is several times faster.
-        width, whole = rows.shape[1], len(rows) // 64 * 64
+        width = rows.shape[1]
+        whole = len(rows) // 64 * 64
         if whole > 4096 and rows.flags.c_contiguous:
             wide = rows[:whole].reshape(-1, 64 * width)
             rows = np.r_[np.fmin.reduce(wide), np.fmax.reduce(wide), rows[whole:].ravel()].reshape(-1, width)
@@ -205,7 +208,7 @@ def _blurred_columns(table: Array, has_gaps: bool, as_given: bool) -> Array:
 def blur_flags(data: PyTree, argument: str, names: Any, has_gaps: bool, as_given: bool) -> Flags:
     """The columns that have lost their digits. `as_given` data has not been rounded to a narrower type.
 
-    Data that is at hand and has its digits gets no kind at all, so that no stage compiles a check.
+    Data that is at hand and has its digits gets no mask at all, so that no check is compiled.
     """
     flags = Flags()
     for name, table, columns in _float_tables(data, argument, names):
@@ -259,7 +262,7 @@ def _moves_fit(learner: Learner, X: PyTree, y: PyTree, metadata: Metadata, is_as
 
 
 def without_harmless_blur(flags: Flags, learner: Learner, X: PyTree, y: PyTree, metadata: Metadata) -> Flags:
-    """`flags`, with those of X's blurred columns lowered unless they move this learner's predictions."""
+    """`flags`, with those of X's blurred columns cleared unless they move this learner's predictions."""
     kinds = [kind for kind in flags.kinds if kind.cause.startswith(_CAUSE + "X")]
     if own_dtype(X) == np.float64:
         # It blurs too seldom to compile one more fit into every traced call.

@@ -20,7 +20,7 @@ from jaxstab._runtime.precision import to_host
 _PADDING_ALLOWED = 3
 
 
-def _ranked(codes: Array) -> Array:
+def _argsort(codes: Array) -> Array:
     return codes.argsort(stable=True).astype(np.int32)
 
 
@@ -41,7 +41,6 @@ class Grouping(Module):
 
     @staticmethod
     def of(codes: np.ndarray) -> "Grouping":
-        """From each row's group, counting from 0."""
         counts = np.bincount(codes).astype(np.int32)
         distinct, repeats = np.unique(counts, return_counts=True)
         classes: tuple[Array, ...] = ()
@@ -53,16 +52,17 @@ class Grouping(Module):
             sizes = (tuple(np.repeat(distinct[-taken:], np.minimum(repeats[-taken:], 2)).tolist()), *sizes)
             distinct, repeats = distinct[:-taken], repeats[:-taken]
         starts = np.cumsum(counts, dtype=np.int32) - counts
-        return Grouping(codes, _ranked(codes), starts, counts, classes, _ranked(np.hstack(classes)), sizes)
+        return Grouping(codes, _argsort(codes), starts, counts, classes, _argsort(np.hstack(classes)), sizes)
 
     @staticmethod
     def of_kept(groups: RowGroups) -> "Grouping":
         """Within a fit, whose codes may be traced. Sizes are then unknown, so there is one class."""
-        codes, every = groups.codes, np.arange(groups.count, dtype=np.int32)
+        codes = groups.codes
+        every = np.arange(groups.count, dtype=np.int32)
         counts = jnp.bincount(codes, length=groups.count).astype(jnp.int32)
         starts = jnp.cumsum(counts, dtype=jnp.int32) - counts
         sizes = tuple(size for size in groups.sizes if size < len(codes))
-        return Grouping(codes, _ranked(codes), starts, counts, (every,), every, (sizes or (1,),))
+        return Grouping(codes, _argsort(codes), starts, counts, (every,), every, (sizes or (1,),))
 
     @property
     def row_groups(self) -> RowGroups:
@@ -74,7 +74,8 @@ class Grouping(Module):
 
     def members(self, groups: Array, width: int) -> Array:
         """The rows of each group, padded with the row count."""
-        xp, place = namespace(self.rows, groups), np.arange(width, dtype=np.int32)[None]
+        xp = namespace(self.rows, groups)
+        place = np.arange(width, dtype=np.int32)[None]
         rows, starts, counts = map(xp.asarray, (self.rows, self.starts, self.counts))
         found = rows[xp.minimum(starts[groups][:, None] + place, len(rows) - 1)]
         return xp.where(place < counts[groups][:, None], found, len(rows))
@@ -86,18 +87,19 @@ class Grouping(Module):
         ]
 
     def joined(self, parts: list[Array]) -> Array:
-        """From an array for each class to one in the order of the groups."""
+        """The arrays of the classes as one, in the order of the groups."""
         if len(parts) == 1:
             return parts[0]
         return namespace(parts, self.places).concatenate(parts)[self.places]
 
     def mean(self, values: Array) -> Array:
-        """Of a vector, for each group. Within a fit a group may have no rows, and then gets 0."""
+        """Each group's mean of a vector. Within a fit a group may have no rows, and then gets 0."""
         return safe_divide(self.reduce(values, "sum"), self.counts.astype(values.dtype))
 
     def reduce(self, values: Array, reduction: str, **options: object) -> Array:
         """For each group, the NumPy reduction of this name over its rows' values."""
-        xp, n = namespace(values, self.rows), len(self.rows)
+        xp = namespace(values, self.rows)
+        n = len(self.rows)
         parts = []
         for table in self.tables():
             gathered = xp.asarray(values)[table % n]
@@ -158,8 +160,8 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
     values = column.values
     if classes is not None:
         # Dates of two types or units need not be equal, so the classes take those of y.
-        stated = np.asarray(classes, values.dtype if values.dtype.kind in "mM" else None)
-        classes = tuple(plain_values(stated) if stated.ndim else range(classes))
+        listed = np.asarray(classes, values.dtype if values.dtype.kind in "mM" else None)
+        classes = tuple(plain_values(listed) if listed.ndim else range(classes))
         if len(classes) < 2 or len(set(classes)) < len(classes):
             raise ValueError(f"classes must list at least two different labels; got {classes}.")
     if not is_concrete(values):
@@ -182,7 +184,7 @@ def encode_labels(y: Any, classes: Any) -> tuple[Array, tuple[Any, ...]]:
         if len(seen) > 2 and not all(str(label).lstrip("+-").isdigit() for label in seen):
             column.refuse_numbers_as_text(" If they are classes, use a categorical type, or classes=.")
         column.refuse_respelled("list them in classes=")
-        classes = tuple(seen[k] for k in _ranked(codes_of(distinct, column.order)))
+        classes = tuple(seen[k] for k in _argsort(codes_of(distinct, column.order)))
     codes = np.asarray(codes_of(distinct, classes))[codes]
     if (codes < 0).any():
         label = values[codes.argmin()]
@@ -279,12 +281,13 @@ def deal_blindly(count: int, draws: Array, grouping: Grouping | None) -> Folds:
 
 
 def _dealt(pattern: np.ndarray, order: Array, grouping: Grouping | None) -> Folds:
-    """Unit `order[k]` goes to fold `pattern[k]`. Groups in a traced order must come from large to small."""
+    """The folds `pattern[argsort(order)]`. Groups in a traced order must come from large to small."""
     xp = namespace(order)
     of_unit = xp.asarray(pattern)[xp.argsort(order)]
     if grouping is not None and not isinstance(grouping.counts, np.ndarray):
         # Within a fit, a fold's rows cannot be counted, so only `fit_weighted` can leave it out.
-        count, units = int(pattern.max()) + 1, _counts(pattern)
+        count = int(pattern.max()) + 1
+        units = _counts(pattern)
         # A row of no group is in no fold.
         codes = jnp.asarray(of_unit).at[grouping.codes].get(mode="fill", fill_value=count)
         widest = min(units[-1] * grouping.sizes[-1][-1], len(codes) - 1)
@@ -294,7 +297,7 @@ def _dealt(pattern: np.ndarray, order: Array, grouping: Grouping | None) -> Fold
     codes, example = of_unit, pattern
     if grouping is not None:
         codes, example = of_unit[grouping.codes], np.repeat(pattern, np.sort(grouping.counts)[::-1])
-    return Folds(of_unit, evolve(Grouping.of(example), codes=codes, rows=_ranked(codes)), _counts(pattern))
+    return Folds(of_unit, evolve(Grouping.of(example), codes=codes, rows=_argsort(codes)), _counts(pattern))
 
 
 def _labels_of_splitter(splitter: Any, y: Any, grouping: Grouping | None, n: int) -> np.ndarray:

@@ -100,14 +100,14 @@ class Problem(Module):
         return worded(result, Wording.of(self.unit, self.labels, shown, remedies))
 
     def outlined(self, rows: int | None = None) -> "Problem":
-        """With its `outline`, which its loss knows too. `rows` is the size of a fit, if not the sample's."""
+        """A copy that has its `outline`, as its loss does. `rows` is a fit's size, if not the sample's."""
         outline = outline_of(self.learner, self.X, self.y, self.metadata, rows or row_count(self.X))
         loss = None if self.loss is None else evolve(self.loss, _outline=outline)
         return evolve(self, outline=outline, loss=loss)
 
     @property
     def weights(self) -> Array | None:
-        """The rows' sampling weights, as given. Frequency weights have been spent on repeating rows."""
+        """The rows' sampling weights, as given. Frequency weights have become repeated rows."""
         weights = self.metadata.get("weights", self.risk_weights)
         return weights.table if isinstance(weights, HostData) else weights
 
@@ -118,8 +118,12 @@ class Problem(Module):
     @property
     def draw(self) -> str:
         """What one independent draw consists of. Constants proved for one kind are void for another."""
-        extras = ["weight"] * (self.weights is not None) + ["offset"] * ("offset" in self.metadata)
-        return ", ".join([self.unit, *extras])
+        parts = [self.unit]
+        if self.weights is not None:
+            parts.append("weight")
+        if "offset" in self.metadata:
+            parts.append("offset")
+        return ", ".join(parts)
 
     @property
     def units(self) -> int:
@@ -303,8 +307,8 @@ def _checked_targets(learner: Learner, y: PyTree, names: Any, dtype: np.dtype) -
 
 
 def _with_metadata(problem: Problem, y: Any, groups: Any, weights: Weights | None, offset: Any) -> Problem:
-    """The problem with its groups and weights, and with what the learner's `fit` asks for."""
-    learner, flags = problem.learner, problem.flags
+    learner = problem.learner
+    flags = problem.flags
     n = row_count(problem.X)
     is_host = isinstance(learner, HostLearner)
     offered: Metadata = {"rows": np.arange(n) if is_host else RowNumbers.of_all(n)}
@@ -342,7 +346,10 @@ def _time_order(labels: Any) -> np.ndarray | None:
 
 def _with_units_checked(problem: Problem, fewest: int, are_copies: bool) -> Problem:
     """The problem, if it has enough units to leave out. Its flags then run over those."""
-    X, grouping, flags, classes = problem.X, problem.grouping, problem.flags, problem.learner.classes
+    X = problem.X
+    grouping = problem.grouping
+    flags = problem.flags
+    classes = problem.learner.classes
     if problem.units < fewest:
         raise ValueError(f"At least {fewest} {problem.unit}s are needed; got n = {problem.units}.")
     if problem.weights is not None and is_concrete(problem.weights):
@@ -444,7 +451,6 @@ def _of_new_rows(flags: Flags) -> Flags:
 
 
 def read_points(problem: Problem, X: Any, offset: Any, suffix: str) -> tuple[PyTree, Flags]:
-    """`read_new_rows`, for a problem's refits."""
     points, flags = read_new_rows(
         problem.learner, problem.schema, problem.dtype, X, offset, problem.offset_shape, suffix
     )

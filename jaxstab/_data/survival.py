@@ -60,6 +60,7 @@ def urgency(y: Survival) -> Array:
     Two rows are known to end in the order of these if the larger is odd. So an event precedes a time that
     is censored at the same moment, and two events at one moment have no order.
     """
-    xp, time = namespace(y), stop_gradient(y.time)
+    xp = namespace(y)
+    time = stop_gradient(y.time)
     later = len(time) - xp.searchsorted(xp.sort(time), time, side="right")
     return 2 * later.astype(np.int32) + (y.event == 1).astype(np.int32)

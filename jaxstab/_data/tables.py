@@ -169,16 +169,17 @@ def as_inputs(X: Any, layout: Layout | None = None) -> PyTree:
 
 
 def _require_familiar(column: Column, labels: tuple[Any, ...]) -> None:
-    """A label that the fit never saw gets no indicator, so another spelling or type would pass in silence."""
+    # A label that the fit never saw gets no indicator, so another spelling or type would pass in silence.
     is_traced = not is_concrete(column.values)
     seen = (0,) if is_traced else _labels(column)
     if not seen or not labels:
         return
     column.refuse_respelled(_TO_LIST, labels)
-    now, then = ({isinstance(label, str | bytes) for label in each} for each in (seen, labels))
+    is_text = {isinstance(label, str | bytes) for label in labels}
+    share_a_type = any(isinstance(label, str | bytes) in is_text for label in seen)
     # One row may well have a new label.
     are_many = not is_traced and np.count_nonzero(~column.gaps) > 1
-    if not now & then or (are_many and (codes_of(column.values, labels) < 0).all()):
+    if not share_a_type or (are_many and (codes_of(column.values, labels) < 0).all()):
         raise ValueError(
             f"{column.name} holds labels such as {seen[0]!r}, but held labels such as {labels[0]!r} in the "
             f"fit, and none of these. Write them as the fit did. If they are all new, {_TO_LIST}."

@@ -74,7 +74,7 @@ def refuse_sampling_weights(weights: Any, reason: str) -> None:
 
 
 def require_taken(learner: Learner, name: str) -> None:
-    """A fit that ignored the weights or the offset would give a wrong number silently."""
+    # A fit that ignored the weights or the offset would give a wrong number silently.
     methods = (learner.fit, learner.predict) if name == "offset" else (learner.fit,)
     remedy = _REMEDIES[name]
     if isinstance(learner, Wrapper) and name in learner.learner.fit_metadata:
@@ -85,7 +85,7 @@ def require_taken(learner: Learner, name: str) -> None:
 
 
 def require_groups_reach(learner: Learner, barrier: Learner | None = None) -> None:
-    """A fit that missed the groups would tune on rows of the group that it scores."""
+    # A fit that missed the groups would tune on rows of the group that it scores.
     if barrier is None and not requested(learner, {"groups": None}):
         barrier = learner
     if barrier is not None and "groups" in learner.fit_metadata:
@@ -154,7 +154,7 @@ def copies_of_rows(frequencies: Any) -> tuple[np.ndarray, int]:
 
 
 def repeated(data: Any, name: str, copies: np.ndarray, n: int, learner: Learner | None = None) -> Any:
-    """The data in the user's own form, with a row for each copy. A host's `learner` cuts its own table."""
+    """The data in the user's own form, with a row for each copy. A `HostLearner` repeats its own table."""
     if isinstance(learner, HostLearner):
         data = learner.read_table(data)
     elif not is_table(data):

@@ -85,7 +85,8 @@ class Pipeline(Wrapper):
     def __init__(
         self, *steps: Any, transforms: Any = (), learner: Learner | None = None, classes: Any = None
     ) -> None:
-        *before, last = (*transforms, *steps, *([] if learner is None else [learner])) or (None,)
+        steps = (*transforms, *steps) if learner is None else (*transforms, *steps, learner)
+        *before, last = steps or (None,)
         if not isinstance(last, Learner) or not all(isinstance(step, Transform) for step in before):
             raise TypeError(
                 "Pipeline takes instances of js.Transform and then one js.Learner, as in "
@@ -172,7 +173,7 @@ class Pipeline(Wrapper):
         return super().predict(model, x, **metadata)
 
     def refits(self, X: PyTree, y: PyTree, **metadata: Any) -> Refits:
-        """With the fast path of the first step, or of a selection after steps that keep the columns."""
+        """Refits by the fast path of the first step, or of a selection after steps that keep the columns."""
         weights = metadata.get("weights")
         steps = self._steps(weights)
         place = next((k for k, step in enumerate(steps) if not step.keeps_columns), 0)
@@ -180,7 +181,8 @@ class Pipeline(Wrapper):
             return Refits(self, X, y)
         if step.selects_columns:
             # All steps are then fitted to the chosen columns alone.
-            shortcut, rest = step.refits(X.numbers if isinstance(X, MixedTable) else X, y, weights), self
+            shortcut = step.refits(X.numbers if isinstance(X, MixedTable) else X, y, weights)
+            rest = self
         else:
             shortcut = None if place else step.refits(X, y, weights)
             rest = evolve(self, transforms=self.transforms[1:])

@@ -83,7 +83,8 @@ class Filling(NamedTuple):
 def filling_of(values: Array, weights: Array | None) -> Filling:
     shares = (~jnp.isnan(values)).astype(values.dtype)
     shares = shares if weights is None else shares * expand_to(weights, values)
-    counted, total = shares > 0, jnp.sum(shares, axis=0)
+    counted = shares > 0
+    total = jnp.sum(shares, axis=0)
     # The mean of a constant column must be that constant, or the filled gaps would make it vary.
     origin = jax.lax.stop_gradient(jnp.max(jnp.where(counted, values, -np.inf), axis=0))
     origin = jnp.where(total > 0, origin, 0)
@@ -202,7 +203,7 @@ class OneHot(Transform):
             return x
         parts = []
         for k, used in enumerate(state):
-            labels = np.arange(len(used), dtype=np.int32) + self.drop_first
+            labels = np.arange(len(used), dtype=np.int32) + int(self.drop_first)
             parts.append((used & (x.codes[k] == labels)).astype(x.numbers.dtype))
         # With no column at all, the placeholder tells a learner just as little.
         return jnp.concatenate([x.numbers, *parts] if x.has_numbers or not any(map(len, state)) else parts)

@@ -126,7 +126,7 @@ def _by_span(refits: SpanRefits, weights: Array) -> Projection:
 @_by_span.defjvp
 @jax.default_matmul_precision("highest")
 def _by_span_jvp(primals: tuple[SpanRefits, Array], tangents: tuple[SpanRefits, Array]) -> PyTree:
-    """That of a real fit, since a change in X leaves today's span."""
+    """The derivative of a real fit, since a change in X leaves the span."""
     (refits, weights), (moved, reweighted) = primals, tangents
     return jax.jvp(lambda X, w: _projection(X, w, refits.count), (refits.X, weights), (moved.X, reweighted))
 
@@ -201,13 +201,14 @@ def _rescaled(values: Array, weights: Array) -> Array:
 def _scores(X: Array, targets: Array, weights: Array, by_class: bool) -> Array:
     centred = _rescaled(X, weights)
     targets = targets if by_class else _rescaled(targets, weights)
-    squares, products = weights @ centred**2, (weights[:, None] * targets).T @ centred
+    squares = weights @ centred**2
+    products = (weights[:, None] * targets).T @ centred
     scores = _correlation(products, _target_norms(targets, weights, by_class), squares)
     return jnp.where(squares > 0, scores, _CONSTANT)
 
 
 def _kth_largest(scores: Array, k: int) -> Array:
-    """In two rounds of float32, since XLA:CPU ranks float64 a hundred times more slowly."""
+    # In two rounds of float32, since XLA:CPU ranks float64 a hundred times more slowly.
     value = jnp.zeros((), scores.dtype)
     for _ in range(scores.dtype.itemsize // 4):
         value += jnp.min(jax.lax.top_k((scores - value).astype(jnp.float32), k)[0]).astype(scores.dtype)
@@ -216,7 +217,8 @@ def _kth_largest(scores: Array, k: int) -> Array:
 
 def _best(scores: Array, threshold: Array, k: int) -> Array:
     """The positions of the k best, in order. Of scores within rounding of the k-th, the later wins."""
-    width, positions = tie_width(scores.dtype), jnp.arange(len(scores), dtype=jnp.float32)
+    width = tie_width(scores.dtype)
+    positions = jnp.arange(len(scores), dtype=jnp.float32)
     rank = jnp.where(scores > threshold + width, len(scores), positions)
     return jnp.sort(jax.lax.top_k(jnp.where(scores >= threshold - width, rank, -1), k)[1])
 
@@ -260,12 +262,14 @@ class BestRefits(TransformRefits):
 
     def _by_subtraction(self, removed: Array, weights: Array) -> tuple[Array, Array]:
         """The scores, and about how far cancellation may have moved each."""
-        n, totals = len(self.z), self.totals
+        n = len(self.z)
+        totals = self.totals
         rows = removed % n
         gone = _sums(self.z[rows], self.centred_targets[rows], jnp.where(removed < n, self.weights[rows], 0))
         kept = jax.tree.map(jnp.subtract, totals, gone)
         mean = safe_divide(kept.values, kept.weight)
-        squares, varies = kept.squares - mean * kept.values, kept.moved > 0
+        squares = kept.squares - mean * kept.values
+        varies = kept.moved > 0
         norms = _target_norms(self.centred_targets, weights, self.by_class)
         scores = _correlation(kept.products - mean[None] * kept.targets, norms, jnp.maximum(squares, 0))
 
@@ -280,7 +284,8 @@ class BestRefits(TransformRefits):
     def state_without(self, removed: Array) -> Array:
         weights = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
         scores, errors = self._by_subtraction(removed, weights)
-        threshold, width = _kth_largest(scores, self.count), tie_width(scores.dtype)
+        threshold = _kth_largest(scores, self.count)
+        width = tie_width(scores.dtype)
         in_doubt = (errors > width / 4) & ~(jnp.abs(scores - threshold) > errors + width)
 
         def afresh() -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""Simply fitting a learner and predicting with it."""
+"""Fitting a learner to all rows, and predicting with it."""
 
 import functools
 from typing import Any
@@ -50,7 +50,7 @@ class Fitted(Flagged):
     _dtype: str = field(repr=False)
     _columns: Any = field(static=True, repr=False)
     _row_shapes: Any = field(static=True, repr=False)
-    # That of a row's offset, if the fit had one. While None, it leaves a stored fit's structure as it was.
+    # The shape of a row's offset, if any. While None, it leaves a stored fit's structure as it was.
     _offset_shape: Any = field(static=is_given, default=None, kw_only=True, repr=False)
 
     @property
@@ -75,7 +75,8 @@ class Fitted(Flagged):
 
     def predict(self, X: Any, *, offset: Any = None) -> PyTree:
         """For each row, the predicted value, or a classifier's label as it was given in `y`."""
-        outputs, learner = self.outputs(X, offset=offset), self.learner
+        outputs = self.outputs(X, offset=offset)
+        learner = self.learner
         if learner.classes is None:
             return outputs
         codes: Any = None

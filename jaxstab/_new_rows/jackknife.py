@@ -68,7 +68,7 @@ class Votes(NamedTuple):
         return table if self.units is None else table[self.units]
 
 
-def spare(delta: Numeric, n: int) -> Numeric:
+def tail_weight(delta: Numeric, n: int) -> Numeric:
     """The most weight that may lie beyond a limit; below 0, there is none. The new point weighs 1 too."""
     # A product that should be whole must not fall short by rounding.
     slack = 1e-11 if is_concrete(delta) else 4 * float(jnp.finfo(jnp.result_type(delta)).eps)
@@ -102,7 +102,7 @@ def _upper_limit(values: Array, weights: Array | None, beyond: Numeric) -> Array
 
 
 def limits(table: Array, errors: Array, votes: Votes, beyond: Numeric) -> tuple[Array, Array]:
-    """From the refits' predictions (refits, points, ...) and each vote's absolute held-out residual."""
+    """The limits, from the refits' predictions (refits, points, ...) and each vote's absolute residual."""
     xp = namespace(table, errors, beyond)
     lower, upper = [], []
     errors = xp.moveaxis(errors[:, None], 0, -1)
@@ -116,7 +116,7 @@ def limits(table: Array, errors: Array, votes: Votes, beyond: Numeric) -> tuple[
 
 
 def kept_labels(table: Array, scores: Array, votes: Votes, beyond: Numeric) -> Array:
-    """From the refits' scores (refits, points, classes) and each vote's own. Near ties keep a label."""
+    """The sets, from scores (refits, points, classes) and each vote's own. Near ties keep a label."""
     xp = namespace(table, scores, beyond)
     table = votes.spread(table)
     conforms = expand_to(scores + tie_width(scores.dtype) * (1 + xp.abs(scores)), table) >= table
@@ -125,7 +125,7 @@ def kept_labels(table: Array, scores: Array, votes: Votes, beyond: Numeric) -> A
 
 
 def probabilities(prediction: Array, output: str) -> Array:
-    """One for each class, from one row's logits or probabilities."""
+    """The probability of each class, from one row's logits or probabilities."""
     if prediction.size > 1:
         return jax.nn.softmax(prediction) if output == "logits" else prediction
     last = prediction.reshape(())
@@ -149,7 +149,7 @@ def nonconformity(prediction: Array, output: str, classes: int, share: Array | N
 
 
 class Prediction(text.Report):
-    """`1 − delta` is the share of new rows covered, on average over samples and rows.
+    """Intervals or sets that cover a share `1 − delta` of new rows, on average over samples and rows.
 
     The `guarantee` for that is "proved" or "approximate", and `proved_coverage` is proved in either case.
     Where the theorem needs `premises` that nothing has checked, "proved" gives way to "assumed".
@@ -299,7 +299,7 @@ def _premises(problem: Problem, folds: Any, classes_stated: bool) -> tuple[str, 
 
 
 def _auto_folds(problem: Problem, delta: Any, proved: bool, key: Any) -> int | None:
-    """Folds need a key, and a proof from them needs more rows."""
+    # Folds need a key, and a proof from them needs more rows.
     if key is None and is_tracing():
         return None
     if proved and not (is_concrete(delta) and problem.units * delta >= 2 * USUAL_FOLDS):
@@ -320,7 +320,9 @@ def _jackknife(
     classes_stated: bool = False,
 ) -> Any:
     """A `PredictionInterval`, or for a classifier a `PredictionSet`. `new_rows` are X_new and offset_new."""
-    learner, grouping, units = problem.learner, problem.grouping, problem.units
+    learner = problem.learner
+    grouping = problem.grouping
+    units = problem.units
     n = row_count(problem.X)
     for name, value in (("proved", proved), ("whole_groups", whole_groups)):
         if not isinstance(value, bool | np.bool_):
@@ -345,7 +347,7 @@ def _jackknife(
         folds = folds_of(problem, folds, None, 2)
     fold_count = None if folds is None else folds.count
     level = working_level(delta, units, fold_count) if proved else delta
-    beyond = spare(stop_gradient(level), units)
+    beyond = tail_weight(stop_gradient(level), units)
     votes = Votes.of(grouping, folds, whole_groups)
 
     statistic: PointStatistic
@@ -421,12 +423,12 @@ def predict_interval(
 ) -> PredictionInterval:
     """An interval for the y of each new row, by jackknife+, with no data held out.
 
-    For any learner it covers with a probability of at least `1 − 2·delta`, and usually of `1 − delta`, on
-    average over samples and new rows. `proved=True` halves delta first. Tuning and scaling must be inside
-    the learner.
+    For any learner it covers with a probability of at least `1 − 2·delta`, and usually of `1 − delta`.
+    `proved=True` halves delta first. That is an average over samples and over new rows drawn like the old,
+    and no promise for this sample or one x. Tuning and scaling must be inside the learner.
 
-    With `folds` it is CV+. They are dealt by `key`: by default a fresh one, which the result holds. Inside
-    jit, vmap or grad it must be given.
+    With `folds` it is CV+, whose proved coverage is a little lower. They are dealt by `key`: by default a
+    fresh one, which the result holds. Inside jit, vmap or grad it must be given.
 
     With `groups`, it covers a random row of a new group, or with `whole_groups` all its rows at once.
     `weights` must be frequencies, and with `offset` the new rows need `offset_new`. The other

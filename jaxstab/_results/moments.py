@@ -35,7 +35,7 @@ def order_position(orders: tuple[float, ...], q: float) -> int:
 
 
 def shift_of_folds(influence: Array) -> Array:
-    """From the folds' influences, along the last axis, whose mean is the slope of the learning curve."""
+    """`Stability.shift`. The folds' mean influence is the slope of the learning curve."""
     folds = influence.shape[-1]
     return influence.mean(axis=-1) * ((folds - 2) / folds)
 
@@ -243,16 +243,14 @@ class Stability(Claim):
     def __repr__(self) -> str:
         if not is_printable(self, self.estimate):
             return f"Stability(n={self.n}, {self.pairs}, batch={np.shape(self.estimate)})"
-        head = f"Stability on {self._units}, {self.pairs}"
-        if self.pairs.folds is not None:
-            moments = f"cross = {self.cross:.4g}, shift = {self.shift:.4g}"
-            return f"{head}\n  held-out estimate {self.estimate:.5g}\n  {moments}"
-        betas = ", ".join(f"β{q:g} = {b:.4g}" for q, b in zip(self.orders, self.betas, strict=True))
-        lines = [
-            head,
-            f"leave-one-out estimate {self.estimate:.5g}",
-            betas.replace("βinf", "β∞"),
-            f"cross = {self.cross:.4g}, v_del = {self.v_del:.4g}",
-            *map(str, self.findings),
-        ]
-        return "\n  ".join(lines)
+        cross = f"cross = {self.cross:.4g}"
+        if self.pairs.folds is None:
+            betas = ", ".join(f"β{q:g} = {b:.4g}" for q, b in zip(self.orders, self.betas, strict=True))
+            lines = [
+                f"leave-one-out estimate {self.estimate:.5g}",
+                betas.replace("βinf", "β∞"),
+                f"{cross}, v_del = {self.v_del:.4g}",
+            ]
+        else:
+            lines = [f"held-out estimate {self.estimate:.5g}", f"{cross}, shift = {self.shift:.4g}"]
+        return "\n  ".join([f"Stability on {self._units}, {self.pairs}", *lines, *map(str, self.findings)])

@@ -96,8 +96,9 @@ def _type_name(cls: type) -> str:
 
 
 def _types(base: type = Module) -> dict[str, Any]:
-    """By stored name: the latest definition, in a notebook."""
-    found, pending = {}, [base]
+    """The subclasses by their stored name. A notebook's latest definition wins."""
+    found = {}
+    pending = [base]
     while pending:
         cls = pending.pop(0)
         found[_type_name(cls)] = cls
@@ -292,11 +293,13 @@ def _parts(value: Any, within: tuple[Any, ...] = ()) -> Iterator[Any]:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield type(value).__qualname__
         for f in dataclasses.fields(value):
-            name, part = f.name, getattr(value, f.name, None)
+            part = getattr(value, f.name, None)
             # A field newer than a stored digest leaves it as it was, until it is used.
             if not f.compare or (f.metadata.get("added") and repr(part) == repr(f.default)):
                 continue
-            yield from _parts(len(part) if name == "classes" and isinstance(part, tuple) else part, within)
+            if f.name == "classes" and isinstance(part, tuple):
+                part = len(part)
+            yield from _parts(part, within)
     elif isinstance(value, dict | tuple | list):
         items = sorted(value.items(), key=lambda item: str(item[0])) if isinstance(value, dict) else value
         for item in items:

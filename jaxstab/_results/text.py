@@ -115,7 +115,6 @@ def key_lines(key: Any) -> list[str]:
 
 
 def verdict_lines(findings: Sequence[Finding]) -> list[str]:
-    """Healthy diagnostics shrink to one line."""
     lines = [wrapped(f"{'FAILED' if f.fails else 'Advice'}: {f}") for f in findings]
     return lines or ["  Diagnostics: no warnings."]
 

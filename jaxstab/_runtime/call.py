@@ -1,4 +1,4 @@
-"""The public call in progress: one bar over all its jobs, and an early word if it will take long."""
+"""The public call in progress: one progress bar for all its jobs, and a notice if it will take long."""
 
 import contextlib
 import contextvars
@@ -24,7 +24,7 @@ def _duration(seconds: float) -> str:
 
 
 class Progress:
-    """Work is counted in the operations that the refits declare."""
+    """The progress of a call, counted in the operations that its refits declare."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -112,7 +112,7 @@ class Call(contextlib.ExitStack):
         # What has been learnt of the user's code.
         self.memo: dict[Any, Any] = {}
         self.problems: Sequence[Any] = ()
-        # Those of a result that is a bare array, and so cannot hold them.
+        # For a result that is a bare array, and so cannot hold them.
         self.findings: tuple[Finding, ...] = ()
         self.progress = Progress()
         self.callback(self.progress.close)

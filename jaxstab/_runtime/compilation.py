@@ -1,4 +1,4 @@
-"""How stages are compiled, and for how long they are kept. On a small sample, compiling is the whole wait."""
+"""How functions are compiled, and for how long their programs are kept."""
 
 import collections
 import dataclasses
@@ -41,10 +41,13 @@ XLA_FAST_LEVEL_1: CompilerOptions = (*XLA_LEVEL_1, ("xla_cpu_use_fusion_emitters
 # For a program that already runs on every core, splitting its operations among them only adds waits.
 XLA_ONE_THREAD: CompilerOptions = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 # Up to this many array entries, the slower code of each costs about a millisecond.
-_UNOPTIMISED_ENTRIES, _FAST_COMPILE_ENTRIES = 2e6, 3e7
+_UNOPTIMISED_ENTRIES = 2e6
+_FAST_COMPILE_ENTRIES = 3e7
 # Beyond this many entries in an array, XLA's fused passes repay their compilation.
 _NUMPY_ENTRIES = 2**15
-_RECENT, _RETURNING = 20, 128
+# Programs kept for each function, and in `_returning`.
+_RECENT = 20
+_RETURNING = 128
 
 
 @functools.cache
@@ -73,7 +76,7 @@ class _Latest(collections.OrderedDict):
 
 
 _lock = threading.Lock()
-# Programs of any stage that were wanted again after it had dropped them: a loop is going round them.
+# Programs that were wanted again after their function had dropped them, as in a loop over many sizes.
 _returning = _Latest(_RETURNING)
 
 
@@ -139,7 +142,7 @@ class cached_jit(Generic[_T]):
                 return self._jit(own)
             # JAX reuses this trace for the second jit of the same function.
             traced = self._jit(own).trace(*args, **keywords)
-            return self._jit(own, compiler_options=supported(_fitting(options, traced, runs)))
+            return self._jit(own, compiler_options=supported(_options_for(options, traced, runs)))
 
         return self._kept((static, structure, arrays, runs, options), build)
 
@@ -169,7 +172,7 @@ class cached_jit(Generic[_T]):
         return jax.tree.leaves([value for name, value in named if name not in self._static])
 
 
-def _fitting(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptions:
+def _options_for(options: CompilerOptions, traced: Any, runs: Runs) -> CompilerOptions:
     """`options`, or ones that compile faster if the program's work is small."""
     entries = jaxpr_cost(traced.jaxpr.jaxpr).entries * (runs(traced.out_info) if callable(runs) else runs)
     if entries <= _UNOPTIMISED_ENTRIES:
@@ -187,12 +190,12 @@ _settings = jax.jit(lambda: _Settings())
 
 @dataclasses.dataclass(eq=False)
 class _Retraced:
-    """A stage's program that holds the user's `code`, whose outer variables may change between calls.
+    """A program that holds the user's `code`, whose outer variables may change between calls.
 
     It is traced again if they may have changed, and compiled only if no kept program has that trace.
     """
 
-    _stage: cached_jit
+    _jitted: cached_jit
     _code: tuple[Any, ...]
     _runs: Runs
     _options: CompilerOptions
@@ -203,7 +206,7 @@ class _Retraced:
         return self.resolved(args, keywords)(*args, **keywords)
 
     def _programs(self) -> dict[Any, Any]:
-        """Those for the variables as they are now. If changes cannot be seen, they last for one call."""
+        """The programs for the variables as they are now. If changes cannot be seen, they last one call."""
         memo = current_call().memo
         names = tuple(map(id, self._code))
         if names not in memo:
@@ -216,14 +219,14 @@ class _Retraced:
         return latest[1]
 
     def traced(self, args: tuple[Any, ...], keywords: Any) -> tuple[Any, Any]:
-        """The output's shapes with today's variables, and the flat program unless they hold a tracer."""
-        stage = self._stage
+        """The output's shapes with the current variables, and the flat program unless they hold a tracer."""
+        jitted = self._jitted
         programs = self._programs()
-        leaves = stage._leaves(args, keywords)
+        leaves = jitted._leaves(args, keywords)
         with jax.core.eval_context():
             key = (_settings(), *map(jax.typeof, leaves))
         if key not in programs:
-            traced = stage._jit(stage._copy()).trace(*args, **keywords)
+            traced = jitted._jit(jitted._copy()).trace(*args, **keywords)
             if len(traced.jaxpr.in_avals) > len(leaves):
                 return traced.out_info, None
             # A trace that lived on would keep JAX's converted copies of the user's arrays in use.
@@ -232,18 +235,18 @@ class _Retraced:
 
     def resolved(self, args: tuple[Any, ...], keywords: Any, *, compiled: bool = False) -> Callable[..., Any]:
         """The program for the variables as they are now."""
-        stage = self._stage
+        jitted = self._jitted
         if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return stage._function
+            return jitted._function
         shapes, flat = self.traced(args, keywords)
         if flat is None:
-            return stage._jit(stage._copy())
-        flat = executable(flat, *stage._leaves(args, keywords)) if compiled else flat
+            return jitted._jit(jitted._copy())
+        flat = executable(flat, *jitted._leaves(args, keywords)) if compiled else flat
         structure = jax.tree.structure(shapes)
-        return lambda *args, **keywords: jax.tree.unflatten(structure, flat(*stage._leaves(args, keywords)))
+        return lambda *args, **keywords: jax.tree.unflatten(structure, flat(*jitted._leaves(args, keywords)))
 
     def _shared(self, traced: Any) -> Any:
-        options = self._options and _fitting(self._options, traced, self._runs)
+        options = self._options and _options_for(self._options, traced, self._runs)
         donated = tuple(k for k, info in enumerate(jax.tree.leaves(traced.args_info)) if info.donated)
         # A fingerprint leaves out custom derivatives, which a caller's grad may yet use.
         owner = self if is_tracing() else None
@@ -254,18 +257,18 @@ class _Retraced:
             function.__name__ = traced.fun_name  # type: ignore[attr-defined]
             return jax.jit(function, donate_argnums=donated, compiler_options=supported(options) or None)
 
-        return self._stage._kept((fingerprint(traced.jaxpr), options, donated, owner), build)
+        return self._jitted._kept((fingerprint(traced.jaxpr), options, donated, owner), build)
 
 
 def output_shapes(program: Any, *args: Any) -> Any:
-    """Those of a stage's program, from the trace that a call then reuses."""
+    """The shapes of a program's outputs, from the trace that a call then reuses."""
     if isinstance(program, _Retraced):
         return program.traced(args, {})[0]
     return program.trace(*args).out_info
 
 
 def executable(program: Any, *args: Any) -> Callable[..., Any]:
-    """A stage's program compiled here, for other threads: they would trace it under settings of their own."""
+    """A program compiled here, for other threads: they would trace it under settings of their own."""
     if isinstance(program, _Retraced):
         return program.resolved(args, {}, compiled=True)
     traced = program.trace(*args)
@@ -277,15 +280,15 @@ def executable(program: Any, *args: Any) -> Callable[..., Any]:
     return not_none(compiled)
 
 
-def numpy_or_jit(function: Callable[..., _T], **stage_options: Any) -> Callable[..., _T]:
-    """A stage written against `namespace`, which runs in NumPy on small arrays when nothing is traced."""
-    stage = cached_jit(function, **stage_options)
+def numpy_or_jit(function: Callable[..., _T], **options: Any) -> Callable[..., _T]:
+    """`cached_jit` of a function that uses `namespace`. Small untraced arrays go to NumPy instead."""
+    jitted = cached_jit(function, **options)
 
     @functools.wraps(function)
     def call(*args: Any) -> _T:
         leaves = jax.tree.leaves(args)
         if is_tracing() or any(getattr(leaf, "size", 1) > _NUMPY_ENTRIES for leaf in leaves):
-            return stage(*args)
+            return jitted(*args)
         if any(isinstance(leaf, jax.Array) for leaf in leaves):
             args = to_host(args)
         with np.errstate(all="ignore"):  # as in JAX, what is not finite is data

@@ -30,7 +30,7 @@ def require_unforked() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """What tiles and algorithms are chosen by. `handle` is the `jax.Device`."""
+    """A device, by which tiles and algorithms are chosen. `handle` is the `jax.Device`."""
 
     handle: Any
 
@@ -153,7 +153,8 @@ def jaxpr_cost(jaxpr: Any) -> Cost:
         elif name in DECOMPOSITIONS:
             work = decomposition_work(equation)
             flops += work
-            factorisations += name != "triangular_solve"
+            if name != "triangular_solve":
+                factorisations += 1
             side = max(side, math.ceil(work ** (1 / 3)))
         else:
             flops += size * (50 if name in ("sort", "top_k") else 4)
@@ -162,7 +163,7 @@ def jaxpr_cost(jaxpr: Any) -> Cost:
 
 
 def cost_of(function: Callable[..., Any], *args: PyTree) -> Cost:
-    """An estimate that depends on shapes alone. Pass a jitted function, and its trace is reused."""
+    """The cost of a call, from shapes alone. Pass a jitted function, and its trace is reused."""
     return jaxpr_cost(jax.make_jaxpr(function)(*args).jaxpr)
 
 
@@ -174,5 +175,6 @@ def batch_size(cost: Cost) -> int:
         size = min(size, max(_CPU_BATCH, _CHEAP_BATCH_FLOPS / flops), _COSTLY_BATCH_FLOPS / flops)
         size = min(size, LAPACK_BATCH_WORK / max(cost.decomposition_side, 1) ** 3)
         # Two may run at once, and a caller's vmap, which cannot be seen from here, multiplies any batch.
-        size = 1 if cost.factorisations > 1 else size
+        if cost.factorisations > 1:
+            return 1
     return max(1, min(int(size), 2**16))

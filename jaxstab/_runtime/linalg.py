@@ -28,7 +28,7 @@ def diagonal(matrix: Array) -> Array:
 
 
 def one_at_a_time(function: Callable[..., Array]) -> Callable[..., Array]:
-    """On a CPU a vmap of it becomes a loop, since concurrent batches of LAPACK calls can deadlock."""
+    """`function`, whose vmap is a loop on a CPU, since concurrent batches of LAPACK calls can deadlock."""
     return jax.custom_batching.sequential_vmap(function) if Device.current().is_cpu else function
 
 
@@ -63,14 +63,14 @@ def sum_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
         return total + function(jax.lax.dynamic_slice_in_dim(rows, start, _CHUNK)), None
 
     last = function(rows[chunks * _CHUNK :])
-    if not Device.current().is_cpu:  # a chunk alone would leave most of a card idle
+    if not Device.current().is_cpu:  # a chunk alone would leave most of a GPU idle
         stacked = rows[: chunks * _CHUNK].reshape(chunks, _CHUNK, *rows.shape[1:])
         return last + jnp.sum(jax.vmap(function)(stacked), axis=0)
     return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), last, jnp.arange(chunks) * _CHUNK)[0]
 
 
 def map_over_chunks(function: Callable[[Array], Array], rows: Array) -> Array:
-    """The same, for a function that treats each row alone."""
+    """`function(rows)`, for a function that treats each row alone."""
     if len(rows) < 4 * _CHUNK or not Device.current().is_cpu:
         return function(rows)
 

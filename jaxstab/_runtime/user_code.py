@@ -19,12 +19,11 @@ from jaxstab._runtime.device import DECOMPOSITIONS, LAPACK_BATCH_WORK, Device, d
 
 # Their other parameters are rules for grad and vmap, which are new functions in every trace.
 _WITH_RULES = ("custom_jvp_call", "custom_vjp_call", "custom_vmap_call")
-# For the others, such as an SVD, jaxlib counts up to ten times the work.
+# For other decompositions, such as an SVD, jaxlib counts up to ten times the work.
 _CHEAP_DECOMPOSITIONS = ("lu", "cholesky", "triangular_solve")
 
 
 def digest(value: Any) -> Hashable:
-    """A key for the contents of an array."""
     array = np.asarray(storable(value))
     return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
 

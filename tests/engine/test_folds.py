@@ -275,6 +275,7 @@ def test_a_failed_fold_names_its_rows():
     result = js.assess(Fragile(), marked, Y, loss=SQUARED, folds=np.arange(N) % 10)
     assert not result.ok and result.upper == np.inf
     assert result.findings[0].rows == (7, 17, 27, 37)
+    assert "rows 7, 17, 27, 37" in repr(result.stability)
 
 
 def test_a_result_is_stored_whole():

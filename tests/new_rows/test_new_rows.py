@@ -180,7 +180,7 @@ def test_coverage_is_as_claimed_for_rows_and_for_groups():
         means = rng.normal(size=10) * np.where(each == 1, 10, 1)
         without = (means[:9].sum() - means[:9]) / 8
         votes, errors = jackknife.Votes(codes, 1 / each[codes]), np.abs(means[:9] - without)[codes]
-        lower, upper = jackknife.limits(without[:, None], errors, votes, jackknife.spare(0.2, 9))
+        lower, upper = jackknife.limits(without[:, None], errors, votes, jackknife.tail_weight(0.2, 9))
         hits.append(lower[0] <= means[9] <= upper[0])
     assert 0.77 < np.mean(hits) < 0.86
 
@@ -355,6 +355,24 @@ def test_offsets_and_weights_reach_the_fits_and_the_new_rows():
     assert (
         band.upper
         == js.predict_interval(ON_HOST, TOY_X.repeat(counts), TOY_Y.repeat(counts), [5], delta=0.3).upper
+    )
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_traced_bad_offset_of_new_rows_is_flagged(bad):
+    exposure, good = np.exp(X[:, 0]), np.exp(NEW[:, 0])
+    for offset, expected in ((good, set()), (np.r_[bad, good[1:]], {"bad-offset"})):
+        for result in _at_new_offsets(exposure, offset):
+            failures = [finding for finding in result.findings if finding.fails]
+            assert {finding.name for finding in failures} == expected
+            assert all("in the new rows" in finding.message and not finding.rows for finding in failures)
+
+
+@jax.jit
+def _at_new_offsets(offset, new):
+    return (
+        js.predict_interval(Rate(), X, Y, NEW, offset=offset, offset_new=new),
+        js.value_rows(Rate(), X, Y, NEW, NEW_Y, loss=SQUARED, offset=offset, offset_valid=new),
     )
 
 

@@ -260,7 +260,7 @@ def _has_several_columns(y: Any) -> bool:
 
 
 def _is_readable(y: Any) -> bool:
-    """scikit-learn reads neither NumPy's StringDType, nor numbers in an array of objects as labels."""
+    # scikit-learn reads neither NumPy's StringDType, nor numbers in an array of objects as labels.
     if hasattr(y, "tocsr") or (hasattr(y, "columns") and _has_several_columns(y)):
         return True
     values = np.asarray(y)

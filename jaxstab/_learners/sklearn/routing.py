@@ -169,7 +169,6 @@ def _weighted_scorer(scoring: Any) -> Any:
 
 
 def _weighted_scoring(part: Any) -> Any:
-    """Its `scoring`, as scorers that request weights."""
     scoring = part.scoring
     if isinstance(scoring, list | tuple | set):
         scoring = {name: name for name in scoring}
