@@ -1,6 +1,5 @@
 """The refits' predictions at new points, a tile of refits at a time."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -84,22 +83,27 @@ def ready_for_pairs(prepared: Prepared, X: PyTree) -> AtPoints:
     return _ready(prepared, X, prepared.pair_sets(np.zeros(1, np.int32), np.ones(1, np.int32)))
 
 
+def take_points(learner: Any, X: PyTree, rows: Array | slice) -> PyTree:
+    """`take`, also from a host learner's tables."""
+
+    def of_leaf(leaf: Any) -> Any:
+        if isinstance(leaf, HostData):
+            return HostData(learner.take_rows(leaf.table, np.arange(leaf.shape[0])[rows]))
+        return leaf[rows]
+
+    return jax.tree.map(of_leaf, X)
+
+
 def in_turns(prepared: Prepared, X: PyTree, held: int = 0) -> Iterator[tuple[slice, PyTree]]:
     """The points X, in parts that leave room for the caller to hold so many numbers for each point."""
-    refits: Any = prepared.refits
+    refits = prepared.refits
     count = row_count(X)
     widest = 2 * prepared.single_sets()[-1].width
     most = max(1, _TILES_HELD * Device.current().tile_bytes // (8 * (held + refits.point_size(widest) + 1)))
     size = ceil_div(count, ceil_div(count, most))
-
-    def cut(turn: slice, leaf: Any) -> Any:
-        if isinstance(leaf, HostData):
-            return HostData(refits.learner.take_rows(leaf.table, np.arange(count)[turn]))
-        return leaf[turn]
-
     for start in range(0, count, size):
         turn = slice(start, start + size)
-        yield turn, jax.tree.map(functools.partial(cut, turn), X)
+        yield turn, take_points(refits.learner, X, turn)
 
 
 def _read_tile(operand: tuple[AtPoints, PointStatistic, RowSets], i: Array) -> PointValues:

@@ -19,13 +19,12 @@ from jaxstab._engine.job import Options, compiled_if_eager
 from jaxstab._engine.moments import add_to_spans
 from jaxstab._engine.pairs import Accumulator, count_failures, sum_over_pairs
 from jaxstab._engine.plans import Bands, Blocks, Tile, Tiling, planned
-from jaxstab._engine.points import AtPoints, ready_for_pairs
+from jaxstab._engine.points import AtPoints, ready_for_pairs, take_points
 from jaxstab._engine.stack import Family
 from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
-from jaxstab._runtime.precision import HostData
 from jaxstab.metrics._confusion import Called, Calls
 from jaxstab.metrics._moments import CrossSums
 from jaxstab.metrics._scoring import FirstPass, Scorer
@@ -53,14 +52,8 @@ def _as_points(family: Family, rows: Array) -> AtPoints:
     """These `rows` as points of the family's refits. Like its members, they are stacked or alone."""
 
     def of_member(member: Candidate) -> AtPoints:
-        refits: Any = member.held_out.refits
-
-        def at_rows(leaf: Any) -> Any:
-            if isinstance(leaf, HostData):
-                return HostData(refits.learner.take_rows(leaf.table, np.asarray(rows)))
-            return leaf[rows]
-
-        ready = ready_for_pairs(member.held_out, jax.tree.map(at_rows, refits.predict_inputs))
+        refits = member.held_out.refits
+        ready = ready_for_pairs(member.held_out, take_points(refits.learner, refits.predict_inputs, rows))
         return evolve(ready, refits=None, partition=None)
 
     return of_member(family.members) if family.alone else family.each(of_member)

@@ -249,7 +249,13 @@ LOPSIDED = np.random.default_rng(0).permutation(
 @pytest.mark.parametrize("columns", [3, 160], ids=["tall", "wide"])
 def test_groups_of_very_different_sizes_equal_refits(columns):
     X, y = regression(len(LOPSIDED), columns)
-    table = group_table(ridge_predictor(1.0), X, y, LOPSIDED)
+
+    def by_normal_equations(X, y, at):
+        centred = X - X.mean(axis=0)
+        coef = np.linalg.solve(centred.T @ centred + np.eye(columns), centred.T @ y)
+        return (at - X.mean(axis=0)) @ coef + y.mean()
+
+    table = group_table(by_normal_equations, X, y, LOPSIDED)
     found = js.leave_two_out(js.Ridge(), X, y, loss=SQUARED, groups=LOPSIDED)
     np.testing.assert_allclose(found, table, rtol=1e-8)
 
