@@ -94,7 +94,6 @@ def _best_cuts(table: _Table, mass: jax.Array) -> tuple[Array, Array]:
 
 
 def _best_split(table: _Table, mass: jax.Array, kept: Array) -> tuple[Array, Array]:
-    """The feature and threshold of least impurity."""
     purity, positions = _best_cuts(table, mass)
     feature = _first_best(purity)
     position = jnp.take_along_axis(positions, feature[None], axis=0)[0]

@@ -107,11 +107,12 @@ class Stop(Module):
     index: Array
 
     def params(self, step: Step, state: tuple[PyTree, PyTree]) -> PyTree:
-        """The first part of the state there. The loop never sees `index`, so a vmap over it runs once."""
+        """The parameters at that step. The loop never sees `index`, so a vmap over it runs once."""
         slots = np.searchsorted(self.steps, np.arange(1, self.steps[-1] + 1)).astype(np.int32)
 
         def keeping(carry: PyTree, t: Array) -> PyTree:
-            state, slot = step(carry[0], t), jnp.asarray(slots)[t]
+            state = step(carry[0], t)
+            slot = jnp.asarray(slots)[t]
             return state, jax.tree.map(
                 lambda kept, new: jax.lax.dynamic_update_index_in_dim(kept, new, slot, 0), carry[1], state[0]
             )
@@ -178,7 +179,7 @@ class Batch(NamedTuple):
 
 
 class Descent(BuiltInLearner):
-    """What the learners trained by descent share. Each declares these fields itself, in its own order."""
+    """Base of the learners trained by descent. Each declares its hyperparameters, in its own order."""
 
     _stop: Stop | None = field(static=False, default=None, kw_only=True, repr=False)
 

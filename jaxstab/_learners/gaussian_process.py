@@ -79,7 +79,8 @@ class GaussianRefits(BlockRefits):
         return 2 * self.n
 
     def fitted(self) -> Array:
-        noise, unexplained = self.learner.noise, self.means.residual_scale / self.means.inverse_root**2
+        noise = self.learner.noise
+        unexplained = self.means.residual_scale / self.means.inverse_root**2
         return packed(Normal(self.means.fitted(), noise + (self.variances - noise) * unexplained))
 
     def rounding(self) -> Array:

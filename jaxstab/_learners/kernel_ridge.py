@@ -48,7 +48,8 @@ def _inverse_factor(matrix: Array) -> Array:
     if not Device.current().is_cpu:
         return inverse_cholesky(matrix).T
     panels = ceil_div(n, _PANEL)
-    index, identity = jnp.arange(panels * _PANEL), jnp.eye(_PANEL, dtype=matrix.dtype)
+    index = jnp.arange(panels * _PANEL)
+    identity = jnp.eye(_PANEL, dtype=matrix.dtype)
 
     def eliminate(panel: Array, work: Array) -> Array:
         """Columns before the panel hold the result so far, and the others what is left to factor."""
@@ -57,9 +58,8 @@ def _inverse_factor(matrix: Array) -> Array:
         root = _eliminate_rows(jax.lax.dynamic_slice_in_dim(rows, start, _PANEL, axis=1))
         rows = root @ jax.lax.dynamic_update_slice_in_dim(rows, identity, start, axis=1)
         factor = jnp.where(index >= start + _PANEL, rows, 0).T
-        work = (
-            jnp.where((index[None] // _PANEL == panel) & (index[:, None] >= start), 0, work) - factor @ rows
-        )
+        replaced = (index[None] // _PANEL == panel) & (index[:, None] >= start)
+        work = jnp.where(replaced, 0, work) - factor @ rows
         return jax.lax.dynamic_update_slice_in_dim(work, rows, start, axis=0)
 
     padded = jnp.eye(len(index), dtype=matrix.dtype).at[:n, :n].set(matrix)
@@ -171,7 +171,8 @@ class KernelRidge(KernelLearner, LinearSmoother):
         if self.intercept:
             constant = solve(jnp.ones(len(X), X.dtype) if weights is None else (weights != 0).astype(X.dtype))
             shift = jnp.sum(coef, axis=0) / jnp.sum(constant)
-            coef, mean = coef - expand_to(constant, coef) * shift[None], mean + shift
+            coef -= expand_to(constant, coef) * shift[None]
+            mean += shift
         return KernelRidgeModel(coef, mean, X, origin, rounding_error(jnp.diag(system), apply_inverse))
 
     fit_weighted = fit
@@ -187,7 +188,8 @@ class KernelRidge(KernelLearner, LinearSmoother):
     def refits(self, X: Array, y: Array, weights: Array | None = None) -> Refits:
         X, weights = self._read_table(X, y, weights)
         rows, _ = self._shifted(X, weights)
-        targets, K = jnp.asarray(y, rows.dtype), self._lifted_gram(rows)
+        targets = jnp.asarray(y, rows.dtype)
+        K = self._lifted_gram(rows)
         penalties = row_penalties(self.alpha, weights, jnp.diag(K))
         system = K + jnp.reshape(penalties, (-1, 1)) * jnp.eye(len(K), dtype=K.dtype)
         G = positive_definite_inverse(system)

@@ -35,7 +35,7 @@ _MOST_BENDS = 126
 
 
 def sweeps(columns: int, removed: int) -> int:
-    """How many a refit has room for."""
+    """The most sweeps in a refit."""
     return ceil_div(removed + min(columns + 2, _MOST_BENDS), _BLOCK) * _BLOCK
 
 
@@ -70,7 +70,8 @@ class Tableau(Module):
     @staticmethod
     def of(gram: Array, theta: Array, correlations: Array, l1: Array) -> "Tableau":
         """`gram` includes the L2 penalty, and `correlations` is minus the gradient."""
-        identity, least = jnp.eye(len(gram), dtype=gram.dtype), least_share(gram.dtype)
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        least = least_share(gram.dtype)
 
         def factor(among: Array, lift: float) -> Array:
             return inverse_cholesky(jnp.where(among[:, None] & among[None], gram + lift * identity, identity))
@@ -179,7 +180,8 @@ class Tableau(Module):
         vectors = jnp.zeros((room // _BLOCK, _BLOCK, count, size + width), dtype)
         start = (jnp.int32(0), vectors, vectors[..., 0], self._start(residuals))
         path = jax.lax.while_loop(under_way, bend, start)[3]  # type: ignore[arg-type]
-        basic, frozen = path.basic[:, :size], (self.theta != 0) & ~self.basic
+        basic = path.basic[:, :size]
+        frozen = (self.theta != 0) & ~self.basic
         shift = jnp.where(basic, path.moved[:, :size], jnp.where(frozen, 0, -self.theta)[None])
         return shift, jnp.where(basic, jnp.nan, path.rate[:, :size]), (path.left == 0) & ~path.failed
 
@@ -215,7 +217,8 @@ class Downdate(Module):
     def of(fit: SparseFit) -> "Downdate":
         objective = fit.objective
         n, d = len(objective.design), len(fit.x_mean)
-        roots, total = jnp.sqrt(objective.weights[:, 0]), jnp.sqrt(jnp.sum(objective.weights))
+        roots = jnp.sqrt(objective.weights[:, 0])
+        total = jnp.sqrt(jnp.sum(objective.weights))
         rows = roots[:, None] * objective.design[:, :d]
         norms = jnp.sqrt(jnp.sum(rows**2, axis=0) + objective.l2[:d, 0])
         norms = jnp.where(norms > 0, norms, 1)
@@ -227,7 +230,8 @@ class Downdate(Module):
         gradient = l2 * theta - residuals @ rows
         share = roots / total if len(fit.theta) > d else jnp.zeros_like(roots)
 
-        eps, scale = float(jnp.finfo(theta.dtype).eps), jnp.linalg.norm(residuals) + jnp.sum(jnp.abs(theta))
+        eps = float(jnp.finfo(theta.dtype).eps)
+        scale = jnp.linalg.norm(residuals) + jnp.sum(jnp.abs(theta))
         allowed = max(16 * eps, eps**0.8) * (scale + l2 * jnp.abs(theta))
         if d >= n:
             # The penalty alone then chooses among fits that the loss cannot tell apart.
@@ -276,7 +280,8 @@ class Downdate(Module):
         misfit = residuals - jnp.sum(chosen * shift[:, None], axis=2)
         level = -safe_divide(jnp.sum(share * misfit, axis=1), 1 - jnp.sum(share**2, axis=1))
         misfit -= share * level[:, None]
-        pull, everywhere = shift, self.spread(shift)
+        everywhere = self.spread(shift)
+        pull = shift
         for factor in self.gram:
             pull = pull @ factor
         pull += self.l2[None] * everywhere + jnp.sum(rows * misfit[..., None], axis=1)
@@ -284,7 +289,7 @@ class Downdate(Module):
         l1, allowed = self.l1[None], self.allowed[None]
 
         # Columns that differ only in the removed rows tie just as the path ends. Which of them it chose would
-        # carry news of those rows into the refit.
+        # leak those rows into the refit.
         noise = float(jnp.finfo(rows.dtype).eps) ** 0.5 * jnp.linalg.norm(residuals, axis=1, keepdims=True)
         # Columns that are equal on all rows tie throughout, which matters only at other points.
         harmless = jnp.isnan(rates) if anywhere else ~(jnp.abs(rates) > noise)
@@ -299,7 +304,7 @@ class Downdate(Module):
 # Refits advance together until the slowest has arrived, so on a CPU few go at once.
 _CPU_CHUNK_ENTRIES = 2**12
 _CHUNKS_IN_TILE = 8
-# Without more rows than this, a real fit is the quicker.
+# To remove more rows than this, a real fit is quicker.
 _MOST_REMOVED = 64
 
 
@@ -318,9 +323,10 @@ class LassoRefits(Refits):
     changes = True
 
     def _chunk(self, width: int) -> int:
-        size, theta = len(self.downdate.screen) + width, self.fit.theta
-        held = (sweeps(size, width) * size + (width + 8) * len(theta)) * theta.dtype.itemsize
-        return tile_size(2 * held, max(4, _CPU_CHUNK_ENTRIES // size) if Device.current().is_cpu else 2**13)
+        size = len(self.downdate.screen) + width
+        theta = self.fit.theta
+        nbytes = (sweeps(size, width) * size + (width + 8) * len(theta)) * theta.dtype.itemsize
+        return tile_size(2 * nbytes, max(4, _CPU_CHUNK_ENTRIES // size) if Device.current().is_cpu else 2**13)
 
     def design_at(self, X: Array) -> Array:
         """Any rows, as θ multiplies them."""
@@ -391,7 +397,8 @@ class LassoRefits(Refits):
         if width > _MOST_REMOVED:
             return super().refit_cost(width)
         width = max(width, 2)
-        size, tile = len(self.downdate.screen) + width, _CHUNKS_IN_TILE * self._chunk(width)
+        size = len(self.downdate.screen) + width
+        tile = _CHUNKS_IN_TILE * self._chunk(width)
         bends = width + 2 + min(size, self.n) // 4
         flops = bends * size * (bends + 100) + 2 * sum(factor.size for factor in self.downdate.gram)
         # A low cost leaves the few singles unoptimised, which saves seconds of compiling.

@@ -59,7 +59,7 @@ class Objective(Module):
         return self.weights * self.family.residual(scores, self.targets)
 
     def gradient(self, theta: Array) -> Array:
-        """Of all but the L1 term."""
+        """The gradient of all but the L1 term."""
         return (self.residuals(self.scores(theta)).T @ self.design).T + self.l2 * theta
 
     def root(self, theta: Array) -> Array:
@@ -163,7 +163,8 @@ def _step(root: Array, stiffness: Array, theta: Array, gradient: Array, l1: Arra
 
 def _step_length(objective: Objective, theta: Array, step: Array) -> Array:
     """Halve until the objective still falls there, or no score moves enough for it to have risen."""
-    scores, move = objective.scores(theta), jnp.where(objective.weights > 0, objective.design @ step, 0)
+    scores = objective.scores(theta)
+    move = jnp.where(objective.weights > 0, objective.design @ step, 0)
     reach = objective.family.volatility * jnp.max(jnp.abs(move))
     chord = jnp.sum(objective.l1 * (jnp.abs(theta + step) - jnp.abs(theta)))
 
@@ -209,7 +210,8 @@ def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array
         length = 1 if quadratic else _step_length(objective, state.theta, step.reshape(shape))
         theta = state.theta + length * step.reshape(shape)
 
-        gradient, sizes = objective.gradient(theta).ravel(), jnp.abs(theta).ravel()
+        gradient = objective.gradient(theta).ravel()
+        sizes = jnp.abs(theta).ravel()
         misfit = jnp.sqrt(jnp.sum(safe_divide(objective.residuals(objective.scores(theta)) ** 2, weights)))
         rounding = 8 * eps * (norms * misfit + jnp.sqrt(own) * (jnp.sqrt(own) @ sizes) + l2 * sizes)
         # Along a flat valley the gradient is small far from the optimum, but the step is not.
@@ -235,7 +237,8 @@ def _descend(objective: Objective, start: Array, max_iter: Array) -> tuple[Array
 
 def _is_unique(objective: Objective, theta: Array) -> Array:
     """An optimum is unique if the columns that tie for the penalty, and have no L2 term, are independent."""
-    rows, least = jnp.sqrt(objective.weights) * objective.design, least_share(theta.dtype)
+    rows = jnp.sqrt(objective.weights) * objective.design
+    least = least_share(theta.dtype)
     tied = jnp.any((theta != 0) | (jnp.abs(objective.gradient(theta)) >= (1 - least) * objective.l1), axis=1)
     tied &= objective.l2[:, 0] == 0
     count, room = len(tied), min(rows.shape)
@@ -271,15 +274,15 @@ def _minimize(objective: Objective, near: Array | None, max_iter: Array) -> tupl
 def _hessian_solver(objective: Objective, theta: Array, free: Array) -> Callable[..., Array]:
     """Inverts the Hessian in the `free` entries, by refining the damped inverse: it may be singular."""
     root = jnp.where(free.reshape(-1, 1), objective.root(theta), 0)
-    own, l2 = jnp.sum(root**2, axis=1), jnp.broadcast_to(objective.l2, theta.shape).ravel()
+    own = jnp.sum(root**2, axis=1)
+    l2 = jnp.broadcast_to(objective.l2, theta.shape).ravel()
     stiffness = l2 + jnp.where(own > 0, least_share(theta.dtype) * own, 1)
     is_tall = root.shape[0] <= root.shape[1]
     scaled = root / stiffness[:, None]
-    factor = inverse_cholesky(
-        root @ root.T + jnp.diag(stiffness)
-        if is_tall
-        else jnp.eye(root.shape[1], dtype=theta.dtype) + root.T @ scaled
-    )
+    if is_tall:
+        factor = inverse_cholesky(root @ root.T + jnp.diag(stiffness))
+    else:
+        factor = inverse_cholesky(jnp.eye(root.shape[1], dtype=theta.dtype) + root.T @ scaled)
 
     def damped(b: Array) -> Array:
         if is_tall:
@@ -310,14 +313,15 @@ def _differentiable_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
     def tangent(refit: tuple[Array, Array]) -> Array:
         theta, removed = refit
-        held, fixed = jax.lax.stop_gradient((objective, theta))
-        free, signs = (fixed != 0) | (held.l1 == 0), jnp.sign(fixed)
+        frozen, fixed = jax.lax.stop_gradient((objective, theta))
+        free = (fixed != 0) | (frozen.l1 == 0)
+        signs = jnp.sign(fixed)
 
         def stationarity(theta: Array, objective: Objective) -> Array:
             gradient = objective.without(removed).gradient(jnp.where(free, theta, 0))
             return jnp.where(free, gradient + objective.l1 * signs, 0)
 
-        solve = _hessian_solver(held.without(removed), fixed, free)
+        solve = _hessian_solver(frozen.without(removed), fixed, free)
         return implicit_tangent(stationarity, theta, (objective,), tangents[:1], solve)
 
     return thetas, jax.lax.map(jax.checkpoint(tangent, prevent_cse=False), (thetas, primals[2]))
@@ -374,7 +378,7 @@ def fit_sparse(
 
 
 def settle_intercepts(fit: SparseFit) -> SparseFit:
-    """For a fit to targets that indicate class 1, or each class."""
+    """A classifier's fit, failed if a class is absent, and with many intercepts centred."""
     used, targets = fit.objective.weights[:, 0], fit.objective.targets
     # Without one class the intercept has no finite optimum, though its gradient vanishes far out.
     status = jnp.where(jnp.all((used @ targets > 0) & (used @ (1 - targets) > 0)), fit.status, NOT_CONVERGED)
@@ -408,7 +412,8 @@ class WarmRefits(Refits):
 
     def refit_cost(self, width: int) -> Work:
         rows, columns = self.n * self.theta.shape[1], self.theta.size
-        side, most = min(rows, columns), _CPU_TILE if Device.current().is_cpu else 2**12
+        side = min(rows, columns)
+        most = _CPU_TILE if Device.current().is_cpu else 2**12
         tile = tile_size(8 * rows * columns * self.theta.dtype.itemsize, most)
         flops = _TYPICAL_STEPS * (20 * rows * columns + rows * side**2 + 3 * side**3)
         return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)

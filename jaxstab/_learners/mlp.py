@@ -170,11 +170,13 @@ class _Network(Descent):
         if self.output == "value":
             y = jnp.asarray(y, X.dtype)
             outputs = scaling_of(y, weights)
-            y, loss = outputs.apply(y), Squared()
+            y = outputs.apply(y)
+            loss = Squared()
         else:
             ones = jnp.ones(self._output_shape(y), X.dtype)
             outputs = Scaling(0 * ones, ones)
-            y, loss = jnp.asarray(y), Log(output="logits")
+            y = jnp.asarray(y)
+            loss = Log(output="logits")
 
         def losses(blocks: Blocks, batch: Batch) -> Array:
             if on_all_rows is not None:
@@ -183,9 +185,8 @@ class _Network(Descent):
 
         # At a constant rate and with a tiny epsilon, Adam jitters, and refits would differ by that noise.
         # `eps` changes no sum; at 0, XLA would take a reciprocal root, which is slow on a CPU.
-        adam = optax.adam(
-            optax.cosine_decay_schedule(self.learning_rate, self.steps), eps=1e-30, eps_root=1e-6
-        )
+        rate = optax.cosine_decay_schedule(self.learning_rate, self.steps)
+        adam = optax.adam(rate, eps=1e-30, eps_root=1e-6)
         blocks, initial, final = self._descend(start, losses, adam, inputs.apply(X), y, weights, rows)
         network = TrainedModel.of(_layers(blocks), X.dtype).replace(initial=initial, final=final)
         return NetworkModel(network, inputs, outputs)

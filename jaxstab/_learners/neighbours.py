@@ -27,14 +27,14 @@ _CPU_QUERIES = 64
 
 
 class Neighbours(NamedTuple):
-    """Nearest first. A distance that is not finite marks a place that no row could fill."""
+    """Rows, nearest first. A distance that is not finite marks a place that no row could fill."""
 
     rows: Array
     distances: jax.Array
 
 
 def _squared_distances(first: Array, second: Array) -> Array:
-    """Summed over the leading axis, to the same bits whatever the shapes, or refits would break ties apart.
+    """Sums over the leading axis, with the same bits for any shapes, or refits would break ties apart.
 
     So there is no reduction, whose order is the compiler's choice, and the cap keeps it from fusing a
     product into the next sum.
@@ -180,7 +180,7 @@ def search_in_tiles(X: Array, present: Array, queries: Array, count: int) -> Nei
 
 
 def nearest(X: Array, present: Array, x: Array, count: int) -> Neighbours:
-    """For one query. A vmap over many runs in tiles, and never holds all their distances."""
+    """One query's neighbours. A vmap over many runs in tiles, and never holds all their distances."""
 
     def one(X: Array, present: Array, x: Array) -> Neighbours:
         return _measure_all(X.T, present, x, -1, count)
@@ -247,7 +247,8 @@ class _Neighbours(BuiltInLearner):
         return self._vote(jnp.asarray(model.targets)[rows].sum(axis=0), distances)
 
     def input_flags(self, X: Array, y: Array) -> Flags:
-        spread, limits = jnp.max(jnp.ptp(X, axis=0)), jnp.finfo(jnp.result_type(X, 1.0))
+        spread = jnp.max(jnp.ptp(X, axis=0))
+        limits = jnp.finfo(jnp.result_type(X, 1.0))
         too_small = (spread > 0) & (spread < limits.tiny**0.5 / limits.eps)
         return Flags().add(BEYOND_RANGE, too_small | (spread > (limits.max / X.shape[1]) ** 0.5))
 
@@ -382,8 +383,8 @@ class NeighbourRefits(SparseRefits):
             total = jnp.sum(targets, axis=0, where=expand_to(votes, targets))
             return jnp.where(expand_to(same, total), at.fitted, self.learner._mean(total))
 
-        held = (targets.size + removed.width * nearest_rows.size) * targets.dtype.itemsize
-        size = tile_size(held, len(removed.rows))
+        nbytes = (targets.size + removed.width * nearest_rows.size) * targets.dtype.itemsize
+        size = tile_size(nbytes, len(removed.rows))
         return found._replace(after=jax.lax.map(predict, removed.rows, batch_size=size))
 
     def changing_pairs(self, singles: Singles) -> tuple[Array, Array, Array]:

@@ -93,7 +93,8 @@ def regress(design: Design, components: int) -> tuple[Array, Array]:
         covariances = design.covariances(residuals)
         direction, is_unique = _leading(covariances)
         direction = safe_divide(direction, stop_gradient(jnp.abs(direction) @ design.norms))
-        score, size = design.scores(direction), jnp.abs(direction) @ design.sizes
+        score = design.scores(direction)
+        size = jnp.abs(direction) @ design.sizes
         # Two passes keep the scores orthogonal. With one output, only the last has more than rounding in it.
         recent = (last[0][None], last[1][None]) if len(targets) == 1 else (scores, directions)
         for earlier, theirs in (recent, (scores, directions)):
@@ -108,7 +109,8 @@ def regress(design: Design, components: int) -> tuple[Array, Array]:
         loadings = inner(residuals, score)[:, None]
         imprecise = eps * scale * jnp.sum(jnp.abs(signs) * score**2) > tolerance(dtype)
         status = jnp.where(imprecise, IMPRECISE, jnp.where(found & ~is_unique, NOT_CONVERGED, 0))
-        residuals, coef = residuals - loadings * score[None], coef + loadings * direction[None]
+        residuals -= loadings * score[None]
+        coef += loadings * direction[None]
         return (residuals, (score, direction), scores, directions, coef), status
 
     level = design.constant / jnp.sqrt(jnp.sum(signs * design.constant**2))
@@ -231,7 +233,7 @@ def _refit_each(refits: "PLSRefits", new: Array, removed: Array) -> tuple[Array,
 @_refit_each.defjvp
 @jax.default_matmul_precision("highest")
 def _refit_each_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    """That of real fits: a change in X also turns the rotation, whose own derivative need not exist."""
+    """The derivative of real fits: a change in X turns the rotation, whose own derivative need not exist."""
 
     def tangent(removed: Array) -> Array:
         return jax.jvp(lambda refits, new: refits.real_fit(new, removed), primals[:2], tangents[:2])[1]
@@ -246,7 +248,7 @@ class PLSRefits(Refits):
     rotation: Rotation
 
     def real_fit(self, new: Array, removed: Array) -> tuple[Array, Array]:
-        """Its predictions on the `removed` rows and then on `new`, and its status."""
+        """A real fit's predictions on the `removed` rows and then on `new`, and its status."""
         kept = jnp.asarray(self.weights).at[removed].set(0, mode="drop")
         model = self.learner._solve(self.X, self.y, kept)
         return model.scores(jnp.concatenate([self.X[removed % self.n], new])), model.status
@@ -267,9 +269,9 @@ class PLSRefits(Refits):
         components = min(self.learner.components, rows, columns)
         outputs = len(self.rotation.y_mean)
         rows += max(width, 2)
-        held = (components + outputs) * (rows + columns) + max(width, 2) * columns
+        entries = (components + outputs) * (rows + columns) + max(width, 2) * columns
         room = _CPU_TILE_BYTES if device.is_cpu else device.tile_bytes // 8
-        tile = min(max(8, room // (held * self.X.dtype.itemsize)), 2**14)
+        tile = min(max(8, room // (entries * self.X.dtype.itemsize)), 2**14)
         flops = components * rows * (2 * (outputs + 1) * columns + 20 * components)
         # A low cost leaves the few singles unoptimised, which saves seconds of compiling.
         return Work(tile, tile, float(flops), single_cost=0.1, options=XLA_FAST_LEVEL_1)

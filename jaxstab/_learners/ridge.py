@@ -68,7 +68,8 @@ def spectrum_of(A: Array, offsets: Numeric, least_penalty: Array, dtype: np.dtyp
     That is measured on A itself, and denied wherever `whiten` might drop a column or raise a flag. `offsets`
     were subtracted from A's columns.
     """
-    xp, eps = namespace(A, least_penalty), float(np.finfo(dtype).eps)
+    xp = namespace(A, least_penalty)
+    eps = float(np.finfo(dtype).eps)
     norms = xp.sum(A**2, axis=0)
     # With the largest columns first, small singular values keep their digits.
     order = xp.argsort(-norms)
@@ -93,14 +94,14 @@ def spectrum_of(A: Array, offsets: Numeric, least_penalty: Array, dtype: np.dtyp
 
 
 @jax.custom_jvp
-def _following(basis: Array, A: Array, penalty: Array) -> Array:
+def _as_whitening(basis: Array, A: Array, penalty: Array) -> Array:
     """`basis`, with the derivatives that keep it whitening: those of singular vectors can be infinite."""
     return basis
 
 
-@_following.defjvp
+@_as_whitening.defjvp
 @jax.default_matmul_precision("highest")
-def _following_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+def _whitening_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     def whitened(basis: Array, A: Array, penalty: Array) -> Array:
         columns = A @ basis
         return basis @ inverse_cholesky(columns.T @ columns + penalty * (basis.T @ basis)).T
@@ -111,7 +112,7 @@ def _following_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
 def whiten_by(spectrum: Spectrum, A: Array, penalty: Numeric) -> Whitening:
     """`whiten(A, penalty)`, without a factorisation."""
     fixed = jax.lax.stop_gradient(penalty)
-    basis = _following(spectrum.vectors * jax.lax.rsqrt(spectrum.values + fixed)[None], A, penalty)
+    basis = _as_whitening(spectrum.vectors * jax.lax.rsqrt(spectrum.values + fixed)[None], A, penalty)
     error = jnp.finfo(A.dtype).eps * (1 + _condition(spectrum, fixed))
     return Whitening(basis, error, jnp.zeros(len(basis), bool))
 
@@ -131,7 +132,7 @@ class LinearSmoother(BuiltInLearner):
 
 
 class _Extended(SmootherRefits):
-    """Of a `LinearSmoother`. Only a call with new points pays for its targets' weights."""
+    """A `LinearSmoother`'s refits. Only a call with new points pays for its targets' weights."""
 
     def read_points(self, X: Array, sizes: tuple[int, ...]) -> Points:
         if max(sizes) > WIDEST_CLOSED_FORM:
@@ -209,7 +210,7 @@ class _Dual(NamedTuple):
     error: Array
 
     def coefficients(self, X: Array, targets: Array) -> Array:
-        """They are refined twice: a large column's small coefficient is a sum that cancels."""
+        """The solution, refined twice: a large column's small coefficient is a sum that cancels."""
         whitened = self.right.T @ targets
         coef = self.directions @ whitened
         penalties = expand_to(jnp.asarray(self.penalties), targets)
@@ -277,7 +278,8 @@ class _RidgeBase(LinearSmoother):
         if not self.intercept:
             return centred.T
         # Centring leaves K singular. A constant of an eigenvalue's size mends that, and changes no fit.
-        xp, n = namespace(centred), len(centred)
+        xp = namespace(centred)
+        n = len(centred)
         typical = stop_gradient(xp.sqrt(xp.sum(centred**2)) / n)
         return xp.concatenate([centred.T, xp.broadcast_to(typical, (1, n))])
 
@@ -328,13 +330,15 @@ class _RidgeBase(LinearSmoother):
         self._require_table(X, y)
         if is_by_name(self.alpha) or np.ndim(self.alpha) > 1:
             return None
-        dtype, xp = X.dtype, namespace(X, self.alpha)
+        dtype = X.dtype
+        xp = namespace(X, self.alpha)
         X, alpha = (np.asarray(X, float), self.alpha) if xp is np else stop_gradient((X, self.alpha))
         with np.errstate(all="ignore"):
             A, offsets = X, 0.0
             if self.intercept:
                 A = X - X[:1]
-                A, offsets = A - A.mean(axis=0)[None], X.mean(axis=0)
+                A = A - A.mean(axis=0)[None]
+                offsets = X.mean(axis=0)
             if self._is_dual(X):
                 A, offsets = self._dual_matrix(A), 0.0
             spectrum, accurate = spectrum_of(A, offsets, xp.min(alpha), dtype)
@@ -356,7 +360,7 @@ class _RidgeBase(LinearSmoother):
         centred, x_mean = centre(X, weights, self.intercept)
         basis = self._primal(centred, x_mean, weights).basis
         weights = jnp.ones(n, X.dtype) if weights is None else weights
-        levels = float(self.intercept) * weights / jnp.sum(weights)
+        levels = weights / jnp.sum(weights) if self.intercept else jnp.zeros_like(weights)
         return weights[:, None] * (centred @ basis), (new - x_mean[None]) @ basis, levels
 
     def _refits(
@@ -379,7 +383,8 @@ class _RidgeBase(LinearSmoother):
 
     def _factor_in_chunks(self, X: Array, spectrum: Spectrum | None) -> tuple[Array, Array]:
         """The hat matrix's factor U and its error, without a centred copy of X."""
-        n, alpha = len(X), self._penalty(X)
+        n = len(X)
+        alpha = self._penalty(X)
         shift: Shift = ()
         if self.intercept:
             origin = jax.lax.stop_gradient(X[0])

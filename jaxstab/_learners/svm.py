@@ -134,8 +134,8 @@ class SVMRefits(Refits):
     @property
     def _chunk(self) -> int:
         # Off a CPU, each refit of a chunk may come to hold a tableau of its own.
-        held = 3 * self.n**2 * self.machines.K.dtype.itemsize
-        return _CPU_CHUNK if Device.current().is_cpu else tile_size(held, 1024)
+        nbytes = 3 * self.n**2 * self.machines.K.dtype.itemsize
+        return _CPU_CHUNK if Device.current().is_cpu else tile_size(nbytes, 1024)
 
     def _refit_where(
         self, full: FullFit, needed: Array, removed: Array, read: Callable[[Fit, Array], PyTree]
@@ -158,7 +158,8 @@ class SVMRefits(Refits):
         def of_machine(full: FullFit) -> PyTree:
             return self._refit_where(full, full.fit.matters[i], i[:, None], read)
 
-        found = margins, _, status = jax.lax.map(of_machine, self.full)
+        found = jax.lax.map(of_machine, self.full)
+        margins, _, status = found
         state = [jnp.swapaxes(part, 0, 1) for part in found]
         return Singles(by_class(margins[:, jnp.arange(len(i)), i]), jnp.max(status, axis=0), state)
 
@@ -284,7 +285,7 @@ class SVM(ClassWeighted, KernelLearner):
         signs = jnp.where(is_positive, 1, -1).astype(K.dtype)
         diagonal = jax.lax.stop_gradient(jnp.abs(jnp.diag(K)))
         typical = jnp.mean(diagonal)
-        lift = jnp.where(typical > 0, typical, 1) * int(self.intercept)
+        lift = jnp.where(typical > 0, typical, 1) if self.intercept else jnp.zeros_like(typical)
         steps = min(self.max_steps or 1000 + 50 * len(X), 2**31 - 1)
         alpha = jnp.asarray(self.alpha, K.dtype)
         kept: Array = jnp.ones(len(X), bool)

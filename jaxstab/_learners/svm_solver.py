@@ -128,7 +128,7 @@ class Machine(Module):
         return self.eps * (2 + jnp.sqrt(self.diagonal * (self.diagonal @ coef**2)))
 
     def _pulls(self, coef: Array, gradient: Array) -> tuple[Array, Array]:
-        """On each coefficient to rise and to fall, or −∞ where a bound stops it."""
+        """The gain from each coefficient's rise and from its fall, or −∞ where a bound stops it."""
         low, high = self.box
         return jnp.where(coef < high, -gradient, -jnp.inf), jnp.where(coef > low, gradient, -jnp.inf)
 
@@ -143,8 +143,8 @@ class Machine(Module):
         best, k = _largest(score)
         if self.intercept:
             # With an empty basis, a row that leaves needs another to take over its share of Σβ = 0.
-            _, heir = _largest(jnp.where(at.coef[k] > 0, *self._pulls(at.coef, at.gradient)))
-            k = jnp.where(is_first & ~self.kept[k], heir, k)
+            _, other = _largest(jnp.where(at.coef[k] > 0, *self._pulls(at.coef, at.gradient)))
+            k = jnp.where(is_first & ~self.kept[k], other, k)
         # Without a hard margin the coefficients grow for ever. Stop once rounding swamps the margins.
         is_hopeless = (best < top) & (noise[k] > tolerance(self.K.dtype) ** 0.5)
         return k, (best > 0) & ~is_hopeless
@@ -208,11 +208,13 @@ class Machine(Module):
         violation = jnp.where(self.kept, jnp.maximum(*self._pulls(at.coef, gradient)), -jnp.inf)
         allowed = tolerance(self.K.dtype)
         wrong = ~(violation + noise < allowed) | ~jnp.isfinite(gradient)
-        blunt = violation > jnp.maximum(self.eps**0.6, 16 * noise)
-        terms = jnp.stack([wrong, blunt, at.coef, jnp.abs(at.coef)], dtype=noise.dtype)
-        wrong, blunt, total, size = terms @ jnp.ones_like(noise)
-        good = (wrong == 0) & (jnp.abs(total) * int(self.intercept) <= allowed * size)
-        stale = ~good | (blunt > 0) | (at.rebuilds < 0)
+        loose = violation > jnp.maximum(self.eps**0.6, 16 * noise)
+        terms = jnp.stack([wrong, loose, at.coef, jnp.abs(at.coef)], dtype=noise.dtype)
+        wrong, loose, total, size = terms @ jnp.ones_like(noise)
+        good = wrong == 0
+        if self.intercept:
+            good &= jnp.abs(total) <= allowed * size
+        stale = ~good | (loose > 0) | (at.rebuilds < 0)
         stale &= at.finished & (at.rebuilds < _MOST_REBUILDS)
         return at._replace(
             gradient=jnp.where(at.finished, gradient, at.gradient),

@@ -41,9 +41,7 @@ class Comparison(Estimate):
     metric_name: str = ""
     higher_is_better: bool | None = False
 
-    @property
-    def _learners(self) -> int:
-        return 2
+    _learners = 2
 
     @property
     def _better(self) -> str:
@@ -86,17 +84,16 @@ class Comparison(Estimate):
 
 @numpy_or_jit
 def _conclude(s: Stability, delta: Array, first: Array, second: Array) -> Comparison:
-    xp = namespace(first)
     interval = default_interval(s, delta)
     p_value = unless_failed(interval.ok, p_value_of_less(s), np.nan)
-    estimates = xp.stack([weighted_mean(first, s.weights), weighted_mean(second, s.weights)])
+    estimates = namespace(first).stack([weighted_mean(first, s.weights), weighted_mean(second, s.weights)])
     return Comparison(interval, s, p_value, estimates, _flags=interval._flags.without((NEAR_ROUNDING,)))
 
 
 @numpy_or_jit
 def compare_metric(metric: Metric, joint: JointMoments, delta: Array) -> Comparison:
-    """From the moments of two learners."""
-    xp, members = namespace(joint), [joint.member(k) for k in (0, 1)]
+    xp = namespace(joint)
+    members = [joint.member(k) for k in (0, 1)]
     first, second = map(metric._linear, members)
     estimate = first.estimate - second.estimate
     low, high = metric.loss.limits if isinstance(metric, Risk) else metric._range
@@ -105,8 +102,9 @@ def compare_metric(metric: Metric, joint: JointMoments, delta: Array) -> Compari
     span = (low - high, high - low)
     s = joint.along(direction, xp.nan_to_num(estimate), span, zero_one=zero_one, difference=True)
     if first.trials is None or second.trials is None:
-        found, less = default_interval(s, delta), p_value_of_less(s)
+        found = default_interval(s, delta)
         limits = found.lower, found.upper
+        less = p_value_of_less(s)
     else:
         error = safe_sqrt(standard_error(s) ** 2 + first.unseen + second.unseen)
         trials = xp.asarray(xp.minimum(first.trials, second.trials), delta.dtype)
@@ -114,9 +112,8 @@ def compare_metric(metric: Metric, joint: JointMoments, delta: Array) -> Compari
         limits = estimate - reach, estimate + reach
         less = student_p_value(estimate, safe_divide(estimate, error) ** 2, xp.maximum(trials - 1, 2))
     interval = metric._finish(estimate, limits, s, delta)
-    p_value = unless_failed(
-        interval.ok & ~xp.isnan(estimate), 1 - less if metric.higher_is_better else less, np.nan
-    )
+    p_value = 1 - less if metric.higher_is_better else less
+    p_value = unless_failed(interval.ok & ~xp.isnan(estimate), p_value, np.nan)
     is_finite = xp.stack([xp.isfinite(each.values).all() for each in members])
     return Comparison(
         interval,

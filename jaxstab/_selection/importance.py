@@ -98,14 +98,12 @@ class Importance(NamedIntervals):
         for name, interval in self.items():
             for finding in interval.findings:
                 about.setdefault(finding, []).append(str(name))
-        return text.verdict_lines(
-            [
-                found
-                if len(names) == len(self)
-                else dataclasses.replace(found, message=f"Without {', '.join(names)}: {found}")
-                for found, names in about.items()
-            ]
-        )
+        findings = []
+        for found, names in about.items():
+            if len(names) < len(self):
+                found = dataclasses.replace(found, message=f"Without {', '.join(names)}: {found}")
+            findings.append(found)
+        return text.verdict_lines(findings)
 
 
 def _sets_of(columns: Any, X: Any, inputs: Any) -> tuple[dict[Any, list[int]], int]:
@@ -129,7 +127,7 @@ def _sets_of(columns: Any, X: Any, inputs: Any) -> tuple[dict[Any, list[int]], i
     return sets, width
 
 
-def _plainest_row(column: Column) -> int:
+def _filler_row(column: Column) -> int:
     """The row of the number nearest 0, or of the first label. Any step can take a value that it holds."""
     sizes = np.abs(column.values.astype(float)) if column.values.dtype.kind in "biuf" else 0
     return int(np.argmin(np.where(column.gaps, np.inf, sizes)))
@@ -139,14 +137,15 @@ def _held_constant(table: Any, kept: np.ndarray) -> Any:
     """A host learner's table, with one value all through each column that is not kept."""
     if hasattr(table, "tocsr"):
         return table.multiply(kept[None]).tocsr()
-    frame, columns = as_narwhals(table), Table(table, "X").columns
+    frame = as_narwhals(table)
+    columns = Table(table, "X").columns
     if isinstance(frame, nw.DataFrame):
-        rows = {k: [_plainest_row(columns[k])] * len(frame) for k in np.flatnonzero(~kept).tolist()}
+        rows = {k: [_filler_row(columns[k])] * len(frame) for k in np.flatnonzero(~kept).tolist()}
         return frame.with_columns(frame[:, k][rows[k]] for k in rows).to_native()
     values = np.array(table, None if hasattr(table, "shape") else object)
     by_column = values.reshape(len(values), -1)
     for k in np.flatnonzero(~kept):
-        by_column[:, k] = by_column[_plainest_row(columns[k]), k]
+        by_column[:, k] = by_column[_filler_row(columns[k]), k]
     return values
 
 
@@ -236,8 +235,7 @@ def importance(
         stacks: list[Array | None] = [None] * len(kept)
     else:
         problems, stacks = [problem], [kept]
-    joint = measure_metrics(problems, stacks, [metric], positive, threshold, pairs, key, options).moments[0][
-        0
-    ]
-    result = (_conclude_traced if is_tracing() else _conclude)(metric, joint, cast(delta, problem.dtype))
+    measured = measure_metrics(problems, stacks, [metric], positive, threshold, pairs, key, options)
+    conclude = _conclude_traced if is_tracing() else _conclude
+    result = conclude(metric, measured.moments[0][0], cast(delta, problem.dtype))
     return evolve(result, names=tuple(map(text.plain_label, sets)), learner_name=text.describe(learner))

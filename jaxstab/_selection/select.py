@@ -95,9 +95,10 @@ def varied_setting(candidates: Sequence[Learner]) -> tuple[str, np.ndarray] | No
 
 
 def complexities(candidates: Sequence[Learner]) -> tuple[np.ndarray, str]:
-    """Each one's rank, 0 for the simplest, and that order in words. It is the list's, unless a name tells."""
+    """The candidates' ranks from the simplest, and that order in words: the list's, unless a name tells."""
     if varied := varied_setting(candidates):
-        name, values = varied[0].replace(".alpha.others", ".alpha"), varied[1]
+        name, values = varied
+        name = name.replace(".alpha.others", ".alpha")
         if sign := _direction(name, _settings(candidates[0])):
             ranks = np.argsort(np.argsort(-sign * values, kind="stable")).astype(np.int32)
             return ranks, f"{'largest' if sign > 0 else 'smallest'} {name.rpartition('.')[2]}"
@@ -270,7 +271,8 @@ def _chosen(
     """The least of `costs`; or the first by rank of those within one standard error of it."""
     delta, order, ranks = choice
     costs, intervals = take((costs, intervals), order)
-    xp, ok = namespace(costs), costs < np.inf
+    xp = namespace(costs)
+    ok = costs < np.inf
     index = xp.argmin(costs)
     if ranks is not None:
         near = costs <= costs[index] + for_each(standard_error, (s,))[order][index]
@@ -327,7 +329,8 @@ def _interval_of(learner: Array, metric: Metric, joint: JointMoments, delta: Arr
 
 @np.errstate(all="ignore")
 def _conclude_metric(metric: Metric, joint: JointMoments, choice: _Choice) -> Selection:
-    xp, learners = namespace(joint), np.arange(len(choice.order), dtype=np.int32)
+    xp = namespace(joint)
+    learners = np.arange(len(choice.order), dtype=np.int32)
     linear, s, errors = metric_errors(metric, joint)
     sign = -1 if metric.higher_is_better else 1
     costs = xp.where(s.ok & ~xp.isnan(linear.estimate), sign * linear.estimate, np.inf)
@@ -426,16 +429,14 @@ def select(
     choice = _Choice(cast(delta, dtype), order, ranks)
     if metric is None:
         stack = Stack.of(tuple(family_of(*each, options) for each in zip(problems, stacks, strict=True)))
-        description, plan = describe(problems[0], stack, (2.0, np.inf)), plan_pairs(stack, pairs, key)
+        description = describe(problems[0], stack, (2.0, np.inf))
+        plan = plan_pairs(stack, pairs, key)
         sums, anchors = _joint_pass(stack, plan, description, options)
-        measured = (stack.losses, stack.flags, sums, anchors, plan, description, choice)
-        result = _conclude_traced(*measured) if is_tracing() else _conclude(*to_host(measured))
+        parts = (stack.losses, stack.flags, sums, anchors, plan, description, choice)
+        result = _conclude_traced(*parts) if is_tracing() else _conclude(*to_host(parts))
         result = evolve(result, loss_name=text.describe(problems[0].loss))
     else:
-        moments = measure_metrics(
-            problems, stacks, [metric], positive, threshold, pairs, key, options
-        ).moments
-        result = (_conclude_metric_traced if is_tracing() else _conclude_metric)(
-            metric, moments[0][0], choice
-        )
+        measured = measure_metrics(problems, stacks, [metric], positive, threshold, pairs, key, options)
+        conclude = _conclude_metric_traced if is_tracing() else _conclude_metric
+        result = conclude(metric, measured.moments[0][0], choice)
     return evolve(to_host(result), candidates=tuple(candidates), simplest=simplest)

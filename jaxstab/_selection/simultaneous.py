@@ -1,7 +1,4 @@
-"""Statements that hold for all candidates at once, from the joint normal law of their estimates' errors.
-
-Concrete inputs go through NumPy, which compiles nothing.
-"""
+"""Statements that hold for all candidates at once, from the joint normal law of their estimates' errors."""
 
 import functools
 import math
@@ -38,7 +35,7 @@ _REMAINDER_SHARE = 1e-3
 
 
 class Errors(NamedTuple):
-    """The candidates' version of `se²` is `rows @ rows.T` plus the positive part of `cross`."""
+    """The estimates' errors, of covariance `rows @ rows.T` plus the positive part of `cross`."""
 
     rows: Array
     cross: Array
@@ -46,7 +43,8 @@ class Errors(NamedTuple):
     @classmethod
     def of(cls, losses: Array, influence: Array, cross: Array, folds: int | None) -> "Errors":
         """From a line of losses and one of influences for each candidate, and the mean `D_ij·D′_ji`."""
-        xp, n = namespace(losses), losses.shape[1]
+        xp = namespace(losses)
+        n = losses.shape[1]
         centred = losses - xp.mean(losses, axis=1, keepdims=True)
         shifts = influence / n**0.5
         if folds is not None:
@@ -57,21 +55,20 @@ class Errors(NamedTuple):
 
     @classmethod
     def of_those(cls, ok: Array, s: Stability, cross: Array) -> "Errors":
-        """From each candidate's stability. Those that are not `ok` have no errors."""
+        """Candidates that are not `ok` have no errors."""
         s, cross = stop_gradient((s, cross))
         xp = namespace(s, cross)
         terms, influence = (xp.where(ok[:, None], each, 0) for each in (s._terms, s.influence))
         return cls.of(terms, influence, xp.where(ok[:, None] & ok[None], cross, 0), s.pairs.folds)
 
     def less_first(self) -> "Errors":
-        """Those of each other candidate's difference from the first."""
+        """The errors of each other candidate's difference from the first."""
         cross = self.cross[1:] - self.cross[:1]
         return Errors(self.rows[1:] - self.rows[:1], cross[:, 1:] - cross[:, :1])
 
 
 def pairs_in_sample(s: Stability) -> Numeric:
-    """All candidates have the same weights."""
-    sets = s.pairs.folds or sample_size(s.n, take(s.weights, 0))
+    sets = s.pairs.folds or sample_size(s.n, take(s.weights, 0))  # candidates share their weights
     return sets * (sets - 1) / 2
 
 
@@ -84,7 +81,8 @@ def _linearised(learner: Array, metric: Metric, joint: JointMoments) -> tuple[Li
 
 def metric_errors(metric: Metric, joint: JointMoments) -> tuple[Linear, Stability, Errors]:
     """Each learner's linear form of the metric and its stability, and the errors of all."""
-    xp, learners = namespace(joint), np.arange(len(joint.defined), dtype=np.int32)
+    xp = namespace(joint)
+    learners = np.arange(len(joint.defined), dtype=np.int32)
     linear, s = for_each(_linearised, (learners,), metric, joint)
     cross = joint.sums.cross.reshape(linear.direction.shape * 2)
     # A failed learner's NaN stays in its own row and column.
@@ -142,7 +140,8 @@ def _contenders(
     A candidate stays unless a rival beats it by more standard errors of their difference than the largest
     such lead would reach if all were equal. `leads(k)` draws those of candidate k's rivals.
     """
-    xp, least = namespace(gaps, gap_errors, delta), delta / max(most_rivals, 1)
+    xp = namespace(gaps, gap_errors, delta)
+    least = delta / max(most_rivals, 1)
 
     def stays_at(tail: Array, k: Any) -> Array:
         critical = student_quantile(xp.minimum(2 * tail, 0.999), xp.asarray(n - 1, gaps.dtype))
@@ -163,12 +162,14 @@ def _contenders(
 
 def _drawn(errors: Errors) -> tuple[Array, Array]:
     """The errors' covariance, and draws of them in units of their standard deviations."""
-    xp, count, root = namespace(errors), len(errors.cross), _root(errors.cross)
+    xp = namespace(errors)
+    root = _root(errors.cross)
     covariance = errors.rows @ errors.rows.T + root @ root
-    scales, own = safe_sqrt(xp.diag(covariance)), xp.eye(count, dtype=bool)
+    scales = safe_sqrt(xp.diag(covariance))
+    own = xp.eye(len(root), dtype=bool)
     # An error of variance 0 is taken to be independent.
     correlation = xp.where(own, 1, safe_divide(covariance, scales[:, None] * scales[None]))
-    return covariance, _root(correlation) @ _normals(count, scales.dtype)
+    return covariance, _root(correlation) @ _normals(len(root), scales.dtype)
 
 
 def _delta_of_each(standardised: Array, delta: Array) -> Array:
@@ -183,20 +184,21 @@ def shared_delta(errors: Errors, delta: Array) -> Array:
 
 
 def simultaneous(
-    estimates: Array, errors: Errors, n: Numeric, delta: Array, order: Array | slice = np.s_[:]
+    estimates: Array, errors: Errors, n: Numeric, delta: Array, order: Array
 ) -> tuple[Array, Array]:
     """`shared_delta`, and which of the candidates, taken in this `order`, cannot be told from the best."""
     estimates, n = stop_gradient((estimates[order], n))
     errors = Errors(errors.rows[order], errors.cross[order][:, order])
-    xp, count = namespace(estimates, errors, delta), len(estimates)
+    xp = namespace(estimates, errors, delta)
+    count = len(estimates)
     covariance, standardised = _drawn(errors)
-    scales, own = safe_sqrt(xp.diag(covariance)), xp.eye(count, dtype=bool)
+    scales = safe_sqrt(xp.diag(covariance))
     draws = scales[:, None] * standardised
     gap_errors = _gap_errors(scales**2, covariance, xp.arange(count), scales.dtype)
     return _delta_of_each(standardised, delta), _contenders(
         estimates[:, None] - estimates[None],
         gap_errors,
-        xp.isfinite(estimates)[None] & ~own,
+        xp.isfinite(estimates)[None] & ~xp.eye(count, dtype=bool),
         count - 1,
         lambda k: (draws[k][None] - draws) * safe_divide(1, gap_errors[k])[:, None],
         n,
@@ -230,10 +232,12 @@ def simultaneous_through_anchors(
     width and never coverage. Hsu's comparison holds for any fixed set of rivals; the anchors among them are
     estimated from the sample, as the covariance is.
     """
-    count, dtype, ok = len(estimates), estimates.dtype, np.isfinite(estimates)
+    count, dtype = len(estimates), estimates.dtype
+    ok = np.isfinite(estimates)
     factor, rest = _anchored_factor(errors, anchors, weights.astype(float), remainder)
     allowance = rest * normal_quantile(_REMAINDER_SHARE * delta / (2 * count))
-    level, variances = (1 - _REMAINDER_SHARE) * delta, np.sum(factor**2, axis=1)
+    level = (1 - _REMAINDER_SHARE) * delta
+    variances = np.sum(factor**2, axis=1)
     # A count rounded up compiles less often. Rows are normalised before they meet these in float32.
     normals = _normals(ceil_div(len(anchors), 32) * 32, np.dtype(np.float32))[: len(anchors)]
 

@@ -1,4 +1,4 @@
-"""Metrics of a classifier's table of true against predicted classes."""
+"""Metrics of a classifier's confusion matrix."""
 
 import math
 from collections.abc import Callable
@@ -26,14 +26,14 @@ _CELLS = np.array([[1, 0, 0, 1], [0, 0, 0, 1], [0, 1, 1, 0], [0, 0, 1, 0]])
 
 class Called(Statistic):
     def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        return decoder.called(prediction)[None]
+        return decoder.predicted(prediction)[None]
 
 
-class Calls(Statistic):
-    """For two sides, the true and false positives; for more, each one's hits and calls. Then the truth."""
+class Confusion(Statistic):
+    """For two classes, true and false positives; for more, each one's hits and calls. Then y, one-hot."""
 
     def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        called, truth = decoder.called(prediction), decoder.side(y)
+        called, truth = decoder.predicted(prediction), decoder.side(y)
         if decoder.sides == 2:
             return (called == 1) & (truth == np.array([1, 0], np.int32))
         calls = called == np.arange(decoder.sides, dtype=np.int32)
@@ -74,7 +74,8 @@ def _amounts(joint: JointMoments, forms: np.ndarray) -> Array:
 def balance_bias(joint: JointMoments) -> Array:
     """For each class, the bias in its recall that comes of a held-out row leaving its class one short."""
     forms = _forms(joint)
-    truth, moves = forms["truth"] @ joint.values, forms["hits"] @ joint.sums.influence.T
+    truth = forms["truth"] @ joint.values
+    moves = forms["hits"] @ joint.sums.influence.T
     count = truth.sum(axis=1)
     by_its_own = safe_divide((truth * moves).sum(axis=1), count * (count - 1))
     return by_its_own - safe_divide(moves.sum(axis=1), count * (joint.plan.n - 1))
@@ -82,7 +83,8 @@ def balance_bias(joint: JointMoments) -> Array:
 
 def _gamma_quantile(shape: Array, level: Array) -> Array:
     """A quantile of Gamma(1), (2) or (3) below its median, by Newton's method on the log of its series."""
-    xp, orders = namespace(shape, level), np.arange(1, 16, dtype=level.dtype)
+    xp = namespace(shape, level)
+    orders = np.arange(1, 16, dtype=level.dtype)
     target = xp.log(level * xp.where(shape > 2, 6, shape))
     log_x = target / shape
     for _ in range(3):
@@ -108,11 +110,11 @@ def _proportion_limits(estimate: Array, trials: Numeric, added: Array, t: Array,
 
 def _degrees(joint: JointMoments, trials: Numeric) -> Numeric:
     """The size for Student's quantile, in a share of `trials`. Equal trials have a known variance."""
-    return joint.towards(joint.size, trials) if joint.unit == "row" else trials
+    return joint.blend(joint.size, trials) if joint.unit == "row" else trials
 
 
 class ConfusionMetric(Metric):
-    """By default the mean over the classes of a `_ratio` of two counts."""
+    """A function of the confusion matrix; by default the classes' mean `_ratio` of two counts."""
 
     _reads, _instead = "classes", "Use a classifier, or js.losses.ZeroOne() if its values are labels."
     _range = (0.0, 1.0)
@@ -120,7 +122,7 @@ class ConfusionMetric(Metric):
     _ratio: ClassVar[tuple[str, str]] = ("hits", "truth")
 
     def _statistic(self, decoder: Decoder) -> Statistic:
-        return Calls()
+        return Confusion()
 
     def _is_macro(self, decoder: Decoder) -> bool:
         return True
@@ -135,25 +137,27 @@ class ConfusionMetric(Metric):
         return xp.where(xp.all(whole > 0), ratios.mean(), math.nan), direction
 
     def _linear(self, joint: JointMoments) -> Linear:
-        xp, forms = namespace(joint.values), _forms(joint)
+        xp = namespace(joint.values)
+        forms = _forms(joint)
         if not self._is_macro(joint.decoder):
             forms = {name: each[1:] for name, each in forms.items()}
         estimate, direction = self._at(forms, lambda form: _amounts(joint, form).sum(axis=1))
         amounts = _amounts(joint, forms[self._ratio[1]])
-        inverse = 1 / xp.maximum(joint.towards(effective_count(amounts), heavy_count(amounts)), 1)
+        inverse = 1 / xp.maximum(joint.blend(effective_count(amounts), heavy_count(amounts)), 1)
         trials = xp.minimum(len(inverse) / xp.mean(inverse), joint.size)
         span = self._range[1] - self._range[0]
         return Linear(estimate, direction, trials, span**2 * xp.mean(inverse**2) / len(inverse))
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         """A proportion's limits, at the trials that have this variance. `unseen` serves if none shows."""
-        (low, high), trials = self._range, not_none(linear.trials)
+        low, high = self._range
         span = high - low
+        trials = not_none(linear.trials)
         t = quantile(delta, trials if self._is_macro(joint.decoder) else _degrees(joint, trials))
         share, unseen = (linear.estimate - low) / span, linear.unseen / span**2
         usual = s.variance * (s._size - 1) / (s._size * span) ** 2
-        alike = (share * (1 - share) + unseen * trials) / (usual + unseen)
-        lower, upper = _proportion_limits(share, alike, dependence(s) / span**2, t, delta)
+        size = (share * (1 - share) + unseen * trials) / (usual + unseen)
+        lower, upper = _proportion_limits(share, size, dependence(s) / span**2, t, delta)
         return low + span * lower, low + span * upper
 
 
@@ -172,8 +176,8 @@ class Accuracy(ConfusionMetric):
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
         forms = _forms(joint)
         errors = (forms["truth"] - forms["hits"]).sum(axis=0)
-        of = default_interval(joint.along(errors, None, self._range, zero_one=joint.unit == "row"), delta)
-        return evolve(of, estimate=1 - of.estimate, lower=1 - of.upper, upper=1 - of.lower, name=self.name)
+        i = default_interval(joint.along(errors, None, self._range, zero_one=joint.unit == "row"), delta)
+        return evolve(i, estimate=1 - i.estimate, lower=1 - i.upper, upper=1 - i.lower, name=self.name)
 
 
 class _Share(ConfusionMetric):
@@ -246,9 +250,11 @@ class _OfTable(ConfusionMetric):
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
         if joint.decoder.sides > 2:
             return super()._interval(joint, delta)
-        xp, linear = namespace(joint.values), self._linear(joint)
+        xp = namespace(joint.values)
+        linear = self._linear(joint)
         # One row is added to each cell, so that an empty one still has a variance.
-        n, cells = joint.rows, _CELLS.astype(joint.values.dtype)
+        n = joint.rows
+        cells = _CELLS.astype(joint.values.dtype)
         means = (n * joint.means + cells.sum(axis=0)) / (n + 4)
         centre, direction = self._at(_forms(joint), lambda form: form @ means)
         s = joint.along(direction)
@@ -279,7 +285,8 @@ class MCC(_OfTable):
     def _at(self, forms: Forms, share: Callable[[np.ndarray], Array]) -> tuple[Array, Array]:
         of_hits, of_calls, of_truth = (forms[name] for name in ("hits", "calls", "truth"))
         hits, calls, truth = map(share, (of_hits, of_calls, of_truth))
-        total, spreads = truth.sum(), [each @ (each.sum() - each) for each in (calls, truth)]
+        total = truth.sum()
+        spreads = [each @ (each.sum() - each) for each in (calls, truth)]
         scale = safe_sqrt(spreads[0] * spreads[1])
         value = safe_divide(hits.sum() * total - calls @ truth, scale)
         slope = total * of_hits.sum(axis=0) + (hits.sum() - calls) @ of_truth - truth @ of_calls

@@ -41,7 +41,7 @@ from jaxstab._runtime.precision import cast, to_host
 from jaxstab.losses import ZeroOne
 from jaxstab.metrics._confusion import ConfusionMetric, balance_bias
 from jaxstab.metrics._means import Metric, Risk
-from jaxstab.metrics._measure import judges_calls, measure_metrics, with_loss
+from jaxstab.metrics._measure import measure_metrics, scores_labels, with_loss
 from jaxstab.metrics._moments import JointMoments
 from jaxstab.metrics._names import as_metric, named_metrics, standard_name, suited, usual_metrics
 from jaxstab.metrics._ranking import AUC
@@ -53,7 +53,7 @@ class _Frame(Module):
 
     index: tuple[Any, ...] | None = field(static=True)
     names: tuple[Any, ...] = field(static=True)
-    # That of an index of times, some of which are stored as text.
+    # The dtype of an index of times, some of which are stored as text.
     dtype: str | None
     columns: tuple[Any, ...] = field(static=True)
 
@@ -70,7 +70,7 @@ class _Frame(Module):
             tuple(map(text.plain_label, problem.learner.classes or problem.target_schema.names)),
         )
 
-    def around(self, values: Array) -> Any:
+    def labelled(self, values: Array) -> Any:
         import pandas
 
         labels = range(len(values)) if self.index is None else list(self.index)
@@ -85,7 +85,7 @@ class _Frame(Module):
 
 
 class _Subgroup(Module):
-    """Its `size` is in the evaluation's units. If it `is_group`, it was left out whole."""
+    """A subgroup of `size` units. If it `is_group`, it was left out whole."""
 
     label: Any = field(static=True)
     size: int
@@ -144,12 +144,13 @@ class Evaluation(NamedIntervals):
             raise AttributeError("This result holds no predictions. They come from js.evaluate.")
         if self._frame is None or not text.is_printable(self, self.delta):
             return self._predictions
-        return jax.tree.map(self._frame.around, self._predictions)
+        return jax.tree.map(self._frame.labelled, self._predictions)
 
     @property
     def by(self) -> dict[Any, "Evaluation"]:
         """An evaluation for each subgroup, by its label. Without `by=` it is empty."""
-        found, index = {}, self._frame and self._frame.index
+        index = self._frame and self._frame.index
+        found = {}
         for part in self._subgroups:
             wording = self._wording
             if part.unit == "row" and is_concrete(part):
@@ -163,7 +164,8 @@ class Evaluation(NamedIntervals):
 
     def _rows(self) -> list[tuple[Any, "Evaluation", int]]:
         """For each row of the table: its subgroup's label, that one's evaluation, and the metric's place."""
-        by, whole = self.by, "all"
+        by = self.by
+        whole = "all"
         while whole in by:
             whole = f"({whole})"
         parts = [(whole, self), *by.items()]
@@ -178,7 +180,8 @@ class Evaluation(NamedIntervals):
         """
         if not text.is_printable(self, self.delta):
             raise ValueError("A traced or batched evaluation has no table; read each interval's fields.")
-        rows, columns = self._rows(), {}
+        rows = self._rows()
+        columns = {}
         if self._subgroups:
             columns = {"subgroup": [label for label, _, _ in rows], "n": [part._size for _, part, _ in rows]}
         for name in ("estimate", "lower", "upper"):
@@ -232,9 +235,8 @@ class Evaluation(NamedIntervals):
             for finding in part[self.names[k]].findings:
                 places = about.setdefault((not finding.fails, finding.message), {})
                 places.setdefault("" if part is self else part._within, []).append(self.labels[k])
-        lines = [
-            f"  Each interval holds on its own ({text.claim(self.intervals[0]).removesuffix('; vacuous')})."
-        ]
+        claim = text.claim(self.intervals[0]).removesuffix("; vacuous")
+        lines = [f"  Each interval holds on its own ({claim})."]
         if any(part._subgroup is not None and part._subgroup.is_group for part in (self, *self._subgroups)):
             lines.append(
                 "  A group's intervals are for the model fitted without it, on new rows of that group."
@@ -277,7 +279,8 @@ def _subgroups_of(problem: Problem, by: Any, copies: Any, **tables: Any) -> tupl
             f"by takes one label for each row, but has {len(columns)} columns. Join them, as in "
             'frame["site"] + "/" + frame["sex"], or call evaluate for each.'
         )
-    n, index = row_count(problem.X), arrays.row_labels(**tables, by=by)
+    n = row_count(problem.X)
+    index = arrays.row_labels(**tables, by=by)
     if copies is not None:
         by, index = repeated(by, "by", *copies), None
     with arrays.naming_rows(index):
@@ -285,7 +288,8 @@ def _subgroups_of(problem: Problem, by: Any, copies: Any, **tables: Any) -> tupl
     codes, count = sets.codes, sets.count
     if categories := columns[0].order:
         order = np.argsort(codes_of(labels, categories))
-        labels, codes = labels[order], np.argsort(order).astype(np.int32)[codes]
+        labels = labels[order]
+        codes = np.argsort(order).astype(np.int32)[codes]
     if 2 * count > n:
         raise ValueError(f"by has {count:,} values in {n:,} rows. Cut it into a few subgroups.")
     are_groups = problem.grouping is not None and (
@@ -293,9 +297,9 @@ def _subgroups_of(problem: Problem, by: Any, copies: Any, **tables: Any) -> tupl
     )
     weights = np.ones(n, problem.dtype) if problem.weights is None else problem.weights
     problem = evolve(problem, risk_weights=None, grouping=None if are_groups else problem.grouping)
-    xp, share = namespace(weights), np.zeros(n, problem.dtype)
+    share = np.zeros(n, problem.dtype)
     for k in range(count):
-        inside = evolve(problem, metadata={"weights": xp.where(codes == k, weights, 0)})
+        inside = evolve(problem, metadata={"weights": namespace(weights).where(codes == k, weights, 0)})
         own = Shares.of(inside).share
         share = share + namespace(own).nan_to_num(own)  # NaN if the subgroup has no weight
     return Subgroups(codes, share, count, are_groups), labels
@@ -307,8 +311,9 @@ def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> li
     That is all at once, unless a host learner predicts other classes than its top scores, as with a tuned
     threshold. One output then cannot give both.
     """
-    learner, places = problem.learner, list(range(len(metrics)))
-    calls = [k for k in places if judges_calls(metrics[k], decoder)]
+    learner = problem.learner
+    places = list(range(len(metrics)))
+    calls = [k for k in places if scores_labels(metrics[k], decoder)]
     if not (isinstance(learner, HostLearner) and decoder.classes and 0 < len(calls) < len(metrics)):
         return [places]
     outputs = (
@@ -323,7 +328,8 @@ def _passes(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> li
 
 @numpy_or_jit
 def _conclude(metrics: list[Metric], moments: Sequence[JointMoments], delta: Array) -> Evaluation:
-    xp, both = namespace(moments), list(zip(metrics, moments, strict=True))
+    xp = namespace(moments)
+    both = list(zip(metrics, moments, strict=True))
     first = moments[0]
     intervals = tuple(metric._interval(joint, delta) for metric, joint in both)
     baselines = xp.stack([xp.asarray(metric._baseline(joint), delta.dtype) for metric, joint in both])
@@ -350,11 +356,12 @@ def _conclude(metrics: list[Metric], moments: Sequence[JointMoments], delta: Arr
 
 def _by_row(problem: Problem, metrics: Sequence[Metric], scorer: Scorer, options: Options) -> dict[str, Any]:
     """The fields of an evaluation that have an entry for each row."""
-    predictions, decoder = take(scorer.first.reported, 0), scorer.decoder
+    decoder = scorer.decoder
+    predictions = take(scorer.first.reported, 0)
     if not decoder.classes:
         return {"_predictions": predictions}
-    if isinstance(problem.learner, HostLearner) and all(judges_calls(each, decoder) for each in metrics):
-        # These refits gave way to the learner's own choice of class, so its scores take another pass.
+    if isinstance(problem.learner, HostLearner) and all(scores_labels(each, decoder) for each in metrics):
+        # These refits gave only the learner's predicted classes, so its scores take another pass.
         candidate = candidate_of(with_loss(problem, [AUC()], decoder), options)
         predictions = to_host(evolve(scorer, statistics=(), first=None).first_pass(candidate).reported)
     return {
@@ -410,9 +417,8 @@ def evaluate(
     asked = {} if metrics is None else named_metrics(metrics)
     (learner,) = suited([learner], asked.values(), positive)
     # Only this loss changes how y is read: it lets a learner of values predict labels that are text.
-    on_labels = next(
-        (m.loss for m in asked.values() if isinstance(m, Risk) and isinstance(m.loss, ZeroOne)), None
-    )
+    losses = (metric.loss for metric in asked.values() if isinstance(metric, Risk))
+    on_labels = next((loss for loss in losses if isinstance(loss, ZeroOne)), None)
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     problem = open_problem(learner, X, y, on_labels, **data)
     decoder = decoder_of(problem, positive, threshold)
@@ -448,10 +454,12 @@ def evaluate(
 
     by_row = _by_row(problem, listed, passes[0].scorer, options)
     frame = _Frame.of(problem, X=X, y=y)
-    frame = frame.rows(copies[0]) if frame and copies else frame
+    if frame and copies:
+        frame = frame.rows(copies[0])
     parts = []
     for k, label in enumerate(labels):
-        part, rows = concluded(1 + k), np.flatnonzero(by.codes == k)
+        part = concluded(1 + k)
+        rows = np.flatnonzero(by.codes == k)
         units = rows if part.unit == "row" else np.unique(not_none(problem.grouping).codes[rows])
         subgroup = _Subgroup(text.plain_label(label), len(units), by.are_groups)
         own = take(by_row | {"_shares": by.share, "_contests": part._contests}, rows)

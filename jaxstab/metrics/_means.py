@@ -46,7 +46,7 @@ UNDEFINED = Kind(
 
 
 class Linear(NamedTuple):
-    """A metric near its estimate, which is NaN if there is none: it moves as `direction · statistics`."""
+    """A metric's linear approximation, `direction · statistics`. `estimate` is NaN if there is none."""
 
     estimate: Array
     direction: Array
@@ -74,7 +74,7 @@ class Metric(Module):
 
     @property
     def name(self) -> str:
-        """Its key in the result of `js.evaluate`."""
+        """The metric's key in the result of `js.evaluate`."""
         return self._name
 
     @property
@@ -119,19 +119,22 @@ class Metric(Module):
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
         # Weights can leave a calibration resting on a few heavy rows of the rarer class.
-        size = joint.size if joint.trials is None else joint.towards(joint.size, joint.trials[0])
+        size = joint.size if joint.trials is None else joint.blend(joint.size, joint.trials[0])
         reach = quantile(delta, size) * standard_error(s)
         return linear.estimate - reach, linear.estimate + reach
 
     def _finish(self, estimate: Array, limits: Limits, s: Stability, delta: Array) -> Interval:
         """The interval with these limits, or with the whole range if the `estimate` is NaN."""
-        xp, ends = namespace(estimate, s.cross), s.range if s.difference else self._range
-        found, missing = _diagnostics(s), xp.isnan(estimate)
+        xp = namespace(estimate, s.cross)
+        ends = s.range if s.difference else self._range
+        missing = xp.isnan(estimate)
+        found = _diagnostics(s)
         # A bounded metric's interval has a width even where the sample shows no spread.
         if math.isfinite(ends[1] - ends[0]):
             found = found.without(tuple(set(found.kinds) - {UNSTABLE, FEW_EFFECTIVE}))
         flags = s._flags | found.where(~missing)
-        flags = flags if self._undefined is None else flags.add(self._undefined, missing & s.ok)
+        if self._undefined is not None:
+            flags = flags.add(self._undefined, missing & s.ok)
         lower, upper = (xp.where(missing, end, limit) for end, limit in zip(ends, limits, strict=True))
         interval = make_interval(
             self.name,
@@ -152,11 +155,12 @@ class ScoreMetric(Metric, ScoreStatistic):
     _undefined = None
 
     def _linear(self, joint: JointMoments) -> Linear:
-        xp, (estimate, direction, *_) = namespace(joint.values), super()._linear(joint)
+        xp = namespace(joint.values)
+        estimate, direction, *_ = super()._linear(joint)
         return Linear(xp.where(joint.defined[0], xp.clip(estimate, *self._range), math.nan), direction)
 
 
-# The name of each one's mean, and its label in a table.
+# The name of each loss's mean, and its label in a table.
 LOSS_NAMES: dict[type[Loss], tuple[str, str]] = {
     Squared: ("mean_squared_error", "Mean squared error"),
     Absolute: ("mean_absolute_error", "Mean absolute error"),
@@ -206,7 +210,7 @@ class Risk(Metric, Statistic):
         return LOSS_NAMES.get(type(self.loss), (text.describe(self.loss),))[0]
 
     def _title(self, joint: JointMoments) -> str:
-        return LOSS_NAMES.get(type(self.loss), ("", text.describe(self.loss)))[1]
+        return LOSS_NAMES.get(type(self.loss), ("", self.name))[1]
 
     def _statistic(self, decoder: Decoder) -> Module:
         return Risk(self.loss._for_output(decoder.output))
@@ -217,10 +221,8 @@ class Risk(Metric, Statistic):
     def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
         """The loss of the null learner fitted to all rows, if it is known to take a mean."""
         suits_mean = decoder.output != "margin" and not isinstance(self.loss, ZeroOne | Hinge | GaussianNLL)
-        if (
-            not (suits_mean and self.loss.fn is None and is_built_in(type(self.loss)))
-            or decoder.shape is None
-        ):
+        is_known = self.loss.fn is None and is_built_in(type(self.loss))
+        if not (suits_mean and is_known) or decoder.shape is None:
             return super()._fixed(decoder, y, units)
         mean = units.in_fit @ decoder.targets(y, units.share.dtype) / jnp.sum(units.in_fit)
         null = _as_output(mean, mean.shape if decoder.classes else decoder.shape, decoder)
@@ -260,11 +262,12 @@ class RMSE(Metric):
         return safe_sqrt(joint.means[1])
 
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
-        of = Risk(Squared())._interval(joint, delta)
-        estimate, lower, upper = (safe_sqrt(each)[()] for each in (of.estimate, of.lower, of.upper))
-        lower, radius = unless_failed(of.ok, lower, -math.inf), (upper - lower) / 2
+        mse = Risk(Squared())._interval(joint, delta)
+        estimate, lower, upper = (safe_sqrt(each)[()] for each in (mse.estimate, mse.lower, mse.upper))
+        radius = (upper - lower) / 2
+        lower = unless_failed(mse.ok, lower, -math.inf)
         limits = {"estimate": estimate, "lower": lower, "upper": upper, "radius": radius}
-        return evolve(of, **limits, terms={"half_width": radius}, name=self.name)
+        return evolve(mse, **limits, terms={"half_width": radius}, name=self.name)
 
 
 class _Ratio(Metric, Statistic):
@@ -275,13 +278,15 @@ class _Ratio(Metric, Statistic):
     _undefined = NO_RATIO
 
     def _linear(self, joint: JointMoments) -> Linear:
-        xp, (own, null) = namespace(joint.values), joint.means
+        xp = namespace(joint.values)
+        own, null = joint.means
         ratio = safe_divide(own, null)
         direction = safe_divide(xp.stack([-xp.ones_like(ratio), ratio]), null)
         return Linear(xp.where((own > 0) & (null > 0), 1 - ratio, math.nan), direction)
 
     def _interval(self, joint: JointMoments, delta: Array) -> Interval:
-        xp, means = namespace(joint.values), joint.means
+        means = joint.means
+        xp = namespace(means)
         s = joint.along(safe_divide(np.array([1, -1], means.dtype), means))
         t = quantile(delta, joint.size)
         ratio = safe_divide(*means)
@@ -301,8 +306,9 @@ class R2(_Ratio):
         return Squared()(prediction, y)[None]
 
     def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
-        y, size = y.reshape(-1), jnp.sum(units.share)
+        y = y.reshape(-1)
         y = y - jax.lax.stop_gradient(y[jnp.argmax(units.share)])  # so that a constant has no variance
+        size = jnp.sum(units.share)
         deviations = y - units.share @ y / size
         # The second term is the variance of the mean. For plain rows it makes the divisor n − 1.
         return (units.total(deviations**2) + units.total(deviations) ** 2 / (size - 1))[:, None]
@@ -357,10 +363,10 @@ class Skill(_Ratio):
 
 def _margin(decoder: Decoder, prediction: Array) -> Array:
     """How far the positive class's log-odds, or its margin, lie above those of the threshold."""
-    margin, cut = decoder.scores(prediction)[0], decoder.threshold
+    margin = decoder.scores(prediction)[0]
     if decoder.output == "probabilities":
         margin = jax.scipy.special.logit(margin)
-    if cut is not None:
+    if (cut := decoder.threshold) is not None:
         margin -= cut if decoder.output == "margin" else jax.scipy.special.logit(cut)
     return margin if decoder.tie is None else jnp.where(jnp.abs(margin) <= decoder.tie, 0, margin)
 
@@ -408,6 +414,7 @@ class OfMeans(Metric, Statistic):
         return jnp.concatenate([jnp.asarray(leaf, float_dtype(prediction)).ravel() for leaf in leaves])
 
     def _linear(self, joint: JointMoments) -> Linear:
-        xp, (value, gradient) = namespace(joint.values), to_host(_value_and_gradient(self, joint.means))
+        xp = namespace(joint.values)
+        value, gradient = to_host(_value_and_gradient(self, joint.means))
         smooth = xp.isfinite(value) & xp.all(xp.isfinite(gradient))
         return Linear(xp.where(smooth, value, math.nan), xp.where(smooth, gradient, 0))

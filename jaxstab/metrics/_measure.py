@@ -40,7 +40,7 @@ _ROUNDING = 1e-3
 _FEWEST_FOR_RANKING = 24
 
 
-def judges_calls(metric: Metric, decoder: Decoder) -> bool:
+def scores_labels(metric: Metric, decoder: Decoder) -> bool:
     """Whether a metric scores the classes that the learner itself predicts."""
     if isinstance(metric, Risk):
         return isinstance(metric.loss, ZeroOne)
@@ -52,8 +52,8 @@ def _nothing(prediction: Array, y: PyTree) -> Array:
 
 
 def with_loss(problem: Problem, metrics: Sequence[Metric], decoder: Decoder) -> Problem:
-    """With a loss by which the engine checks refits and samples pairs. It is finite if they are."""
-    calls = [judges_calls(metric, decoder) for metric in metrics]
+    """The problem with a loss, finite if the refits are, by which to check them and sample pairs."""
+    calls = [scores_labels(metric, decoder) for metric in metrics]
     loss = Loss(_nothing)
     # For the 0-1 loss, a host learner's scores give way to its own choice of class.
     if decoder.classes and (all(calls) if isinstance(problem.learner, HostLearner) else any(calls)):
@@ -81,14 +81,14 @@ def _after_first_pass(family: Family, scorer: Scorer) -> Scorer:
 def _tables(
     families: list[Family], scorers: list[Scorer], band: Band | None, totals: MetricSums
 ) -> list[ScoreTable]:
-    """Each family's part of the totals."""
     learners, sets = totals.failures.shape
     rest = [totals.tables.get("after"), totals.tables.get("scale")]
     rest = jax.tree.map(lambda table: namespace(table).moveaxis(table, 2, 0), rest)
     rest.append(totals.concordance.reshape(sets, learners, -1).swapaxes(0, 1))
     tables = []
     for family, scorer in zip(families, scorers, strict=True):
-        first, own = scorer.first, take(rest, slice(family.size))
+        first = scorer.first
+        own = take(rest, slice(family.size))
         rest = take(rest, slice(family.size, None))
         sample = (scorer.decoder, scorer.units, scorer.y, band)
         tables.append(ScoreTable(*sample, first.scores, first.tie, first.rank_tie, *own))
@@ -138,8 +138,9 @@ def _within_subgroups(
 
     A subgroup is a sample of its own, to whose fits the other rows are added. So only pairs within it count.
     """
-    by, n = not_none(table.by), len(scorer.units.share)
+    by = not_none(table.by)
     if by.are_groups:
+        n = len(by.codes)
         # The rows become the units, all in one fold: a group is the test set of one model.
         units = evolve(table.units, grouping=None, folds=stated(np.zeros(n, np.int32), None))
         after = np.zeros((1, n, 1, 1, table.decoder.views), by.share.dtype)
@@ -208,7 +209,7 @@ def measure_metrics(
     count = sum(family.size for family in families)
     candidates: Candidates = families[0].members if count == 1 else Stack.of(tuple(families))
     flags = to_host(candidates.flags)
-    # A pair that leaves every prediction as it is is still ranked, and moves the null learner.
+    # A pair that changes no prediction is still ranked, and moves the null learner.
     if of_scores or any(each._needs_null for each in scorer.statistics):
         candidates = evolve(candidates, changing=None)
 
@@ -237,11 +238,12 @@ def measure_metrics(
     fields = by_statistic([each.first for each in scorers], totals.sums)
     found = {name: [whole.with_fields(each)] for name, each in zip(of_means, fields, strict=True)}
     tables = _tables(families, scorers, band, totals)
-    whole = whole if band is None else evolve(whole, plan=band.pairs)
+    if band is not None:
+        whole = evolve(whole, plan=band.pairs)
     found |= {name: [whole.with_fields(to_host(_summed(each, tables)))] for name, each in of_scores.items()}
     if by is not None:
-        table, changes = evolve(tables[0], by=by), totals.tables.get("changes")
-        within = _within_subgroups(whole, scorers[0], of_scores.values(), table, changes)
+        table = evolve(tables[0], by=by)
+        within = _within_subgroups(whole, scorers[0], of_scores.values(), table, totals.tables.get("changes"))
         for name, parts in zip(found, within, strict=True):
             found[name] += [_with_size_checked(each, metrics[names.index(name)]._fewest) for each in parts]
     return Measured([found[name] for name in names], plan, scorers[0])

@@ -58,15 +58,15 @@ class CrossSums(NamedTuple):
     squares: jax.Array  # (K, K): Σ D_ij·D′_ij over the sampled pairs, in both orders
 
     def pick(self, index: Array) -> "CrossSums":
-        """The sums of the statistics at `index`."""
         matrices = (each[..., index[:, None], index[None]] for each in self[1:])
         return CrossSums(self.influence[:, index], *matrices)
 
 
 def by_statistic(firsts: list[FirstPass], sums: CrossSums) -> list[Fields]:
     """Each statistic's `values` and `sums`, from the families' first passes and the sums of them all."""
-    xp, count = namespace(firsts, sums), len(sums.cross)
-    # The fixed numbers all take a last channel of zeros.
+    xp = namespace(firsts, sums)
+    count = len(sums.cross)
+    # Statistics that no refit changes all get the sums of an added channel of zeros.
     matrices = (xp.pad(each, [(0, 0), (0, 1), (0, 1)][-each.ndim :]) for each in sums[1:])
     padded = CrossSums(xp.pad(sums.influence, [(0, 0), (0, 1)]), *matrices)
     found, start = [], 0
@@ -108,7 +108,7 @@ class JointMoments(Module):
         return self.flags.ok & ~self.failures.any(axis=1)
 
     def with_fields(self, fields: Fields) -> "JointMoments":
-        """These moments with a metric's own. Its flags are lowered where they follow from a failed refit."""
+        """These moments with a metric's own fields, less any flags that follow from a failed refit."""
         flags = self.flags | fields.get("flags", Flags()).where(self.is_sound[:, None])
         return evolve(self, **(fields | {"flags": flags}))
 
@@ -117,7 +117,7 @@ class JointMoments(Module):
         """The effective number of units."""
         return float(self.plan.n) if self.weights is None else effective_count(self.weights)
 
-    def towards(self, even: Numeric, uneven: Numeric) -> Numeric:
+    def blend(self, even: Numeric, uneven: Numeric) -> Numeric:
         """A number of trials: `even` for equal weights, which gives way to `uneven` as they spread out."""
         if self.weights is None:
             return even
@@ -126,7 +126,9 @@ class JointMoments(Module):
 
     def weighted(self, values: Array) -> Array:
         """Each unit's part in the mean of each line of `values`."""
-        return values * (1 / self.plan.n if self.weights is None else self.weights[None] / self.weights.sum())
+        if self.weights is None:
+            return values * (1 / self.plan.n)
+        return values * (self.weights[None] / self.weights.sum())
 
     @property
     def means(self) -> Array:
@@ -156,7 +158,8 @@ class JointMoments(Module):
         if centre is not None:
             values = values + (centre - direction @ self.means)
         flags = jax.tree.map(lambda mask: mask[0] if len(mask) == 1 else mask.any(axis=0), self.flags)
-        failures, is_finite = self.failures.sum(axis=0), xp.isfinite(influence)
+        failures = self.failures.sum(axis=0)
+        is_finite = xp.isfinite(influence)
         flags = flags.add(BAD_VALUE, ~xp.isfinite(values) & flags.ok)
         flags = flags.add(BAD_CHANGE, ~is_finite & (flags.ok & ~failures.any()))
         scatter = len(batches) * xp.var(batches, ddof=1) if len(batches) else batches.sum()

@@ -131,7 +131,8 @@ def loss_or_metric(loss: Any, metric: Any, positive: Any, threshold: Any) -> tup
             '"roc_auc"), but not both.'
         )
     found = None if metric is None else as_metric(metric)
-    loss, found = (found.loss, None) if isinstance(found, Risk) else (loss, found)
+    if isinstance(found, Risk):
+        loss, found = found.loss, None
     if found is None and not (positive is threshold is None):
         raise TypeError('A loss takes no positive= or threshold=. They serve a metric, such as "accuracy".')
     return loss, found

@@ -25,7 +25,7 @@ from jaxstab._engine.units import Shares
 from jaxstab._results.moments import Pairs
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
-from jaxstab.metrics._confusion import Called, Calls
+from jaxstab.metrics._confusion import Called, Confusion
 from jaxstab.metrics._moments import CrossSums
 from jaxstab.metrics._scoring import FirstPass, Scorer
 from jaxstab.metrics._table import Band
@@ -157,7 +157,8 @@ class _MetricAccumulator(Accumulator):
     def filled(self, n: int, fill: Callable[[tuple[int, ...]], Any]) -> MetricSums:
         """The carry, with `fill(shape)` for each array."""
         scorer, learners = self.scorers[0], self.learners
-        units, views, channels = scorer.units, scorer.decoder.views, learners * self.statistics
+        units, views = scorer.units, scorer.decoder.views
+        channels = learners * self.statistics
         matrix = (channels, channels)
         sums = CrossSums(*map(fill, [(n, channels), matrix, (self.batches, *matrix), matrix]))
         samples = 1
@@ -187,9 +188,9 @@ class _MetricAccumulator(Accumulator):
         per_pair = self.learners * max(1, width * self.statistics + scorer.decoder.views * scores)
         most = max(1, Device.current().tile_bytes // (8 * candidates.losses.dtype.itemsize * per_pair))
         assert not isinstance(tiling, Bands)
-        return [
-            evolve(tiling, size=min(tiling.size, math.isqrt(most) if isinstance(tiling, Blocks) else most))
-        ]
+        if isinstance(tiling, Blocks):
+            most = math.isqrt(most)
+        return [evolve(tiling, size=min(tiling.size, most))]
 
     def empty(self, candidates: Candidates) -> MetricSums:
         losses = candidates.losses
@@ -200,7 +201,7 @@ class _MetricAccumulator(Accumulator):
         return _add(carry, self.band or self.scorers[0].units.folds, tile, parts)
 
 
-class _CallAccumulator(_MetricAccumulator):
+class _BinaryAccumulator(_MetricAccumulator):
     """Blocks of true and false positives, read as one number: whether the row is called positive.
 
     A closed form's blocks cost little beside reading them, so half the numbers take half the time.
@@ -227,7 +228,7 @@ def sum_metrics(
     band: Band | None,
     options: Options,
 ) -> MetricSums:
-    """One visit to each pair of `plan`. `candidates` stands for all the families, and decides the tiles."""
+    """The sums over the pairs of `plan`. `candidates` stands for all families, and decides the tiles."""
 
     def run(scorers: list[Scorer], plan: Pairs, point_tile: int | None = None, **changes: Any) -> MetricSums:
         scorers = [evolve(each, **changes) for each in scorers]
@@ -240,15 +241,16 @@ def sum_metrics(
             "Use fewer folds, candidates, classes or rows.",
         )
         own = scorers[0]
-        only_calls = own.statistics == (Calls(),) and own.decoder.sides == 2 and not (own.ranks or own.keeps)
-        if only_calls and accumulator.learners == 1 and plan.is_all and candidates.block_outputs:
+        binary = own.statistics == (Confusion(),) and own.decoder.sides == 2 and not (own.ranks or own.keeps)
+        if binary and accumulator.learners == 1 and plan.is_all and candidates.block_outputs:
             truth = own.decoder.side(own.y)[:, None] == np.array([[1, 0]], np.int32)
-            accumulator = _CallAccumulator(*fields, own.first.values[0].sum(axis=-1, keepdims=True), truth)
+            accumulator = _BinaryAccumulator(*fields, own.first.values[0].sum(axis=-1, keepdims=True), truth)
         return sum_over_pairs(candidates, plan, accumulator, options)
 
     if band is None:
         return run(scorers, plan, ranks=False)  # folds are ranked afterwards, from the table
-    scorer, scaled, point_tile = scorers[0], scorers, None
+    scorer = scorers[0]
+    scaled, point_tile = scorers, None
     if scorer.ranks:
         rows, shares = _reference_rows(scorer.units, band)
         references = [_as_points(family, rows) for family in families]

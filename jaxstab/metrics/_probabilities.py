@@ -23,7 +23,7 @@ CERTAIN = Kind(
     "A held-out probability is 0 or 1 in {rows}, so its log-odds are infinite and calibration is undefined",
     "Use the Brier score or js.plot.calibration, or a learner whose probabilities stay between 0 and 1.",
 )
-# In the usual table, which a learner of votes must not fail.
+# For the default metrics, which must not fail a learner that counts votes.
 CERTAIN_ADVICE = dataclasses.replace(CERTAIN, fails=False)
 NO_FIT = Kind(
     "undefined",
@@ -36,7 +36,8 @@ _NEWTON_STEPS, _LONGEST_STEP = 40, 4.0
 
 def _balance_bias(table: ScoreTable, moved: Array) -> Array:
     """For each class, how much more a row's log-odds move when a row of its own class is removed."""
-    band, outcomes = not_none(table.band), table.outcomes[:, 0]
+    band = not_none(table.band)
+    outcomes = table.outcomes[:, 0]
     rows, shares = table.kept()
 
     def bias(is_class: Array) -> Array:
@@ -59,9 +60,8 @@ def _logistic_fit(design: Array, offset: Numeric, outcomes: Array, share: Array)
         if len(h) == 1:
             inverse = safe_divide(1, h)
         else:
-            inverse = safe_divide(
-                jnp.trace(h) * jnp.eye(2, dtype=h.dtype) - h, h[0, 0] * h[1, 1] - h[0, 1] ** 2
-            )
+            adjugate = jnp.trace(h) * jnp.eye(2, dtype=h.dtype) - h
+            inverse = safe_divide(adjugate, h[0, 0] * h[1, 1] - h[0, 1] ** 2)
         return inverse @ (design.T @ (share * (outcomes - fitted))), inverse
 
     def advance(step: Array, coefficients: Array) -> Array:
@@ -94,7 +94,8 @@ class Calibration(ScoreMetric):
     higher_is_better = None
 
     def _terms(self, table: ScoreTable) -> Terms:
-        units, outcomes, rows = table.units, table.outcomes[:, 0], table.kept()[0]
+        units, rows = table.units, table.kept()[0]
+        outcomes = table.outcomes[:, 0]
         slope = isinstance(self, CalibrationSlope)
         logits, at_end = _log_odds(table.decoder, table.scores[:, 0])
         after, later = _log_odds(table.decoder, table.after[..., 0])

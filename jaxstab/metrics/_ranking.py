@@ -51,8 +51,7 @@ NOT_POOLED = Kind(
     "The scores differ more between refits than between rows, so average precision has no interval",
     "The learner is nearly constant. Lower its penalty, or use the AUC.",
 )
-# Three, less rounding.
-_FEWEST_PARTNERS = 2.999
+_FEWEST_PARTNERS = 2.999  # 3, less rounding
 # Scores are blurred if their standard deviation is under this many widths of a tie. So few may then tie.
 _BLURRED_WIDTHS, _MOST_BLURRED = 100, 0.01
 # The share of the rows above a positive one that may fall below it when one model scores both.
@@ -97,7 +96,7 @@ def _with_flags(table: ScoreTable, terms: Terms, tied: Array, width: Array, devi
 
 
 def _errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, Array, Array]:
-    """The estimate, each line's part in its error, and the factor from each view's wins to such parts."""
+    """The estimate, each row's part in its error, and the factor from each view's wins to such parts."""
     total = jnp.sum(partners, axis=0)
     scale = safe_divide(2 * jnp.sum(units.share), total)[None]
     estimates = safe_divide(jnp.sum(wins, axis=0), total)
@@ -106,17 +105,19 @@ def _errors(units: Shares, wins: Array, partners: Array) -> tuple[Array, Array, 
 
 
 def _ranking_by_band(table: ScoreTable) -> Terms:
-    """Leave-pair-out. A refit without three units is stood for by adding the effects of two removals.
+    """Leave-pair-out. A refit without three units is approximated by adding two removals' effects.
 
     Those compare the scores of different refits, so each refit's are first standardised.
     """
-    units, by, band, tie = table.units, table.by, not_none(table.band), table.rank_tie
+    units, by, tie = table.units, table.by, table.rank_tie
+    band = not_none(table.band)
     n, neighbours = band.n, band.neighbours()
     wins, partners = jnp.split(table.concordance, 2, axis=1)
     estimate, errors, scale = _errors(units, wins, partners)
 
     rows, shares = table.kept()
-    outcomes, raw = table.outcomes[rows], table.after
+    outcomes = table.outcomes[rows]
+    raw = table.after
     mean, deviation = jnp.split(not_none(table.scale), 2, axis=2)
     ties = safe_divide(tie_between(raw, raw, tie), deviation) + tie_width(raw.dtype)
     scores = safe_divide(raw - mean, deviation)
@@ -128,15 +129,18 @@ def _ranking_by_band(table: ScoreTable) -> Terms:
     their_outcomes, their_shares = outcomes[neighbours][:, :, None], shares
     if by is not None:
         # Each row meets those of its own subgroup, so the costly part is the same for all subgroups.
-        codes, their_shares = by.codes[rows], band.in_order(evolve(units, share=by.share).kept()[1])
+        codes = by.codes[rows]
+        their_shares = band.in_order(evolve(units, share=by.share).kept()[1])
     their_shares = their_shares[neighbours][:, :, None, :, None]
 
     def flips(column: Array) -> Array:
         """For each unit i and its neighbour j in this column: what removing i adds to j's wins."""
-        j, columns = neighbours[:, column], band.column(band.offsets - jnp.asarray(band.offsets)[column])
+        j = neighbours[:, column]
+        columns = band.column(band.offsets - jnp.asarray(band.offsets)[column])
         # The axes are i, k, j's rows, k's rows and the views.
         first, second, close = (jnp.take(x[j], columns, axis=1, mode="clip") for x in (scores, mirror, ties))
-        lead, close = first[:, :, :, None] - second[:, :, None], close[:, :, :, None]
+        lead = first[:, :, :, None] - second[:, :, None]
+        close = close[:, :, :, None]
         on_j, on_k = moved[:, column][:, None, :, None], moved[:, :, None]
         order = table.decoder.order(outcomes[j][:, None, :, None], their_outcomes, raw.dtype)
         # Rows that tie, as in one leaf of a tree, move alike but not equally: their own removals differ.
@@ -155,9 +159,8 @@ def _ranking_by_band(table: ScoreTable) -> Terms:
     effects = jnp.einsum("jirv,ijr->ijv", flipped, shares[neighbours]) * scale[None]
     moves = effects * ((n - 1) / (2 * jnp.sum(units.share)))
     # The change in the metric itself is taken out, or it would be counted again.
-    changes: Array = effects - (scale * partners)[band.order][neighbours] * jnp.mean(
-        moves, axis=1, keepdims=True
-    )
+    overall = jnp.mean(moves, axis=1, keepdims=True)
+    changes: Array = effects - (scale * partners)[band.order][neighbours] * overall
     # A block marks a failed pair only by NaN, which a comparison of scores would lose.
     failed = jnp.isnan(scores).any(axis=(1, 2, 3)) | jnp.isnan(wins).any(axis=1)[band.order]
     moves = jnp.where(failed[:, None], jnp.nan, jnp.mean(moves, axis=2))
@@ -240,11 +243,10 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     scores = table.after[:, :, 0].swapaxes(0, 1)
 
     def counts(view: tuple[Array, Array]) -> Counts:
+        in_fold = _counts(table, codes, *view)
         if units.grouping is None:
-            return _counts(table, codes, *view)
-        return jax.tree.map(
-            jnp.subtract, _counts(table, codes, *view), _counts(table, units.grouping.codes, *view)
-        )
+            return in_fold
+        return jax.tree.map(jnp.subtract, in_fold, _counts(table, units.grouping.codes, *view))
 
     # The axes are the other fold, the view and the row.
     found = jax.lax.map(lambda line: jax.lax.map(counts, (outcomes.T, line.T)), scores)
@@ -257,16 +259,15 @@ def _ranking_by_folds(table: ScoreTable) -> Terms:
     # Each pair is counted at both of its rows.
     changes = jnp.mean(scale[None] * (found.wins.mT - wins[None]), axis=2) / 2
     estimate = jnp.where(jnp.isnan(table.scores).any(), jnp.nan, estimate)
-    terms = Terms(
-        estimate + units.mean_within(errors), table.by_fold(changes), concordance=jnp.hstack([wins, partners])
-    )
+    values = estimate + units.mean_within(errors)
+    terms = Terms(values, table.by_fold(changes), concordance=jnp.hstack([wins, partners]))
     tied = safe_divide(jnp.sum(ties, axis=0), jnp.sum(partners, axis=0))
     typical = jnp.mean(jnp.abs(table.scores), axis=0)
     width = tie_between(typical, typical, table.rank_tie)
     return _with_flags(table, terms, tied, width, jnp.std(table.scores, axis=0))
 
 
-def _opponents(table: ScoreTable, after: Array) -> tuple[Array, Array, Array, float]:
+def _partners(table: ScoreTable, after: Array) -> tuple[Array, Array, Array, float]:
     """The places that each place meets, its own scores and theirs, and how many each stands for.
 
     Both scores come from the model without both rows, or without both of their folds.
@@ -287,8 +288,11 @@ def _average_precision(table: ScoreTable, scores: Array, y: Array, after: Array)
 
     The influence function at the pooled held-out scores is treated as a loss.
     """
-    units, (rows, shares) = table.units, table.kept()
-    share, order = jnp.asarray(units.share), jnp.argsort(scores)
+    units = table.units
+    rows, shares = table.kept()
+    share = jnp.asarray(units.share)
+    order = jnp.argsort(scores)
+    ranked = scores[order]
     prevalence = share @ y / jnp.sum(share)
 
     def least(scores: Array) -> Array:
@@ -303,30 +307,28 @@ def _average_precision(table: ScoreTable, scores: Array, y: Array, after: Array)
         totals = jnp.cumulative_sum(amounts[order], include_initial=True)
         return totals[jnp.searchsorted(least(ranked), scores, side="right")]
 
-    ranked = scores[order]
     calls, hits = above(share, scores), above(share * y, scores)
     precision = safe_divide(hits, calls)
 
-    # The pooled scores come from different models. Where one model orders two rows otherwise, it counts.
-    others, own, theirs, scale = _opponents(table, after)
+    # The pooled scores come from different models. Correct for pairs that one model orders otherwise.
+    others, own, theirs, scale = _partners(table, after)
     pooled = scores[rows][others][:, :, None] >= least(scores)[rows][:, None, :, None]
     together = theirs[:, :, None] >= least(own)[..., None]
     gained = scale * shares[others][:, :, None] * (together.astype(y.dtype) - pooled.astype(y.dtype))
     more_calls = jnp.sum(gained, axis=(1, 3))
     surplus = jnp.einsum("pors,pos->pr", gained, y[rows][others]) - precision[rows] * more_calls
     all_calls = jnp.maximum(calls[rows] + more_calls, scale * share[rows])
-    mended = precision[rows] + safe_divide(surplus, all_calls)
+    paired = precision[rows] + safe_divide(surplus, all_calls)
     positives = shares * y[rows]
     reversed_share = -safe_divide(jnp.vdot(positives, safe_divide(more_calls, calls[rows])), positives.sum())
-    amends: Array = jnp.zeros_like(share).at[rows].add(positives * (jnp.clip(mended, 0, 1) - precision[rows]))
-    amends = safe_divide(amends, share)
-    estimate = safe_divide(share @ (y * precision + amends), share @ y)
+    extra: Array = jnp.zeros_like(share).at[rows].add(positives * (jnp.clip(paired, 0, 1) - precision[rows]))
+    extra = safe_divide(extra, share)
+    estimate = safe_divide(share @ (y * precision + extra), share @ y)
 
     # A row also moves the precision of each positive below it, by as much as its removal would.
     reach = safe_divide(share * y, jnp.maximum(calls - share, share))
 
     def term(side: Array | float, scores: Array) -> Array:
-        """Of rows with these outcomes and scores."""
         own = safe_divide(above(share * y, scores), above(share, scores))
         on_others = side * below(reach, scores) - below(reach * precision, scores)
         return safe_divide(side * (own - estimate) + on_others, prevalence)
@@ -342,7 +344,7 @@ def _average_precision(table: ScoreTable, scores: Array, y: Array, after: Array)
 
     changes = smoothed(after) - smoothed(scores[rows][:, None])
     errors = term(y, scores) - safe_divide(reach * (1 - precision), prevalence)
-    errors += safe_divide(amends, prevalence)
+    errors += safe_divide(extra, prevalence)
     errors -= share @ errors / jnp.sum(share)
     return estimate + units.mean_within(units.total(errors)), changes, reversed_share, prevalence
 
@@ -363,9 +365,10 @@ class RankingMetric(ScoreMetric):
         return super()._linear(joint)._replace(trials=trials, unseen=1 / (4 * joint.size**2))
 
     def _limits(self, linear: Linear, s: Stability, joint: JointMoments, delta: Array) -> Limits:
-        """Wilson's limits at the size with this variance: by `prior`, twice the trials if none shows."""
+        """Wilson's limits at the sample size that has this variance, or at twice the trials if that is 0."""
         trials, estimate = not_none(linear.trials), linear.estimate
-        prior, t = 1 / (2 * joint.size * trials), quantile(delta, trials)
+        prior = 1 / (2 * joint.size * trials)
+        t = quantile(delta, trials)
         k = t**2 * (standard_error(s) ** 2 + prior) / (estimate * (1 - estimate) + 2 * prior * trials)
         lower, upper = _score_limits(estimate, k, 0)
         xp = namespace(lower)
@@ -420,9 +423,8 @@ class AveragePrecision(RankingMetric):
 
     def _terms(self, table: ScoreTable) -> Terms:
         table = jax.lax.stop_gradient(table)
-        found = jax.vmap(_average_precision, (None, -1, -1, -1))(
-            table, table.scores, table.outcomes, table.after
-        )
+        by_class = jax.vmap(_average_precision, (None, -1, -1, -1))
+        found = by_class(table, table.scores, table.outcomes, table.after)
         values, changes, reversed_share, prevalence = (each.mean(axis=0) for each in found)
         # A comparison of scores would lose the NaN of a failed refit.
         values = jnp.where(jnp.isnan(table.scores).any(), jnp.nan, values)

@@ -56,7 +56,7 @@ class Decoder(Module):
 
     @property
     def sides(self) -> int:
-        """The number of classes that are told apart."""
+        """The number of classes, with all but a `positive` one merged."""
         return self.classes if self.positive is None else 2
 
     @property
@@ -72,23 +72,24 @@ class Decoder(Module):
     def side(self, y: Array) -> Array:
         return y if self.positive is None else (y == self.positive).astype(np.int32)
 
-    def called(self, prediction: Array) -> Array:
-        """The side that a prediction stands for."""
+    def predicted(self, prediction: Array) -> Array:
         if self.threshold is None:
             return self.side(_predicted_class(prediction, self.output, self.tie))
         return self.exceeds(self.scores(prediction)[0]).astype(np.int32)
 
     def exceeds(self, scores: Array) -> Array:
-        """Whether scores lie above the threshold."""
         cut = not_none(self.threshold)
-        cut = jax.scipy.special.logit(cut) if self.output == "logits" else cut
+        if self.output == "logits":
+            cut = jax.scipy.special.logit(cut)
         return scores > cut + (0 if self.tie is None else self.tie)
 
     def scores(self, prediction: Array) -> Array:
         """A value, or for each viewed class its probability, log-odds or margin against the rest."""
         flat = require_mean(unpacked(self.outline, prediction)).reshape(-1)
+        if len(flat) == 1 and self.positive == 0:
+            return 1 - flat if self.output == "probabilities" else -flat
         if len(flat) == 1:
-            return flat if self.positive != 0 else (1 - flat if self.output == "probabilities" else -flat)
+            return flat
         if self.output == "probabilities" or (self.output == "margin" and len(flat) > 2):
             return flat[self.viewed]
         others = jnp.where(self.viewed[:, None] == np.arange(len(flat)), -math.inf, flat[None])
@@ -147,7 +148,7 @@ class Statistic(Module):
     _needs_null: ClassVar[bool] = False
 
     def _moving(self, decoder: Decoder, prediction: Array, null: Array, y: PyTree) -> Array:
-        """Those that depend on the refit, as a vector. With `_needs_null`, `null` is its mean target."""
+        """A vector of those that depend on the refit. With `_needs_null`, `null` is its mean target."""
         raise NotImplementedError
 
     def _fixed(self, decoder: Decoder, y: PyTree, units: Shares) -> Array:
@@ -197,7 +198,7 @@ def tie_between(first: Array, second: Array, rounding: Array | None) -> Array:
 
 @cached_jit
 def _rank_tie(decoder: Decoder, rounding: Array, refits: Refits) -> Array:
-    """A fast path's `rounding` is that of an intercept of size 1, which two scores of one fit share."""
+    """The width of a tie within one fit: `rounding` allows for an intercept, which its scores share."""
     scores = jax.vmap(decoder.scores)(jax.lax.stop_gradient(refits.fitted()))
     spread = jnp.max(jnp.ptp(scores, axis=0))
     least = 32 * float(jnp.finfo(rounding.dtype).eps)
@@ -209,7 +210,6 @@ def _mean_of(sums: Array) -> Array:
 
 
 def _as_set(side: Side) -> Side:
-    """A single row as a set of one."""
     if side.is_row is not None:
         return side
     rows, y, after = take((side.rows, side.y, side.after), None)
@@ -244,7 +244,6 @@ class Scorer(PairStatistic):
         return [each._moving(decoder, prediction, null, y).astype(dtype) for each in self.statistics]
 
     def means(self, values: tuple[Array, ...], units: Shares) -> tuple[Array, ...]:
-        """Each unit's own mean of every statistic."""
         means = []
         for statistic, own in zip(self.statistics, values, strict=True):
             # An infinite loss in one subgroup must not spoil the others.
@@ -266,10 +265,10 @@ class Scorer(PairStatistic):
         scores = null = nulls = None
         if "after" in self.keeps:
             scores = jax.vmap(decoder.scores)(predictions)
-        if "after" in self.keeps and not decoder.classes:
-            least = 16 * float(jnp.finfo(dtype).eps)
-            size = jnp.nanmax(jnp.abs(predictions if decoder.censored else self.y)).astype(dtype)
-            tie = jnp.maximum(least if tie is None else tie, least) * size
+            if not decoder.classes:
+                least = 16 * float(jnp.finfo(dtype).eps)
+                size = jnp.nanmax(jnp.abs(predictions if decoder.censored else self.y)).astype(dtype)
+                tie = jnp.maximum(least if tie is None else tie, least) * size
         if any(each._needs_null for each in self.statistics):
             targets = jnp.pad(decoder.targets(self.y, dtype), ((0, 0), (0, 1)), constant_values=1)
             own = sums = targets * units.in_fit[:, None]
@@ -290,7 +289,6 @@ class Scorer(PairStatistic):
         return FirstPass(values, self.means(values, units), reported, scores, tie, tie, null)
 
     def _changes(self, side: Side, null: Array | None) -> Array:
-        """The changes in each row's statistics."""
         if not self.statistics:
             return jnp.zeros((len(side.rows), 0), self.units.share.dtype)
         after = jax.vmap(self._values, (None, 0, None, 0))(self.first.tie, not_none(side.after), null, side.y)
@@ -298,7 +296,9 @@ class Scorer(PairStatistic):
 
     def _total(self, side: Side, changes: Array) -> Array:
         units = self.units
-        total = jnp.sum(changes if units.plain else changes * _shares(side, units.share)[:, None], axis=0)
+        if not units.plain:
+            changes = changes * _shares(side, units.share)[:, None]
+        total = jnp.sum(changes, axis=0)
         return total if units.folds is None else total * units.fold_scale
 
     def _concordance(self, j: Side, i: Side, scores_j: Array, scores_i: Array) -> Array:

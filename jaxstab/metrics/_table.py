@@ -1,4 +1,4 @@
-"""Tables of the refits' scores, from which the metrics that are no means are computed after the pass."""
+"""Tables of the refits' scores, for the metrics that are not means."""
 
 import math
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class Band(Module):
 
     @staticmethod
     def within(plan: Pairs, per_triple: int, key: object) -> "Band":
-        """The widest affordable one whose pairs are all in `plan`. A triple of units costs `per_triple`."""
+        """The widest affordable band within the pairs of `plan`. A triple of units costs `per_triple`."""
         n = plan.n
         reach = min(max(_LEAST_REACH, math.isqrt(_TRIPLES // (n * per_triple)) // 2 + 1), n // 2)
         if plan.order is None:
@@ -140,7 +140,6 @@ class ScoreTable(Module):
 
     @property
     def folds(self) -> Array:
-        """Each row's fold."""
         return not_none(self.units.folds).rows.codes
 
     def kept(self) -> tuple[Array, Array]:
@@ -160,7 +159,7 @@ class ScoreTable(Module):
         changes = jnp.sum(jnp.where(shares > 0, shares * changes, 0), axis=2)
         return self.by_fold(changes.T) if self.band is None else changes
 
-    def sums(self, changes: Array, moves: Array | None, present: Array | None = None) -> CrossSums:
+    def sums(self, changes: Array, moves: Array | None, present: Array | None) -> CrossSums:
         """The sums over all pairs, estimated from stacked `Terms`. Only removals of `present` units count."""
         if (band := self.band) is None:
             cross = jnp.einsum("kab,lba->kl", changes, changes) / 2
@@ -181,14 +180,13 @@ class ScoreTable(Module):
         )
 
     def summed(self, terms: Terms, present: Array | None = None) -> Fields:
-        """From the learners' stacked `terms`."""
         fields = terms._asdict()
         fields["sums"] = self.sums(fields.pop("changes"), fields.pop("moves"), present)
         return fields
 
 
 class ScoreStatistic(Module):
-    """What a metric that is no mean is computed by."""
+    """What computes a metric from a `ScoreTable`."""
 
     def _terms(self, table: ScoreTable) -> Terms:
         raise NotImplementedError

@@ -174,7 +174,7 @@ def test_poor_anchors_cost_width_and_not_coverage(x64, noise):
     losses[1:-1] += noise * rng.normal(size=(count - 2, n))
     estimates, none = 0.3 * angles**2, np.zeros((count, count))
     errors = Errors.of(losses, 0 * losses, none, None)
-    each, contenders = simultaneous(estimates, errors, n, delta)
+    each, contenders = simultaneous(estimates, errors, n, delta, np.arange(len(estimates)))
     ours, our_contenders = simultaneous_through_anchors(
         estimates, errors._replace(cross=none[:2, :2]), index, weights, none[0], n, delta
     )
