@@ -414,7 +414,7 @@ def read_new_rows(
     if offset is not None and offset_shape is None:
         raise ValueError(f"The model was fitted without an offset, so it takes no {offset_name}=.")
     if offset is None and offset_shape is not None:
-        raise ValueError(f"The model was fitted with an offset, so rows need theirs: pass {offset_name}=.")
+        raise ValueError(f"The model was fitted with an offset. Pass the rows' own as {offset_name}=, or 0.")
     X = schema.select(X, name)
     flags = Flags()
     labels = row_labels(**{name: X, offset_name: offset})

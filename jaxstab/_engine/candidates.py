@@ -60,8 +60,9 @@ _NEAR_TIES = (
     "Compute in float64, or lower the penalty.",
     "Ties go to the first class. Lower the penalty.",
 )
-# Refits compared, on at most this many rows.
-_MODELS, _PROBES = 6, 256
+# So many refits are compared with the full fit, on at most so many rows.
+_MODELS = 6
+_PROBES = 256
 # A gap counts from this many standard errors.
 _FAR = 2.0
 # Beside the refits of this many sets and their pairs, those few go unnoticed even in unoptimised code.
@@ -93,12 +94,14 @@ def _with_findings(
     n = len(held_out)
     score = jax.vmap(loss)
     fitted = fitted.astype(held_out.dtype)
-    before, own = score(held_out, y), score(fitted, y)
+    before = score(held_out, y)
+    own = score(fitted, y)
     least = _FAR * jnp.sqrt((jnp.var(before) + jnp.var(own)) / n) + 1e-4 * jnp.abs(jnp.mean(before))
     worse = jnp.mean(own - before) > least
     found = fit_flags(prediction_status(jnp.asarray(status), fitted)).add(FITS_WORSE, worse)
     if few is not None:
-        removed, probes = _spread(_MODELS, n), _spread(_PROBES, n)
+        removed = _spread(_MODELS, n)
+        probes = _spread(_PROBES, n)
         changes = jax.vmap(lambda each: score(each, take(y, probes)) - own[probes])(few.astype(fitted.dtype))
         shifts = jnp.mean(changes, axis=1, where=removed[:, None] != probes)
         # Apart from all of them, by more than they are apart from each other.

@@ -181,7 +181,8 @@ class Bands(Planned):
         return ceil_div(self.plan.n, math.prod(self._shape[:2]))
 
     def tile(self, index: Array) -> Tile:
-        n, order = self.plan.n, not_none(self.plan.order)
+        n = self.plan.n
+        order = not_none(self.plan.order)
         blocks, rows, columns = self._shape
         laps, extra = divmod(self.count, n)
         starts = (index * blocks + jnp.arange(blocks, dtype=jnp.int32))[:, None] * rows

@@ -24,14 +24,17 @@ DEPENDENT = Kind(
     fails=False,
 )
 # A lag-1 correlation counts from this size, and from this many standard errors.
-_LEAST_CORRELATION, _FAR = 0.25, 3.5
+_LEAST_CORRELATION = 0.25
+_FAR = 3.5
 # A target within this many typical deviations is left to the fit's own estimate of its error.
 _ORDINARY = 30
 
 
 def residual_flags(problem: Problem, held_out: Array, rounding: Array | None, table: bool) -> Flags:
     """In a `table` of pairs each entry must be right, however small beside the others."""
-    learner, loss, y = problem.learner, problem.loss, problem.y
+    learner = problem.learner
+    loss = problem.loss
+    y = problem.y
     flags = Flags()
     is_rounded = rounding is not None and learner.output == "value"
     if problem.time_order is None and not is_rounded:
@@ -85,7 +88,8 @@ class _Errors(NamedTuple):
 def _errors(held_out: Array, y: Array, rounding: Array) -> _Errors:
     xp = namespace(held_out, y, rounding)
     centre = central_row(y)[None]
-    sizes, deviations = xp.abs(y - centre), xp.abs(held_out - centre)
+    sizes = xp.abs(y - centre)
+    deviations = xp.abs(held_out - centre)
     spread = bulk_size(sizes)[None]
     outliers = sizes > _ORDINARY * spread
     own = xp.where(outliers, rounding * xp.abs(y - held_out), 0)

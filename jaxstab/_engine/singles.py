@@ -117,7 +117,9 @@ def held_out_status(removed: RowSets, found: Predicted) -> tuple[Array, Array]:
 
 
 def _singles(prepared: Prepared, options: Options, importance: float) -> Singles:
-    refits, partition, work = prepared.refits, prepared.partition, prepared.work
+    refits = prepared.refits
+    partition = prepared.partition
+    work = prepared.work
     run = functools.partial(map_indices, options=options, importance=importance)
     if partition is None:
         return run(_without_row, refits, refits.n, options.tile or work.single_tile, work=work)
@@ -142,6 +144,7 @@ def leave_each_out(
     if problem.folds is not None:
         singles = singles._replace(status=to_host(singles.status)[problem.folds.of_unit])
     require_class_scores(problem.learner, singles.prediction.shape[1:])
-    refits, rounding = prepared.refits, prepared.rounding
+    refits = prepared.refits
+    rounding = prepared.rounding
     flags = prepared.flags | residual_flags(problem, singles.prediction, rounding, table)
     return HeldOut(refits, prepared.partition, prepared.work, singles, flags=flags, rounding=rounding)

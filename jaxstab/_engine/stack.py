@@ -45,8 +45,9 @@ def for_each(function: Callable[..., PyTree], own: tuple[PyTree, ...], *shared: 
     return stacked([function(*take(own, k), *shared) for k in range(count)], np)
 
 
-# Up to this many candidates, treating every two of them costs little, and up to the second it is bearable.
-_FEW, _BEARABLE = 128, 1024
+# Up to this many candidates, treating every two of them costs little.
+_FEW = 128
+_BEARABLE = 1024
 _MOST_ANCHORS = 64
 # The share of a candidate's losses that may be missed, before intervals grow noticeably wider.
 _MISSED = 0.01
@@ -92,7 +93,8 @@ def choose_anchors(losses: Array, zero_one: bool) -> Anchors | None:
 
 # On a CPU, candidates taken in turn stay in cache, and run five times faster than a batch. Each turn
 # copies a candidate's rows, which only pays while they are few, or a batch would make tiles tiny.
-_FEW_ROWS, _MANY_CANDIDATES = 4096, 128
+_FEW_ROWS = 4096
+_MANY_CANDIDATES = 128
 # A family's anchors are padded to a multiple of this, so that similar samples share a compilation.
 _PADDING = 16
 _FEWER = "Use a coarser grid, or js.tune."
@@ -288,7 +290,8 @@ class _JointAccumulator(Accumulator):
     weights: Array | None = None
 
     def empty(self, stack: Stack) -> JointSums:
-        count, dtype = len(stack.losses), stack.losses.dtype
+        count = len(stack.losses)
+        dtype = stack.losses.dtype
         each = jax.tree.map(
             lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), self.moments.empty(stack)
         )
@@ -327,7 +330,8 @@ def _places(stack: Stack) -> Iterator[tuple[Family, slice]]:
 
 def _anchor_families(stack: Stack, index: Array) -> tuple[tuple[Family, ...], Array]:
     """The candidates at the sorted `index` as families, and which of their members are not padding."""
-    families, real = [], []
+    families = []
+    real = []
     for family, places in _places(stack):
         own = index[(places.start <= index) & (index < places.stop)] - places.start
         if len(own) and family.alone:
@@ -344,7 +348,8 @@ def sum_jointly(
     stack: Stack, plan: Pairs, moments: Moments, anchors: Anchors | None, options: Options
 ) -> JointSums:
     """One pass over the pairs, for each candidate's moments and what their errors' covariance needs."""
-    count, dtype = len(stack.losses), stack.losses.dtype
+    count = len(stack.losses)
+    dtype = stack.losses.dtype
     if anchors is None:
         size = 10.0 * count**2 * dtype.itemsize
         Device.current().require_room(f"Comparing {count:,} candidates", size, _FEWER)

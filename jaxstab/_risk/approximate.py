@@ -62,7 +62,8 @@ FEW_EFFECTIVE = Kind(
 # A limit d away from the estimate is judged by the variance that would hold if the risk were there because
 # of rows like the most extreme one seen: se² + share·d·extreme/n, as in Bernstein's inequality. The shares
 # are calibrated by simulation. A difference needs less: its two tails partly cancel, and both limits widen.
-_SIGNED_SHARE, _ONE_TAILED_SHARE = 1 / 6, 2 / 3
+_SIGNED_SHARE = 1 / 6
+_ONE_TAILED_SHARE = 2 / 3
 # The largest of n squared Gaussian errors is about 2·log n times their mean.
 _HEAVY_TAIL_RATIO = 2.8
 _ROOM_ABOVE = 10
@@ -83,7 +84,8 @@ def fold_terms(influence: Array) -> Array:
 
     The folds run along the last axis. The two halves are calibrated by simulation.
     """
-    xp, folds = namespace(influence), influence.shape[-1]
+    xp = namespace(influence)
+    folds = influence.shape[-1]
     spread = (influence - influence.mean(axis=-1, keepdims=True)) / math.sqrt(folds - 1)
     return xp.concatenate([spread, shift_of_folds(influence)[..., None]], axis=-1) / math.sqrt(2)
 
@@ -131,7 +133,8 @@ def _trials(s: Stability) -> Numeric:
     """
     if s.weights is None:
         return s.n
-    variance, prior = s.variance * (s._size - 1) / s._size**2, 1 / s.effective_n
+    variance = s.variance * (s._size - 1) / s._size**2
+    prior = 1 / s.effective_n
     return (s.estimate * (1 - s.estimate) + prior) / (variance + prior**2)
 
 
@@ -165,7 +168,8 @@ def _basic_limits(s: Stability, t: Array, added: Array) -> tuple[Array, Array]:
 def _extremes(s: Stability) -> tuple[Array, Array]:
     """`extreme` of `_reach`, below and above the estimate."""
     xp = namespace(s.cross)
-    below, above = (s.estimate - xp.min(s._terms)) / s._size, (xp.max(s._terms) - s.estimate) / s._size
+    below = (s.estimate - xp.min(s._terms)) / s._size
+    above = (xp.max(s._terms) - s.estimate) / s._size
     if s.difference:
         return _SIGNED_SHARE * below, _SIGNED_SHARE * above
     # Uneven weights lengthen the tail, and the sample may lack the largest. This too is set by simulation.

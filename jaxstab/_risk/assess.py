@@ -118,7 +118,8 @@ class Assessment(Estimate):
     @functools.cached_property
     def intervals(self) -> Mapping[str, Interval]:
         """The other intervals by name, each computed when it is first asked for."""
-        s, delta = self.stability, self.delta
+        s = self.stability
+        delta = self.delta
         basic = functools.partial(_over_batch, basic_interval, s, delta)
         if self.folds is not None:
             return _LazyIntervals({"basic": basic}, self._wording, " The bounds need folds=None.")

@@ -124,7 +124,8 @@ def _failed_pairs(sums: Sums, plan: Pairs) -> Flags:
 
 def _underflows(losses: Array) -> Array:
     """Whether the losses are so small, yet not all 0, that their squares lose digits."""
-    xp, limits = namespace(losses), np.finfo(losses.dtype)
+    xp = namespace(losses)
+    limits = np.finfo(losses.dtype)
     least = math.sqrt(float(limits.tiny) * len(losses) / float(limits.eps) ** 0.5)
     squares = xp.maximum((stop_gradient(losses) / least) ** 2, limits.tiny)
     total = xp.sum(xp.where(losses == 0, 0, squares))

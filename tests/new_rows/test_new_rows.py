@@ -348,7 +348,7 @@ def test_offsets_and_weights_reach_the_fits_and_the_new_rows():
     np.testing.assert_allclose(
         found.values + found.loss, np.mean((rates[:, None] * new - NEW_Y) ** 2, axis=1)
     )
-    with pytest.raises(ValueError, match="need theirs: pass offset_new="):
+    with pytest.raises(ValueError, match="as offset_new=, or 0"):
         js.predict_interval(Rate(), X, Y, NEW, offset=exposure)
     counts = np.array([2, 1, 0, 3, 1])
     band = js.predict_interval(ON_HOST, TOY_X, TOY_Y, [5], delta=0.3, weights=js.Weights(counts, "frequency"))

@@ -42,7 +42,8 @@ from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
 from jaxstab._runtime.precision import computing_in
 
-_TRITON, _MOSAIC = "jax.experimental.pallas.triton", "jax.experimental.pallas.mosaic_gpu"
+_TRITON = "jax.experimental.pallas.triton"
+_MOSAIC = "jax.experimental.pallas.mosaic_gpu"
 HAS_TRITON = importlib.util.find_spec(_TRITON) is not None
 # Triton's products need sides that are powers of two, and at least this.
 _DEPTH = 16
@@ -73,7 +74,8 @@ def _stored(c: jax.Array, walk: Walk) -> _Couplings:
 
 
 def _scaled(c: Split, walk: Walk, product: Callable[[jax.Array], jax.Array]) -> _Couplings:
-    left, noise = c.left_scale[walk.rows], c.noise[walk.rows]
+    left = c.left_scale[walk.rows]
+    noise = c.noise[walk.rows]
 
     def block(column_block: jax.Array) -> Coupling:
         right = walk.across(c.right_scale[walk.columns(column_block)])
@@ -175,7 +177,8 @@ def _pallas_call(
 ) -> Partials:
     blocks: Any = _by_half_dots if isinstance(c, Split) else _stored
     if isinstance(c, Factored):
-        blocks, c = _by_dots, Factored(*(jnp.pad(side, ((0, -len(side) % _DEPTH), (0, 0))) for side in c))
+        blocks = _by_dots
+        c = Factored(*(jnp.pad(side, ((0, -len(side) % _DEPTH), (0, 0))) for side in c))
 
     def kernel(c: Any, on_diagonal: Any, rows: Side, columns: Side, loss: Loss, out: Partials) -> None:
         walk = Walk.of(pl.program_id(0), pl.program_id(1), on_diagonal, out, _width(out))
@@ -237,12 +240,14 @@ def reduce_tile(
     interpret: bool,
 ) -> Partials:
     """One launch, over a square tile whose side is a multiple of `spans · BLOCK`."""
-    side, dtype = len(rows.rank), rows.t.dtype
+    side = len(rows.rank)
+    dtype = rows.t.dtype
     per_row = jax.ShapeDtypeStruct((spans, side), dtype)
     per_column = jax.ShapeDtypeStruct((side // BLOCK, side), dtype)
     out = Partials(per_row, (per_row,) * len(orders), per_row, per_row, per_column)  # type: ignore[arg-type]
     loss = jax.tree.map(lambda leaf: jnp.reshape(leaf, 1), loss)
-    operands, grid = (on_diagonal.astype(jnp.int32).reshape(1), rows, columns, loss), (side // BLOCK, spans)
+    operands = (on_diagonal.astype(jnp.int32).reshape(1), rows, columns, loss)
+    grid = (side // BLOCK, spans)
     if interpret or HAS_TRITON:
         out = _pallas_call(coupling, operands, out, grid, orders, interpret)
     else:
@@ -252,7 +257,8 @@ def reduce_tile(
 
 
 # A launch then has 4,096 programs, enough to fill a card many times over, and writes about 25 MB in float32.
-_SIDE, _BLOCKS_IN_SPAN = 16384, 16
+_SIDE = 16384
+_BLOCKS_IN_SPAN = 16
 _SUMMED_OVER_OUTPUTS = (losses.Squared, losses.Absolute, losses.Huber)
 _OF_ONE_MARGIN = (losses.Hinge, losses.ZeroOne)
 
@@ -302,7 +308,8 @@ class _FusedMoments(Moments):
         return [Squares(plan.count, options.tile or _SIDE, plan.n)]
 
     def add(self, carry: Sums, candidate: Any, tile: Tile) -> Sums:
-        n, held_out = candidate.n, candidate.held_out
+        n = candidate.n
+        held_out = candidate.held_out
         on_diagonal = jnp.equal(tile.i[0], tile.j[0])
         i, j = jnp.minimum(tile.i, n - 1), jnp.minimum(tile.j, n - 1)
         partials = reduce_tile(
@@ -340,7 +347,8 @@ def _obstacle(candidate: Candidates, plan: Pairs) -> str | None:
         return f"it needs the closed form of Ridge, RidgeClassifier or KernelRidge, which {name} lacks"
     if not plan.is_all:
         return f'it computes all pairs, but this call has {plan}. Pass pairs="all"'
-    loss, outputs = candidate.loss, math.prod(candidate.held_out.singles.prediction.shape[1:])
+    loss = candidate.loss
+    outputs = math.prod(candidate.held_out.singles.prediction.shape[1:])
     on_margin = type(loss) in _OF_ONE_MARGIN and loss.output == "margin" and outputs == 1
     if not (on_margin or type(loss) in _SUMMED_OVER_OUTPUTS):
         return "its losses are Squared, Absolute and Huber, and for two classes Hinge and ZeroOne"

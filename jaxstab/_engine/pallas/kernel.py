@@ -61,7 +61,8 @@ def _halves(rows: Array) -> tuple[Array, Array, Array]:
 
 def split(left: Array, right: Array, tolerance: float) -> Split:
     """`left @ right.T`, as one product three times as deep. Its small terms come first, to lose least."""
-    (left_high, left_low, left_scale), (right_high, right_low, right_scale) = _halves(left), _halves(right)
+    left_high, left_low, left_scale = _halves(left)
+    right_high, right_low, right_scale = _halves(right)
     padding = jnp.zeros((len(left), -3 * left.shape[1] % DEPTH_STEP), jnp.float16)
     depth = 3 * left.shape[1] + padding.shape[1]
     return Split(
