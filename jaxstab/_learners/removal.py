@@ -183,7 +183,7 @@ class Removal(Module):
         shifts, whitened, rate, update = fixed.iterate(removed, start, rate, wanted)
         shifts, failed = fixed.rescue(removed, shifts, wanted & ~((rate < 1) & is_trusted))
         solved = wanted & ~failed
-        shifts = _differentiable(self, removed, jnp.where(solved[:, None], shifts, 0), solved)
+        shifts = _differentiable(self, removed, shifts, solved)
         return Shifts(shifts, fit_status(solved, status), whitened, rate, update)
 
     def without(self, removed: Array, status: Array, is_trusted: Any = True, alone: Any = None) -> Shifts:
@@ -228,7 +228,8 @@ class Removal(Module):
 
 @jax.custom_jvp
 def _differentiable(removal: Removal, removed: Array, shifts: Array, solved: Array) -> Array:
-    return shifts
+    # Under vmap the result must be batched whenever its tangent is. `solved` is, even if `shifts` is 0.
+    return jnp.where(solved[:, None], shifts, 0)
 
 
 @_differentiable.defjvp

@@ -283,6 +283,18 @@ def test_poisson_gradients_in_alpha_x_and_y(x64):
         assert np.sum(np.asarray(gradient) * direction[k]) == pytest.approx(expected, rel=1e-4)
 
 
+def test_gradient_through_vmap_of_a_jitted_fit(x64):
+    """With an intercept and no penalty, the fitted means add up to the counts."""
+
+    @jax.jit
+    def total(y):
+        learner = js.Poisson(0.0)
+        return jnp.sum(jax.vmap(learner.predict, (None, 0))(learner.fit(X, y), X))
+
+    gradient = jax.jit(jax.grad(lambda ys: jnp.sum(jax.vmap(total)(ys))))(np.stack([COUNTS, COUNTS + 1]))
+    np.testing.assert_allclose(gradient, 1, rtol=1e-6)
+
+
 def by_column_poisson(alphas):
     """Newton's method in NumPy."""
 
