@@ -179,7 +179,8 @@ class ThresholdRule(_TwoClasses):
     lowest labelled 1. Every row moves it, so it is training stable but not weakly hypothesis stable."""
 
     def fit(self, X: Array, y: Array) -> Array:
-        x, positive = _only_column(self, X), self._is_positive(y)
+        x = _only_column(self, X)
+        positive = self._is_positive(y)
         a, b = jnp.max(jnp.where(positive, 0, x)), jnp.min(jnp.where(positive, x, 1))
         # Rounding must not put the threshold on a, which is labelled 0.
         least = jnp.nextafter(jax.lax.stop_gradient(jnp.minimum(a, b)), 2)
@@ -274,7 +275,8 @@ class SmallestBox(_TwoClasses):
     """
 
     def fit(self, X: Array, y: Array) -> tuple[Array, Array]:
-        positive, far = self._is_positive(y)[:, None], jnp.finfo(X.dtype).max
+        positive = self._is_positive(y)[:, None]
+        far = jnp.finfo(X.dtype).max
         return jnp.min(jnp.where(positive, X, far), axis=0), jnp.max(jnp.where(positive, X, -far), axis=0)
 
     def predict(self, model: tuple[Array, Array], x: Array) -> Array:

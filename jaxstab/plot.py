@@ -114,7 +114,8 @@ def intervals(results: Any, *, ax: Any = None) -> Any:
 def terms(results: Any, *, ax: Any = None) -> Any:
     """Each bound's radius, split into its terms. It takes what `intervals` takes."""
     named = {name: interval for name, interval in _named_intervals(results).items() if interval.ok}
-    ax, start = _axes(ax, height=1.4 + 0.45 * len(named)), np.zeros(len(named))
+    ax = _axes(ax, height=1.4 + 0.45 * len(named))
+    start = np.zeros(len(named))
     for name in dict.fromkeys(name for interval in named.values() for name in interval.terms):
         widths = np.array([interval.terms.get(name, 0) for interval in named.values()])
         ax.barh(range(len(named)), widths, left=start, label=_literal(name.replace("_", " ")))
@@ -163,7 +164,8 @@ def _log_axes(ax: Any, ticks: Sequence[float], xlabel: str, ylabel: str, yscale:
 def moments(result: Any, *, ax: Any = None) -> Any:
     """β_q against q, for an assessment, a `Stability` or a simulation. β_∞ is a dashed line."""
     result = _stability(result)
-    ax, orders = _axes(ax, result), [q for q in result.orders if q < math.inf]
+    ax = _axes(ax, result)
+    orders = [q for q in result.orders if q < math.inf]
     (line,) = ax.plot(orders, [result.beta(q) for q in orders], "o-", label=f"n = {result.n:,}")
     if math.inf in result.orders:
         ax.axhline(result.beta(math.inf), linestyle="--", color=line.get_color(), label="largest seen")
@@ -173,7 +175,8 @@ def moments(result: Any, *, ax: Any = None) -> Any:
 def scaling(results: Any, *, orders: Sequence[float] = (1, 2, 4), ax: Any = None) -> Any:
     """β_q against n, from `simulate_sizes` or a list of results. Efron–Stein needs it to outrun 1/√n."""
     results = list(map(_stability, getattr(results, "simulations", results)))
-    ax, sizes = _axes(ax, *results), [result.n for result in results]
+    ax = _axes(ax, *results)
+    sizes = [result.n for result in results]
     for q in orders:
         ax.plot(sizes, [result.beta(q) for result in results], "o-", label=f"q = {q:g}")
     ax.plot(sizes, results[0].beta(2) * sizes[0] ** 0.5 / np.sqrt(sizes), ":", color="grey", label="1/√n")
@@ -186,7 +189,8 @@ def bounds(result: Any, *, delta: float = 0.05, shown: Sequence[Bound] | None = 
     Each is drawn on the simulation's confidence limits and on its estimates. By default they are the papers'
     main theorems: `EfronStein`, and for a bounded loss `Theorem44`, which is about the training error.
     """
-    ax, sims, sizes = _axes(ax, result, height=4.8), result.simulations, result.sizes
+    ax = _axes(ax, result, height=4.8)
+    sims, sizes = result.simulations, result.sizes
     default: list[Bound] = [EfronStein()]
     if math.isfinite(sims[0]._width):
         default.append(Theorem44())
@@ -200,7 +204,8 @@ def bounds(result: Any, *, delta: float = 0.05, shown: Sequence[Bound] | None = 
             for sources, style, fill in ((sims, "-", "full"), ([s._plug_in() for s in sims], "--", "none")):
                 found = [bound(source, delta=delta) for source in sources]
                 note = found[0].guarantee if any(each.ok for each in found) else "its premises fail"
-                radii, label = [each.radius for each in found], _literal(f"{bound.name}, {note}")
+                radii = [each.radius for each in found]
+                label = _literal(f"{bound.name}, {note}")
                 ax.plot(sizes, radii, style + marker, color=colour, fillstyle=fill, label=label)
     _log_axes(ax, sizes, "n", f"distance from the true risk, at {text.level(delta)}")
     return _legend(ax, **_ABOVE, ncol=2)
@@ -265,7 +270,8 @@ def tuning(result: Selection | Tuning, *, ax: Any = None) -> Any:
     name, values = "candidate", np.arange(len(result.candidates))
     if (varied := varied_setting(result.candidates)) and np.isfinite(varied[1]).all():
         name, values = varied
-    order, kept = np.argsort(values), result.contenders
+    order = np.argsort(values)
+    kept = result.contenders
     band = f"{text.level(result.delta)} band, all at once"
     ax.fill_between(values[order], result.lowers[order], result.uppers[order], **_BAND, label=band)
     ax.plot(values[order], result.estimates[order], label="leave-one-out estimate")
@@ -308,7 +314,8 @@ def decision(reports: Evaluation | Mapping[Any, Evaluation], *, ax: Any = None) 
     The evaluation needs `js.metrics.NetBenefit(thresholds)`. A dict of them gives a curve for each.
     """
     named = reports if isinstance(reports, Mapping) else {reports.learner_name: reports}
-    ax, top = _axes(ax), 0.0
+    ax = _axes(ax)
+    top = 0.0
     for k, (name, report) in enumerate(named.items()):
         rows = []
         for interval, baseline in zip(report.intervals, report.baselines, strict=True):
@@ -358,7 +365,8 @@ def roc(report: Evaluation, *, ax: Any = None) -> Any:
     wins, partners = np.split(report._contests, 2, axis=1)
     for view, name in enumerate(report._viewed):
         rows = not_none(report._outcomes)[:, view] & (partners[:, view] > 0)
-        rates, weights = 1 - wins[rows, view] / partners[rows, view], partners[rows, view]
+        rates = 1 - wins[rows, view] / partners[rows, view]
+        weights = partners[rows, view]
         order = np.argsort(rates)
         heights = np.cumsum(weights[order]) / weights.sum()
         label = f"{name} against the rest, AUC {1 - rates @ weights / weights.sum():.3f}"
@@ -375,7 +383,8 @@ def calibration(report: Evaluation, *, bins: int = 10, ax: Any = None) -> Any:
         raise ValueError(f"bins must be a positive integer; got {bins!r}.")
     if not np.isfinite(report._probabilities).all():
         report.check()
-    ax, shares = _axes(ax, height=4.8), not_none(report._shares)
+    ax = _axes(ax, height=4.8)
+    shares = not_none(report._shares)
     for view, name in enumerate(report._viewed):
         predicted, observed = report._probabilities[:, view], not_none(report._outcomes)[:, view]
         place = np.searchsorted(np.quantile(predicted[shares > 0], np.arange(1, bins) / bins), predicted)

@@ -111,7 +111,7 @@ class Box(Module):
         return Distances(largest, jnp.minimum(largest, typical))
 
     def is_too_steep(self, weights: Array, losses: Array) -> Array:
-        """Checks the slope on every row, between each model and the next."""
+        """Whether a loss breaks the slope, between any model and the next."""
         moved: Array = jnp.abs(jax.vmap(self.outputs)(jnp.diff(weights, axis=0)))
         if self.grouping is not None:
             moved = jax.vmap(self.grouping.mean)(moved)
@@ -146,13 +146,12 @@ def _numeric_table(problem: Problem) -> Array:
     if getattr(table, "ndim", None) != 2:
         raise ValueError('The bridge needs X as one table of numbers. Use method="ladder".')
     d = table.shape[1] + 1
-    needed, remedy = 4.0 * d**2 * table.dtype.itemsize, 'Use fewer columns, or method="ladder".'
-    Device.current().require_room(f"The bridge's {d:,}×{d:,} matrix", needed, remedy)
+    remedy = 'Use fewer columns, or method="ladder".'
+    Device.current().require_room(f"The bridge's {d:,}×{d:,} matrix", 4.0 * d**2 * table.itemsize, remedy)
     return table
 
 
-def _ranges(stated: Any, names: Sequence[Any]) -> list[Array]:
-    """The low ends and the high ends."""
+def _range_ends(stated: Any, names: Sequence[Any]) -> list[Array]:
     count = len(names)
     if isinstance(stated, Mapping):
         if lacking := [name for name in names if name not in stated]:
@@ -233,7 +232,7 @@ def gather_for_bridge(
     slope = lipschitz_constant(problem.loss, premises)
     table = _numeric_table(problem)
     names = problem.schema.names or range(table.shape[1])
-    slope, low, high = cast((slope, *_ranges(premises.x_range, names)), problem.dtype)
+    slope, low, high = cast((slope, *_range_ends(premises.x_range, names)), problem.dtype)
     flags = _range_flags(problem, table, low, high, names)
     box = Box(low, high, jax.device_put(order.pick(table)), order.grouping(0), slope)
     found = gather(problem, order, plan, progress, box)

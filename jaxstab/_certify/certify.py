@@ -262,9 +262,8 @@ class _Sample:
                 f"to be in the sample could carry any risk. Cap it with clip=, as in {example}, and choose M "
                 "without looking at these rows."
             )
-        self.classes_stated = [
-            reading["classes"] is not None or each.classes is not None for each in learners
-        ]
+        is_listed = reading["classes"] is not None
+        self.classes_stated = [is_listed or each.classes is not None for each in learners]
         self.method = method
         self.side = side
         self.premises = premises
@@ -302,9 +301,7 @@ class _Sample:
         basis = basis.resting_on(stated_range(self.loss) | in_words(self.premises))
         models: list[Any] = [each.models[0] for each in found]
         if conclusion.weights is not None:
-            models = [
-                Mixture(each.models, conclusion.weights, _flags=each.models[0]._flags) for each in found
-            ]
+            models = [Mixture(e.models, conclusion.weights, _flags=e.models[0]._flags) for e in found]
         certificate = Certificate(
             evolve(interval, _basis=basis),
             models[0] if is_single else tuple(models),

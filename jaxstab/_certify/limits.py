@@ -1,7 +1,4 @@
-"""The four methods of a certificate: from a table of losses in [0, 1] to limits on a risk.
-
-docs/certificates.md has the proofs.
-"""
+"""The four methods of a certificate: from a table of losses in [0, 1] to limits on a risk."""
 
 import itertools
 import math
@@ -54,7 +51,7 @@ class Plan(NamedTuple):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """Of all fits."""
+        """The size of each fit."""
         return (*self.ends, self.n) if self.method == "bridge" else self.ends
 
     @property
@@ -109,19 +106,19 @@ def bet(table: Array, plan: Plan, tail: Array) -> tuple[Limits, Array, Array]:
     blocks = [slice(*pair) for pair in itertools.pairwise(edges)]
     losses = jnp.concatenate([table[k, block] for k, block in enumerate(blocks)])
     means, variances = forecasts(losses)
-    price = -jnp.log(tail)
+    log_term = -jnp.log(tail)
     is_ladder = plan.method != "progressive"
     inflation = _LADDER_VARIANCE if is_ladder else 1
-    stakes = jnp.minimum(plan.cap, jnp.sqrt(2 * price / (inflation * len(losses) * variances)))
+    stakes = jnp.minimum(plan.cap, jnp.sqrt(2 * log_term / (inflation * len(losses) * variances)))
     totals = jnp.stack([jnp.sum(stakes[block]) for block in blocks])
     gains = stakes * (losses - means)
     # All that was staked before a block moves evenly over the rows left. Each model adds its share to that.
-    moving = jnp.cumsum(totals)[:-1] / (plan.n - np.array(plan.ends[1:], table.dtype))
+    moving = jnp.cumsum(totals)[:-1] / (len(losses) - edges[1:-1]).astype(table.dtype)
     rates = jnp.diff(moving, prepend=jnp.zeros(1, table.dtype))
     if is_ladder:
         moves = [rates[:k] @ (table[k, block][None] - table[:k, block]) for k, block in enumerate(blocks)]
         gains += jnp.clip(jnp.concatenate(moves), plan.cap - MOST_AT_RISK, MOST_AT_RISK - plan.cap)
-    won = Limits(jnp.sum(gains), jnp.sum(jnp.log1p(gains)) - price, price - jnp.sum(jnp.log1p(-gains)))
+    won = (jnp.sum(gains), jnp.sum(jnp.log1p(gains)) - log_term, log_term - jnp.sum(jnp.log1p(-gains)))
     return Limits(*((jnp.sum(stakes * means) + each) / jnp.sum(totals) for each in won)), totals, rates
 
 
@@ -154,7 +151,8 @@ def _largest_refuted(evidence: Callable[[Array], Array], losses: Array) -> Array
     rows = len(losses)
     dtype = losses.dtype
     sample = jax.lax.stop_gradient(losses)
-    centre, unit = jnp.mean(sample), jnp.std(sample) / rows**0.5 + 1 / rows
+    centre = jnp.mean(sample)
+    unit = jnp.std(sample) / rows**0.5 + 1 / rows
     # Steps are even in asinh((mean − centre)/unit), so they are finest near the losses' own mean.
     first, last = jnp.arcsinh(-centre / unit), jnp.arcsinh((1 - centre) / unit)
     rounds = np.arange(1, 1 + (_ROUNDS if rows < _MANY_ROWS else _ROUNDS // 2))
@@ -263,7 +261,7 @@ def _settled(limits: Limits, side: str) -> Limits:
 
 
 def _intersected(first: Limits, second: Limits) -> Limits:
-    """The second, if they do not meet."""
+    """Their intersection, or `second` if it is empty."""
     lower, upper = jnp.maximum(first.lower, second.lower), jnp.minimum(first.upper, second.upper)
     return jax.tree.map(partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second)
 
@@ -276,7 +274,8 @@ def conclude(tables: list, distances: list, delta: Array, plan: Plan) -> Conclus
     table = (1 + first - second[0]) / 2 if second else first
     tail = delta / 2 if side == "both" else delta
     tails = jnp.stack([tail, _HOLDOUT_SHARE * tail] if method == "ladder" else [tail])
-    exact = _settled(holdout(table[ends.index(holdout_end(n)), holdout_end(n) - n :], tails, zero_one), side)
+    end = holdout_end(n)
+    exact = _settled(holdout(table[ends.index(end), end - n :], tails, zero_one), side)
     limits = plain = take(exact, 0)
     weights = pad = None
     if method == "progressive":

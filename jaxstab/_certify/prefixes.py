@@ -66,9 +66,7 @@ class Order(NamedTuple):
         if problem.grouping is None:
             return Order(units, None)
         if not is_concrete(units):
-            raise ValueError(
-                "With groups the key fixes array shapes, so inside jit or vmap it must be an integer."
-            )
+            raise ValueError("With groups the key fixes shapes, so inside jit or vmap it must be an integer.")
         groups = np.argsort(units).astype(np.int32)[problem.grouping.codes]
         return Order(np.argsort(groups, kind="stable").astype(np.int32), np.sort(groups))
 
@@ -189,7 +187,7 @@ def _fit(learner: Learner, data: tuple, metadata: Metadata, end: int) -> PyTree:
 
 
 @functools.cache
-def _fit_stage(place: int) -> cached_jit:
+def _fitter(place: int) -> cached_jit:
     """Each of a plan's fits keeps its own programs, or a repeated call would find them dropped."""
     return cached_jit(_fit, static_argnames=("end",))
 
@@ -232,7 +230,7 @@ def _jax_fits(problem: Problem, order: Order, ends: list[int], start: int, score
         fit = functools.partial(run, _by_weights, scorer, learner, data, test, own[-1])
         if len(own) == 1 or problem.metadata or not learner.has_fit_weighted:
             for end in own:
-                model = run(_fit_stage(ends.index(end)), learner, data, metadata_before(end), end)
+                model = run(_fitter(ends.index(end)), learner, data, metadata_before(end), end)
                 yield learner, model, run(_score, scorer, learner, model, test)
         elif is_tracing():
             stacked = jax.lax.map(jax.checkpoint(fit, prevent_cse=False), np.array(own, np.int32))

@@ -65,9 +65,7 @@ class Cox(MEstimator):
 
     def require_targets(self, y: PyTree) -> None:
         if not isinstance(y, Survival):
-            raise ValueError(
-                "Cox needs to know which times are censored. Pass y as js.Survival(time, event)."
-            )
+            raise ValueError("Cox must know which times are censored. Pass y as js.Survival(time, event).")
 
     def input_flags(self, X: Array, y: Survival) -> Flags:
         return self._constraint_flags()

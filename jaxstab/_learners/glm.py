@@ -99,7 +99,7 @@ class SetRefits(Refits):
 
 
 class LinearModelRefits(SetRefits):
-    """With the Hessian, one row or two take a few rounds."""
+    """Refits with the Hessian, which for one row or two take a few rounds."""
 
     changes = True
 
@@ -156,7 +156,7 @@ NEGATIVE_COUNT = Kind(
 
 
 def _coefficients(X: Array, alpha: Array) -> int:
-    """For each output, and without the intercept. A `Subspace` holds those of a wide table."""
+    """The coefficients of one output, less the intercept. A wide table's lie in a `Subspace`."""
     return min(X.shape[1], len(X) * (1 + alpha.ndim))
 
 
@@ -199,7 +199,8 @@ def _solve(
         family, level = family.around(weights @ targets / jnp.sum(weights))
         if offset is not None:
             typical = jax.lax.stop_gradient(family.typical_offset(offset, weights[:, None]))
-            offset, level = offset - typical[None], level - typical
+            offset = offset - typical[None]
+            level = level - typical
 
     objective = Objective(family, design, design.T, penalty, targets, offset)
     full = minimize(objective, weights, max_iter)
@@ -364,7 +365,6 @@ class Poisson(_LinearModelLearner):
     """
 
     def require_targets(self, y: Array) -> None:
-        """Raise for the faults of `input_flags` that are known now."""
         if is_concrete(y) and len(rows := np.flatnonzero(np.asarray(y) < 0)):
             raise RowsError(f"{NEGATIVE_COUNT.cause}. {NEGATIVE_COUNT.remedy}", rows)
 

@@ -182,16 +182,14 @@ class _Removal(Removal):
 
     def looks_convex(self) -> Array:
         """False if a term rises above a chord from the minimum, either to `init` or to a random point."""
-        objective = self.objective
-        weights = self.weights
         theta, root, *_ = self.full
-        at_minimum = objective.terms(theta, weights)
+        at_minimum = self.objective.terms(theta, self.weights)
         lengths = np.geomspace(2**-6, 2**4, _CHORDS, dtype=theta.dtype)[None]
         chords = times(root, probes(theta, _CHORDS)) * lengths * jnp.sqrt(jnp.sum(jnp.abs(at_minimum)))
-        chords = jnp.column_stack([chords, objective.start(weights, self.size) - theta])
+        chords = jnp.column_stack([chords, self.objective.start(self.weights, self.size) - theta])
 
         def rises(chord: Array) -> Array:
-            middle, end = (objective.terms(theta + share * chord, weights) for share in (0.5, 1))
+            middle, end = (self.objective.terms(theta + share * chord, self.weights) for share in (0.5, 1))
             rounding = jnp.finfo(theta.dtype).eps ** 0.5 * (jnp.abs(middle) + jnp.mean(jnp.abs(at_minimum)))
             return jnp.any(middle > (at_minimum + end) / 2 + rounding)
 

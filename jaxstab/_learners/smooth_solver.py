@@ -58,7 +58,8 @@ def _direction(gradient: Array, scaled: Array, secants: tuple[_Secant, ...]) -> 
     shares = []
     for secant in secants:
         shares.append(secant.weight * dot(secant.step, gradient))
-        gradient, scaled = gradient - shares[-1] * secant.change, scaled - shares[-1] * secant.scaled_change
+        gradient = gradient - shares[-1] * secant.change
+        scaled = scaled - shares[-1] * secant.scaled_change
     for secant, share in reversed(list(zip(secants, shares, strict=True))):
         scaled += (share - secant.weight * dot(secant.change, scaled)) * secant.step
     return -scaled
@@ -114,7 +115,8 @@ def conjugate_gradients(
         bent = product(direction)
         bend = dot(direction, bent)
         length = jnp.where(size > goal, jnp.where(bend > 0, size / bend, 1), 0)
-        x, residual = x + length * direction, residual - length * bent
+        x = x + length * direction
+        residual = residual - length * bent
         scaled = precondition(residual)
         new_size = jnp.where(size > goal, jnp.where(bend > 0, dot(residual, scaled), jnp.nan), size)
         direction = jnp.where(new_size > goal, scaled + new_size / size * direction, 0)
@@ -189,9 +191,8 @@ def _inverse_root(hessian: Array, scales: Array) -> tuple[Array, Array]:
     """R, with negative curvature taken as positive and none as a little; and each parameter's scale."""
     own = jnp.abs(diagonal(hessian))
     scales = jnp.where(own > 0, jax.lax.rsqrt(own), scales)
-    values, vectors = one_at_a_time(lambda matrix: jnp.linalg.eigh(matrix))(
-        scales[:, None] * hessian * scales[None]
-    )
+    scaled = scales[:, None] * hessian * scales[None]
+    values, vectors = one_at_a_time(lambda matrix: jnp.linalg.eigh(matrix))(scaled)
     least = 8 * jnp.finfo(hessian.dtype).eps * jnp.maximum(values[-1], 1)
     return scales[:, None] * vectors * jax.lax.rsqrt(jnp.maximum(jnp.abs(values), least))[None], scales
 
@@ -227,7 +228,8 @@ def minimize(objective: Any, weights: Array, start: Array, max_iter: Array) -> S
         pull = times(root.T, gradient[:, None])
         step = -times(root, solve(theta, root, pull))[:, 0]
         decrement = jnp.sqrt(jnp.abs(step @ gradient))
-        misfit, size = jnp.sqrt(jnp.abs(value)), jnp.linalg.norm(theta / scales)
+        misfit = jnp.sqrt(jnp.abs(value))
+        size = jnp.linalg.norm(theta / scales)
         # Near the minimum, full steps go on for as long as they gain.
         is_near = decrement <= eps**0.5 * misfit + 64 * eps * size
         rounding = eps * (misfit + size) + jnp.finfo(start.dtype).tiny ** 0.25

@@ -29,7 +29,8 @@ def as_dtype(xp: Any, value: Numeric, dtype: Any) -> Array:
 def weighted_norm(values: Array, weights: Numeric, q: Numeric) -> Array:
     """`(Σ weights·values^q)^(1/q)` over the last axis, for values ≥ 0, without underflow. q may be inf."""
     xp = namespace(values, weights, q)
-    values, q = xp.where(weights > 0, values, 0), as_dtype(xp, q, values.dtype)
+    values = xp.where(weights > 0, values, 0)
+    q = as_dtype(xp, q, values.dtype)
     largest = xp.max(values, axis=-1)
     scale = xp.where(largest > 0, largest, 1)
     order = xp.where(q == math.inf, 1, q)
@@ -85,7 +86,8 @@ def chernoff_upper(mean: Array, trials: int, delta: Numeric) -> Array:
     xp = namespace(mean, delta)
     mean = np.asarray(mean, np.float64) if xp is np else jnp.asarray(mean)
     edge = 1 - float(np.finfo(mean.dtype).eps)
-    p, budget = xp.clip(mean, 1e-30, edge), -xp.log(delta) / trials
+    p = xp.clip(mean, 1e-30, edge)
+    budget = -xp.log(delta) / trials
     entropy = -p * xp.log(p) - (1 - p) * xp.log1p(-p)
     bernstein = p + xp.sqrt(2 * p * budget) + 2 * budget
     t = xp.where(bernstein < edge, -xp.log1p(-xp.minimum(bernstein, edge)), (budget + entropy) / (1 - p))
@@ -100,7 +102,8 @@ def norm_limit(values: Array, q: Numeric, width: Any, delta: float | Array, side
 
     It is rigorous for a finite width. Otherwise it is a normal approximation on the log scale.
     """
-    xp, trials = namespace(values, q, width, delta), values.shape[-1]
+    xp = namespace(values, q, width, delta)
+    trials = values.shape[-1]
     values = np.asarray(values, np.float64) if xp is np else jnp.asarray(values)
     q = xp.asarray(q, values.dtype)
     order = xp.where(q == math.inf, 1, q)
@@ -220,7 +223,8 @@ class Curve(Claim):
         A one-sample curve, or `delta=None`, gives point estimates. The first β is 0; for a bounded loss the
         last point is (the range's length, 0). How many there are depends on shapes alone.
         """
-        xp, corners = namespace(self, delta), self.betas.shape[-1]
+        xp = namespace(self, delta)
+        corners = self.betas.shape[-1]
         if self.trials is None:
             rates = np.append(np.geomspace(0.5, 1 / (self.m * (self.m + 1)), 2 * _POINTS), 0)
             chosen = xp.minimum(xp.sum(self.etas[..., None, :] > rates[:, None], axis=-1), corners - 1)
@@ -307,7 +311,8 @@ def loss_change(new: tuple[Array, Array], old: tuple[Array, Array], typical: tup
     none if the predictions agree to rounding, unless the loss jumps there.
     """
     old = for_each_row(old[0], new[0]), for_each_row(old[1], new[1])
-    change, eps = new[1] - old[1], float(jnp.finfo(old[1].dtype).eps)
+    change = new[1] - old[1]
+    eps = float(jnp.finfo(old[1].dtype).eps)
     prediction_size, loss_size = (jnp.mean(jnp.abs(values)) for values in typical)
     agree = jnp.abs(new[0] - old[0]) <= ROUNDING_UNITS * eps * (jnp.abs(old[0]) + prediction_size)
     agree = jnp.all(agree, axis=tuple(range(change.ndim, agree.ndim)))
@@ -318,7 +323,8 @@ def loss_change(new: tuple[Array, Array], old: tuple[Array, Array], typical: tup
 
 def curve_of(changes: Array, *, independent: bool, flags: Flags, **labels: Any) -> Curve:
     """The exact curve of these absolute changes, of which rounding has been removed."""
-    xp, count = namespace(changes), changes.shape[-1]
+    xp = namespace(changes)
+    count = changes.shape[-1]
     betas = xp.concatenate([xp.zeros_like(changes[..., :1]), xp.sort(changes, axis=-1)], axis=-1)
     etas = xp.broadcast_to((np.arange(count, -1, -1) / count).astype(changes.dtype), betas.shape)
     if independent:

@@ -60,11 +60,13 @@ def draw_partners(n: int, seed: int) -> Partners:
     count = ceil_div(SAMPLED_PAIRS, n)
     chooser = np.repeat(np.arange(n, dtype=np.int32), count)
     chosen = (chooser + np.random.default_rng(seed).integers(1, n, len(chooser), np.int32)) % n
-    order, times = np.argsort(chosen, kind="stable"), np.bincount(chosen, minlength=n)
+    order = np.argsort(chosen, kind="stable")
+    times = np.bincount(chosen, minlength=n)
     slot = np.empty_like(chosen)
     slot[order] = count + np.arange(len(order)) - np.repeat(np.cumsum(times) - times, times)
     columns = np.zeros((n, count + times.max()), np.int32)
-    columns[:, :count], columns[chosen, slot] = chosen.reshape(n, count), chooser
+    columns[:, :count] = chosen.reshape(n, count)
+    columns[chosen, slot] = chooser
     return Partners(columns, (chosen * columns.shape[1] + slot).astype(np.int32).reshape(n, count))
 
 
@@ -95,7 +97,8 @@ class StripJob(Job):
     probes: Array
 
     def empty(self) -> Changes:
-        n, full = self.refits.n, functools.partial(jnp.full, dtype=self.fitted[1].dtype)
+        n = self.refits.n
+        full = functools.partial(jnp.full, dtype=self.fitted[1].dtype)
         kept = (n, n) if self.columns is None else self.columns.shape
         return Changes(
             full(n, 0), full(n, -jnp.inf), full(n, jnp.inf), full(kept, 0), full((n, len(self.probes)), 0)
@@ -110,7 +113,8 @@ class StripJob(Job):
     def step(self, carry: Changes, tile: Array) -> Changes:
         n = self.refits.n
         position = self.tiling.positions(tile)
-        i, rows = jnp.minimum(position, n - 1), jnp.arange(n, dtype=jnp.int32)
+        i = jnp.minimum(position, n - 1)
+        rows = jnp.arange(n, dtype=jnp.int32)
         predictions = self.refits.predict_without(self.singles, i, rows).astype(carry.totals.dtype)
         own = i[:, None] == rows[None]
 
@@ -128,7 +132,8 @@ class StripJob(Job):
 
 def strip_size(refits: Refits, singles: Singles) -> int:
     """How many models to score at once."""
-    n, device = refits.n, Device.current()
+    n = refits.n
+    device = Device.current()
     size = max(1, device.tile_bytes // (8 * singles.prediction.nbytes))
     if device.is_cpu:
         size = min(size, max(_FEWEST_MODELS, _CPU_STRIP_ENTRIES // n))
@@ -214,7 +219,8 @@ def _reference(refits: Refits, singles: Singles, loss: Loss, probes: int) -> tup
 @cached_jit
 def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners | None) -> dict[str, Array]:
     """Each notion's change for the pairs (i, j) counted, and the largest changes over all pairs."""
-    n, rows = len(own), jnp.arange(len(own), dtype=jnp.int32)
+    n = len(own)
+    rows = jnp.arange(len(own), dtype=jnp.int32)
     if partners is None:
         j: Array = (rows[:, None] + rows[None, 1:]) % n
         on_j, on_i = table.kept[rows[:, None], j], table.kept[j, rows[:, None]]
@@ -227,7 +233,8 @@ def _pair_changes(table: Changes, own: Array, probes: Array, partners: Partners 
         first, second = same_rank(first, second)
         return beyond_rounding(first - second, jnp.abs(first) + jnp.abs(second))
 
-    cv, size = gap(own[j], on_j), jnp.mean(jnp.abs(table.kept), axis=1)
+    cv = gap(own[j], on_j)
+    size = jnp.mean(jnp.abs(table.kept), axis=1)
     overlap: Array = (table.totals[j] - on_i - (table.totals[:, None] - on_j)) / (n - 2)
     overlap = beyond_rounding(overlap, size[j] + size[:, None])
     on_probes = jnp.where(rows[:, None] == probes[None], own[:, None], table.on_probes)
@@ -264,8 +271,10 @@ def _thinned(changes: Array, ceiling: Array | None, total: int, lower_limit: boo
 
     `ceiling` is no less than any of the `total` changes, of which `changes` may be a sample.
     """
-    xp, count = namespace(changes), len(changes)
-    ordered, sampled = xp.sort(changes), count != total
+    xp = namespace(changes)
+    count = len(changes)
+    ordered = xp.sort(changes)
+    sampled = count != total
     spaced = np.geomspace(1, count, _CORNERS // 2), np.linspace(1, count, _CORNERS // 2)
     betas = ordered[count - np.unique(np.round(np.concatenate(spaced)).astype(np.int32))[::-1]]
     betas = xp.concatenate([xp.zeros_like(betas[:1]), betas])
@@ -333,7 +342,8 @@ def stability_curves(
     probes = n if n <= _ALL_PROBES_ROWS else _PROBES
     fitted, sizes, held_out, own, chosen, flags = _reference(refits, singles, loss, probes=probes)
     partners = None if n <= ALL_PAIRS_ROWS else draw_partners(n, int(seed))
-    columns, size = partners.columns if partners else None, tile or strip_size(refits, singles)
+    columns = partners.columns if partners else None
+    size = tile or strip_size(refits, singles)
     job = StripJob(Tiling(n, size), refits, singles, loss, fitted, sizes, columns, chosen, flops=200.0 * n**2)
     table = run(job, options)
     flags = first_pass.flags | flags | _faults(table, singles, loss, fitted[1], held_out)

@@ -208,7 +208,8 @@ def _fits(experiment: Experiment, rows: PyTree, key: Array) -> tuple[list[PyTree
     sample = xp.arange(n)
     replaced = xp.stack([sample, xp.where(sample == i, n, sample)])
     stacked = jax.vmap(lambda kept: learner.fit(*take(rows, kept)))(jnp.asarray(replaced))
-    models, status = [take(stacked, 0), take(stacked, 1)], jnp.max(jax.vmap(learner.fit_status)(stacked))
+    models = [take(stacked, 0), take(stacked, 1)]
+    status = jnp.max(jax.vmap(learner.fit_status)(stacked))
     for removed in (i, j)[: count - 2]:
         sample = xp.where(xp.arange(len(sample) - 1) < removed, sample[:-1], sample[1:])
         models.append(learner.fit(*take(rows, sample)))
@@ -218,8 +219,10 @@ def _fits(experiment: Experiment, rows: PyTree, key: Array) -> tuple[list[PyTree
 
 def _by_closed_form(experiment: Experiment, rows: PyTree) -> tuple[list[Scores], Array, Flags]:
     """f_S and its replacement are the fits without the last and the first of n + 1 rows."""
-    refits, everyone = experiment.learner.refits(*rows), jnp.arange(experiment.n + 1, dtype=jnp.int32)
-    singles, removed = Singles(*refits.without_one(everyone)), jnp.array([experiment.n, 0], jnp.int32)
+    refits = experiment.learner.refits(*rows)
+    everyone = jnp.arange(experiment.n + 1, dtype=jnp.int32)
+    singles = Singles(*refits.without_one(everyone))
+    removed = jnp.array([experiment.n, 0], jnp.int32)
     predictions = refits.predict_without(singles, removed, everyone)
     scores = [Scores(each, row_losses(experiment.loss, each, rows[1])) for each in predictions]
     status = jnp.max(jnp.broadcast_to(singles.status, everyone.shape)[removed])
@@ -259,7 +262,8 @@ def _on_fresh_points(
     def norms(values: Array) -> Array:
         return weighted_norm(jnp.abs(values), 1 / PROBES, orders)
 
-    orders, probes = np.asarray(experiment.orders, experiment.dtype), slice(-PROBES, None)
+    orders = np.asarray(experiment.orders, experiment.dtype)
+    probes = slice(-PROBES, None)
     less_one, less_two = (experiment.score(model, take(rows, probes)).losses for model in models[2:])
     # A loss less the mean of the others has, by Jensen, no smaller a norm than the loss less its risk.
     ceiling = norms(less_one - jnp.mean(less_one)) * (PROBES / (PROBES - 1))

@@ -322,8 +322,10 @@ def fit_decay(sizes: np.ndarray, counts: np.ndarray, trials: int) -> tuple[str, 
 
     if not counts.any():
         return "never", math.nan, math.nan
-    (rate, exponential), (power, polynomial) = (_fit_law(x, counts, trials) for x in (sizes, np.log(sizes)))
-    pooled, total = counts.mean() / trials, trials * len(sizes)
+    rate, exponential = _fit_law(sizes, counts, trials)
+    power, polynomial = _fit_law(np.log(sizes), counts, trials)
+    pooled = counts.mean() / trials
+    total = trials * len(sizes)
     level = -2 * total * (xlogy(pooled, pooled) + xlogy(1 - pooled, 1 - pooled))
     if rate <= 0 or level - min(exponential, polynomial) < _DECISIVE:
         verdict = "flat" if counts[-1] >= _FEWEST_FAILURES else "undecided"
@@ -364,9 +366,9 @@ class Scaling(Record):
         """
         self._require_plain()
         scale = np.array(self.sizes, float) ** power
+        norms = [s._norms("beta", q) for s in self.simulations]
         lower, upper = (
-            scale
-            * [norm_limit(s._norms("beta", q), q, math.inf, _TREND_TAIL, side) for s in self.simulations]
+            scale * [norm_limit(each, q, math.inf, _TREND_TAIL, side) for each in norms]
             for side in ("lower", "upper")
         )
         if not upper.any():
@@ -390,7 +392,8 @@ class Scaling(Record):
             raise ValueError(f"lam must be at least 0; got {lam!r}.")
         curves = [getattr(simulation, notion) for simulation in self.simulations]
         lam = _default_lam(curves[0], failure) if lam is None else lam
-        etas, trials = np.array([curve.failure(lam / curve.m) for curve in curves], float), curves[0].trials
+        etas = np.array([curve.failure(lam / curve.m) for curve in curves], float)
+        trials = curves[0].trials
         verdict, K, power = fit_decay(np.array(self.sizes, float), np.round(etas * trials), trials)
         flags = Flags()
         for curve in curves:

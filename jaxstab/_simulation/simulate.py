@@ -26,6 +26,7 @@ from jaxstab._runtime.precision import cast
 from jaxstab._simulation.repeats import (
     PROBES,
     Experiment,
+    Values,
     anywhere,
     closed_form_is_cheaper,
     deletions,
@@ -38,7 +39,10 @@ from jaxstab._simulation.result import NOISY_RISK, NOISY_WEAK_ERROR, Scaling, Si
 from jaxstab.bounds import Premises
 
 # The default number of fresh points: 32 for each row of S, within these limits and these operations a model.
-_FRESH_PER_ROW, _FRESH_LIMITS, _FEWEST_FRESH, _POOL_FLOPS = 32, (4096, 65536), 512, 2e7
+_FRESH_PER_ROW = 32
+_FRESH_LIMITS = 4096, 65536
+_FEWEST_FRESH = 512
+_POOL_FLOPS = 2e7
 # An exact risk is worth this many times as much work.
 _EXACT_ALLOWANCE = 4
 _MOST_DELETED, _FEWEST_DELETED, _DELETED_FLOPS = 200, 5, 5e10
@@ -92,8 +96,9 @@ def _plan(experiment: Experiment, rows: PyTree, fresh: int | None, wanted: int, 
 
 
 @cached_jit.static("averaged")
-def _gather(parts: list[tuple[dict[str, Array], Flags]], flags: Flags, averaged: bool) -> tuple[Any, Flags]:
-    values, repeats = dict[str, Array](), len(parts[0][0]["cv"])
+def _gather(parts: list[tuple[Values, Flags]], flags: Flags, averaged: bool) -> tuple[Any, Flags]:
+    values: Values = {}
+    repeats = len(parts[0][0]["cv"])
     for measured, counts in parts:
         values |= {name: value.T for name, value in measured.items()}
         flags |= jax.tree.map(lambda count: jnp.pad(count > 0, (0, repeats - len(count))), counts)
@@ -172,8 +177,11 @@ def simulate(
     >>> sim.guarantee, sim.exact_risk, bool(sim.beta(2) < sim.beta(2, delta=0.05))
     ('simulated', True, True)
     """
-    options, n, repeats = Options(tile, mesh, progress), _count("n", n, 3), _count("repeats", repeats, 2)
-    points, count = _count("fresh", fresh, 0, auto=True), _count("deleted", deleted, 0, auto=True)
+    options = Options(tile, mesh, progress)
+    n = _count("n", n, 3)
+    repeats = _count("repeats", repeats, 2)
+    points = _count("fresh", fresh, 0, auto=True)
+    count = _count("deleted", deleted, 0, auto=True)
     if points == 0 and risk is not None:
         raise ValueError("fresh=0 measures no risk. Leave out either fresh or risk.")
     if risk is not None and not callable(risk):
@@ -187,19 +195,23 @@ def simulate(
     population, problem = read_population(learner, draw, loss, key, n, wanted, classes, dtype)
     # Rows that a host has drawn itself may differ by rounding.
     require_same_on_all_hosts(mesh, (population.table, problem.learner, problem.loss, n, repeats))
-    loss, rows = not_none(problem.loss), (problem.X, problem.y)
-    flags, proved = problem.flags, None
+    loss = not_none(problem.loss)
+    rows = problem.X, problem.y
+    flags = problem.flags
+    proved = None
     basis = Basis.of(problem.learner, loss).resting_on(_SAME_SOURCE | stated_range(loss))
     if premises is not None:
         # A table shows every class, and a draw may lack one.
-        stated = population.table is not None or not (classes is learner.classes is None)
+        stated = population.table is not None or classes is not None or learner.classes is not None
         proved = constants_of(problem, premises, classes_stated=stated, n=n)
         if proved._beta_order < math.inf:
             raise ValueError("These premises prove no uniform stability. Leave them out, or state y_bound.")
-        flags, basis = proved._flags, basis.resting_on(not_none(proved._basis).premises)
+        flags = proved._flags
+        basis = basis.resting_on(not_none(proved._basis).premises)
         proved = evolve(proved, uniform=proved._beta(math.inf), _flags=Flags())
     population, risk, premises = cast((population, risk, premises), problem.dtype)
-    orders, averaged = check_orders(orders), not problem.learner.symmetric
+    orders = check_orders(orders)
+    averaged = not problem.learner.symmetric
     experiment = Experiment(problem.learner, loss, population, risk, premises, n, problem.dtype.name, orders)
     deletes = bool(count) or (count is None and points != 0)
     plan = _plan.eval_shape(experiment, rows, points, wanted, pairs if deletes else None)

@@ -185,12 +185,8 @@ def fit_best(problem: Problem, grid: Grid) -> GridModel:
     """The choice is constant almost everywhere, so only the last fit is differentiated."""
     grid, families = cast((grid, grid.families(problem.learner)), problem.dtype)
     places = grid.places()
-    by_family = jnp.stack(
-        [
-            _estimates(*stop_gradient((evolve(problem, learner=family), grid)), numbers)
-            for family, numbers in zip(families, places, strict=True)
-        ]
-    )
+    fixed = (stop_gradient((evolve(problem, learner=family), grid)) for family in families)
+    by_family = jnp.stack([_estimates(*each, row) for each, row in zip(fixed, places, strict=True)])
     position = jnp.asarray(np.argsort(places.ravel()), jnp.int32)
     estimates = by_family.ravel()[position]
     index = first_best(estimates)

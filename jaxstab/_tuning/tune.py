@@ -56,16 +56,14 @@ class Goal(Module):
 
     def prepared(self, pairs: Any = "auto", key: Any = None) -> "Goal":
         """With one plan of pairs for the whole search, or the objective would jump between steps."""
-        goal = self
         problem = self.problem
-        if self.tolerance is None:
-            goal = evolve(goal, tolerance=1e-6 if problem.dtype == np.float64 else 1e-4)
-        goal = cast(goal, problem.dtype)
+        usual = 1e-6 if problem.dtype == np.float64 else 1e-4
+        tolerance = usual if self.tolerance is None else self.tolerance
+        goal = cast(evolve(self, tolerance=tolerance), problem.dtype)
         if self.objective == "estimate":
             return goal
-        return evolve(
-            goal, plan=plan_pairs(scored(problem, leave_each_out(problem, self.options)), pairs, key)
-        )
+        candidate = scored(problem, leave_each_out(problem, self.options))
+        return evolve(goal, plan=plan_pairs(candidate, pairs, key))
 
     @property
     def starts(self) -> dict[str, Array]:
@@ -138,7 +136,7 @@ def chosen_names(
     names = (asked or positive) | signed
     if stuck := sorted((names or set(floats)) - positive - signed):
         raise ValueError(
-            f"{stuck[0]} is tuned on a log scale: start it above 0, or list it in unconstrained=."
+            f"{stuck[0]} is tuned on a log scale: start it above 0, or put it in unconstrained=."
         )
     if not names:
         raise ValueError(
@@ -180,10 +178,11 @@ def _optimizer(goal: Goal) -> Any:
 @cached_jit
 def _begin(goal: Goal) -> Search:
     zeros = jnp.asarray(goal.probes[0])
-    nothing = jnp.asarray(jnp.inf, zeros.dtype)
+    worst = jnp.asarray(jnp.inf, zeros.dtype)
     state = _optimizer(goal).init(zeros)
-    points, values = jnp.tile(zeros, (goal.steps, 1)), jnp.full(goal.steps, nothing)
-    return Search(zeros, nothing, zeros, zeros, state, jnp.int32(0), jnp.bool_(False), points, values)
+    points = jnp.tile(zeros, (goal.steps, 1))
+    values = jnp.full(goal.steps, worst)
+    return Search(zeros, worst, zeros, zeros, state, jnp.int32(0), jnp.bool_(False), points, values)
 
 
 @cached_jit
@@ -224,7 +223,8 @@ def _advance(search: Search, goal: Goal) -> Search:
     stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)
     converged = descending & ((jnp.max(jnp.abs(slope)) <= goal.tolerance) | stalled)
     later = jnp.arange(len(search.values), dtype=jnp.int32) >= search.step
-    points, values = jnp.where(later[:, None], point, search.points), jnp.where(later, value, search.values)
+    points = jnp.where(later[:, None], point, search.points)
+    values = jnp.where(later, value, search.values)
     return Search(point, value, gradient, direction, state, search.step + 1, converged, points, values)
 
 
@@ -272,11 +272,11 @@ def minimize(goal: Goal) -> tuple[Search, Learner, Learner, dict[str, Array]]:
             while to_host(search).is_running():
                 search = step(search, goal)
                 advance(1)
-    return search, *_arrive(search, goal)
+    return search, *_outcome(search, goal)
 
 
 @cached_jit
-def _arrive(search: Search, goal: Goal) -> tuple[Learner, Learner, dict[str, Array]]:
+def _outcome(search: Search, goal: Goal) -> tuple[Learner, Learner, dict[str, Array]]:
     fitted, reported = map(goal.learner_at, _at_optimum(search.point, goal))
     return fitted, reported, jax.vmap(goal.values_at)(search.points)
 
@@ -391,6 +391,5 @@ def tune(
         history = take(history, slice(search.step))
     reported = evolve(reported, classes=learner.classes)
     converged = search.converged & interval.ok
-    return to_host(
-        Tuning(interval, s, reported, converged, search.step, *history, bound, _flags=interval._flags)
-    )
+    result = Tuning(interval, s, reported, converged, search.step, *history, bound, _flags=interval._flags)
+    return to_host(result)

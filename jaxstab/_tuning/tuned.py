@@ -36,7 +36,7 @@ _ONLY_GRID = (
 
 
 class _Tuner(Wrapper):
-    """What tuning in JAX and outside it share."""
+    """The base of `Tuned` and `HostTuned`."""
 
     if TYPE_CHECKING:
         loss: Any
@@ -231,9 +231,7 @@ class Tuned(_Tuner):
         check_learner_type(self.learner)
         check_request(self.objective, self.steps)
         if isinstance(self.folds, int) and not self._by_estimate:
-            raise ValueError(
-                'Tuning by a limit leaves out rows. Leave out folds, or use objective="estimate".'
-            )
+            raise ValueError('Tuning by a limit leaves out rows. Omit folds, or use objective="estimate".')
         if self.grid is None:
             # Settled now, while the starting values can be read.
             chosen, signed = chosen_names(self.learner, self.loss, self.parameters, self.unconstrained)

@@ -66,8 +66,10 @@ def at_optimum(radius: Radius, smooth: bool, z: Array, constants: PyTree) -> Arr
 @at_optimum.defjvp
 def _at_optimum_jvp(radius: Radius, smooth: bool, primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     """Each coordinate keeps its slope at 0, or stays on its kink, or stays out at its edge."""
-    optimum, constants = at_optimum(radius, smooth, *primals), primals[1]
-    z, identity = optimum.ravel(), np.eye(optimum.size, dtype=optimum.dtype)
+    optimum = at_optimum(radius, smooth, *primals)
+    constants = primals[1]
+    z = optimum.ravel()
+    identity = np.eye(optimum.size, dtype=optimum.dtype)
     step = float(np.finfo(z.dtype).eps) ** 0.25
 
     def value(z: Array, constants: PyTree) -> Array:
@@ -88,13 +90,15 @@ def _at_optimum_jvp(radius: Radius, smooth: bool, primals: PyTree, tangents: PyT
     slope = stop_gradient(jnp.abs(jax.grad(value)(z, constants)))
     hessian, curvature, drift = linearised(jax.grad(value))
     is_flat = slope < _NEAR * curvature
-    matrix, drift = jnp.where(is_flat[:, None], hessian, identity), jnp.where(is_flat, drift, 0)
+    matrix = jnp.where(is_flat[:, None], hessian, identity)
+    drift = jnp.where(is_flat, drift, 0)
     if not smooth:
         turns, turn, kink_drift = linearised(jumps)
         rounding = step * jnp.abs(curvature) + step**3 * stop_gradient(jnp.abs(value(z, constants)))
         # At a minimum on a kink the slope jumps across 0.
         is_kink = (turn > rounding) & (2 * turn > slope)
-        matrix, drift = jnp.where(is_kink[:, None], turns, matrix), jnp.where(is_kink, kink_drift, drift)
+        matrix = jnp.where(is_kink[:, None], turns, matrix)
+        drift = jnp.where(is_kink, kink_drift, drift)
     scale = stop_gradient(jnp.diag(matrix))
     inverse = jnp.linalg.inv(matrix / scale[:, None]) / scale[None]
     return optimum, -jnp.sum(inverse * drift[None], axis=1).reshape(optimum.shape)
@@ -227,9 +231,7 @@ def run_job(job: Callable[..., Any], bound: Bound, source: Any, delta: Any, side
     check_side(side)
     constants = bound.read(source, delta)
     if is_concrete((delta, constants.spent)) and np.any(np.asarray(constants.spent) >= delta):
-        raise ValueError(
-            f"The constants have spent {constants.spent} of delta = {delta}. Pass a larger delta."
-        )
+        raise ValueError(f"The constants have spent {constants.spent} of delta = {delta}. Pass a larger one.")
     in_numpy = job is not _path and bound._runs_in_numpy(constants) and not any(_batch_shapes(constants))
     stage = _in_numpy if in_numpy else _compiled
     return evaluate(functools.partial(stage, job, side), bound, constants, delta, like=constants)
@@ -280,7 +282,8 @@ def best_start(bound: Bound, starts: Array, given: PyTree, delta: Array, side: s
 
 def _search(bound: _B, origin: _B, given: PyTree, delta: Array, side: str, path: bool = False) -> _B:
     """Fill the parameters that `bound` leaves out, starting from those of `origin`."""
-    radius, operands = functools.partial(_radius_at, side), (bound, given, delta)
+    radius = functools.partial(_radius_at, side)
+    operands = bound, given, delta
     # Nothing differentiable enters the search: its result is differentiated implicitly.
     origin, fixed = stop_gradient((origin, operands))
     if bound._solves_itself and not path:
@@ -341,9 +344,11 @@ def _interval(bound: Bound, constants: Inputs, delta: Array, side: str) -> Inter
     flags = flags.add(NO_RADIUS, flags.ok & sound_delta & ~xp.isfinite(radius))
     flags = flags.add(NEGATIVE_RADIUS, flags.ok & (radius < 0))
 
-    estimate, loss_range = constants.estimate, constants.range
+    estimate = constants.estimate
+    loss_range = constants.range
     if estimate is None:
-        estimate, loss_range = xp.zeros_like(radius), (-math.inf, math.inf)
+        estimate = xp.zeros_like(radius)
+        loss_range = -math.inf, math.inf
         flags = flags.add(NO_CENTRE, True)
     guarantee = bound._claim(constants.guarantee)
     interval = make_interval(

@@ -104,7 +104,8 @@ class Moment(Bound):
 
     def terms(self, given: Constants, delta: Array, side: str) -> dict[str, Array]:
         q = not_none(self.q)
-        markov, chaining = delta ** (-1 / q), chaining_factor(q, given.n)
+        markov = delta ** (-1 / q)
+        chaining = chaining_factor(q, given.n)
         return {
             "shift": markov * given._beta(q),
             "sampling": markov * given._spread(q) * jnp.sqrt((q - 1) / given.n),

@@ -81,7 +81,8 @@ def measured_proxy(changes: Array) -> Proxy:
     """The plug-in proxy of a statistic that moves by `changes[..., i]` when row i is removed."""
     xp = namespace(changes)
     unit = unit_scale(changes, axis=-1)
-    squares, b = (changes / unit[..., None]) ** 2, xp.max(abs(changes), axis=-1) / unit
+    squares = (changes / unit[..., None]) ** 2
+    b = xp.max(abs(changes), axis=-1) / unit
     v = changes.shape[-1] * xp.var(squares, axis=-1)
     return Proxy(xp.sum(squares, axis=-1), v, b**2 / 3, b, _unit=unit)
 
@@ -223,9 +224,7 @@ class Inputs(Claim):
         if not isinstance(sample, Stability):
             return self.replace(estimate=on)
         if self._basis is not None and (sample.difference or sample.unit != "row"):
-            raise ValueError(
-                "These constants are for one learner's rows, not for a difference or for groups."
-            )
+            raise ValueError("These constants are for one learner's rows, not for a difference or groups.")
         centred = self._around(sample.estimate, sample)
         return evolve(centred, _flags=centred._flags.add(OUT_OF_RANGE, self._outside(sample.losses)))
 
@@ -270,7 +269,8 @@ class Inputs(Claim):
 
     def _faults(self) -> Flags:
         """What `__post_init__` could not check because it was traced."""
-        xp, sound = namespace(self.n), self.n >= 2
+        xp = namespace(self.n)
+        sound = self.n >= 2
         for leaf in jax.tree.leaves(self._magnitudes()):
             sound &= xp.all(leaf >= 0)
         if self.estimate is not None:
@@ -286,9 +286,7 @@ class Inputs(Claim):
             return f"{value:.10g}" if isinstance(value, float) and value % 1 == 0 else _brief(value)
 
         stated = ((f.name, getattr(self, f.name)) for f in fields(self) if f.repr)
-        shown = (
-            f"{name}={text(value)}" for name, value in stated if value is not None and value is not False
-        )
+        shown = (f"{name}={text(v)}" for name, v in stated if v is not None and v is not False)
         premises = (f"Premise: {premise}." for premise in (self.premises if is_concrete(self) else ()))
         return "\n  ".join([f"{type(self).__name__}({', '.join(shown)})", *premises])
 
@@ -318,9 +316,7 @@ def as_norms(name: str, stated: Any) -> Norms | None:
 
 def _for_both_terms(name: str, stated: Any, lengths: tuple[int, ...], form: str) -> tuple[Any, Any]:
     """`stated` once for both terms of the Efron–Stein bound, or as a pair with one for each."""
-    nested = isinstance(stated, tuple | list) and all(
-        isinstance(part, tuple | list | Proxy) for part in stated
-    )
+    nested = isinstance(stated, tuple | list) and all(isinstance(p, tuple | list | Proxy) for p in stated)
     pair = tuple(stated) if nested else (stated, stated)
     sound = (isinstance(p, Proxy) or (isinstance(p, tuple | list) and len(p) in lengths) for p in pair)
     if len(pair) != 2 or not all(sound):
@@ -425,10 +421,12 @@ _ALL_EQUAL = Kind(
 def _plug_in(sample: Stability) -> Constants:
     xp = namespace(sample.losses)
     deviations = xp.abs(sample._terms - sample.estimate[..., None])
-    limits, flags = sample.range, sample._flags.failures()
+    limits = sample.range
+    flags = sample._flags.failures()
     if sample.weights is not None:
         # A weighted loss has no known limit, by which to allow for losses that the sample missed.
-        limits, flags = (limits[0], math.inf), flags.add(_ALL_EQUAL, (sample.variance == 0)[..., None])
+        limits = limits[0], math.inf
+        flags = flags.add(_ALL_EQUAL, (sample.variance == 0)[..., None])
 
     norms = weighted_norm(deviations[..., None, :], 1 / sample.n, np.array(sample.orders))
     spread = {q: norms[..., k] for k, q in enumerate(sample.orders) if q > 2}

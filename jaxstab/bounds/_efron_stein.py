@@ -73,7 +73,8 @@ def _at_best_theta(z: Array, proxy: Proxy) -> tuple[Array, Array, Array, Array]:
 
 def _least_z(proxy: Proxy, log_term: Array) -> Array:
     """The `z` that minimises ε. Its slope rises with `a`, and ever finer grids find the change of sign."""
-    xp, dtype = namespace(proxy, log_term), log_term.dtype
+    xp = namespace(proxy, log_term)
+    dtype = log_term.dtype
     # A grid's points run along a new last axis.
     proxy = jax.tree.map(lambda leaf: leaf[..., None], proxy)
     points = np.arange(1, _GRID_POINTS, dtype=dtype).reshape((1,) * (proxy.mean.ndim - 1) + (-1,))
@@ -83,7 +84,8 @@ def _least_z(proxy: Proxy, log_term: Array) -> Array:
         falls = a**2 * excess * (2 * (1 + odds) - room) < log_term * room**2
         return low + step * xp.sum(falls, axis=-1, dtype=dtype)
 
-    low, steps = np.full(proxy.mean.shape[:-1], -REACH, dtype), _GRID_STEPS.astype(dtype)
+    low = np.full(proxy.mean.shape[:-1], -REACH, dtype)
+    steps = _GRID_STEPS.astype(dtype)
     if xp is np:
         return functools.reduce(refine, steps, low)
     return jax.lax.scan(lambda low, step: (refine(low, step), None), low, steps)[0]
@@ -116,7 +118,8 @@ def fit_growth(constants: Constants, log_term: Array) -> tuple[Growth, Proxy]:
     norms = change_norms(constants, jnp.asarray(ORDERS, second.dtype))
     top = jax.lax.stop_gradient(norms[:, -1] * jnp.sqrt(constants.n))
     unit = jnp.where((top > 0) & jnp.isfinite(top) & (constants.growth is None), top, 1)
-    mean, moments = constants.n * (second / unit) ** 2, 4 * constants.n * (norms / unit[:, None]) ** 2
+    mean = constants.n * (second / unit) ** 2
+    moments = 4 * constants.n * (norms / unit[:, None]) ** 2
     if constants.growth is not None:
         u, w = (jnp.stack(pair) for pair in zip(*constants.growth, strict=True))
     else:
@@ -153,13 +156,11 @@ class Given(NamedTuple):
     bias: Any
 
     def terms(self, deviations: Array) -> dict[str, Array]:
-        first, second = deviations
-        return {"I": first, "II": second, "III": self.bias}
+        return {"I": deviations[0], "II": deviations[1], "III": self.bias}
 
     def faults(self, of_parameters: Flags) -> Flags:
         """The parameters are blamed only if the proxies are finite."""
-        xp, proxy = namespace(self), self.proxy
-        bounded = xp.all(xp.isfinite(proxy.v + proxy.c + proxy.mean))
+        bounded = namespace(self).isfinite(self.proxy.v + self.proxy.c + self.proxy.mean).all()
         return Flags().add(UNBOUNDED_MOMENTS, ~bounded) | of_parameters.where(bounded)
 
 
@@ -273,14 +274,16 @@ class EfronStein(_FromProxies):
         proxy, log_term, _ = given
         if self._solves_itself:
             return given.terms(least_deviation(proxy, log_term))
-        (a, limit), theta = _in_units(self.a, proxy), not_none(self.theta)
+        a, limit = _in_units(self.a, proxy)
+        theta = not_none(self.theta)
         excess = proxy.mean + safe_divide(a**2 * proxy.v, 2 * (theta - proxy.c * a**2))
         return given.terms(jnp.where(limit, 0, proxy._unit * (log_term / a + a / (1 - theta) * excess)))
 
     def faults(self, given: Given, delta: Array, side: str) -> Flags:
         if self._solves_itself:
             return given.faults(Flags())
-        a, theta = _in_units(self.a, given.proxy)[0], not_none(self.theta)
+        a = _in_units(self.a, given.proxy)[0]
+        theta = not_none(self.theta)
         within_b = a * given.proxy.b <= 1 + 4 * np.finfo(a.dtype).eps
         inside = (a > 0) & within_b & (given.proxy.c * a**2 < theta) & (theta < 1)
         return given.faults(Flags().add(OUTSIDE_DOMAIN, ~inside.all()))
@@ -294,7 +297,8 @@ class EfronStein(_FromProxies):
         return self._solves_itself and self._stated(constants) is not None and 1 in (constants.beta or {})
 
     def _solve(self, given: Given) -> Array:
-        xp, z = namespace(given), _least_z(given.proxy, given.log_term)
+        xp = namespace(given)
+        z = _least_z(given.proxy, given.log_term)
         odds = _at_best_theta(z, given.proxy)[-1]
         return xp.stack([z, xp.maximum(xp.log(odds), -REACH)])
 

@@ -56,7 +56,8 @@ class DifferenceBounded(Inputs):
     def __add__(self, other: Self) -> Self:
         if not isinstance(other, DifferenceBounded):
             return NotImplemented
-        xp, n = namespace(self, other), self.n
+        xp = namespace(self, other)
+        n = self.n
         if not is_concrete((n, other.n)):
             n = xp.where(n == other.n, n, math.nan)  # which is flagged as a bad constant
         elif np.any(n != other.n):
@@ -150,7 +151,8 @@ class Stable(Inputs):
             return evolve(self, notion=notion)
         if notion != "weak_error" or (is_concrete(alpha) and not np.all(np.asarray(alpha) > 0)):
             raise ValueError(f'alpha must be positive, and is only for "weak_error"; got {alpha!r}.')
-        cv, xp = self.implied("cv"), namespace(self, alpha)
+        cv = self.implied("cv")
+        xp = namespace(self, alpha)
         beta = 2 * cv.beta + 2 * self._each_point(not_none(self._width()) * alpha)
         failure = xp.minimum(2 * cv.failure / self._each_point(alpha), 1)
         return evolve(cv, notion=notion, beta=beta, failure=failure)
@@ -245,15 +247,16 @@ def _from_curve(curve: Curve, delta: Array, proved: Constants | None) -> Stable:
         "_flags": curve._flags.failures(),
     }
     if curve.notion == "uniform_hypothesis":
-        return Stable(
-            curve.m, curve.notion, beta=unless_failed(curve.ok, curve.beta(0.0), math.inf), **labels
-        )
+        beta = unless_failed(curve.ok, curve.beta(0.0), math.inf)
+        return Stable(curve.m, curve.notion, beta=beta, **labels)
     has_limits = curve.trials is not None and curve.guarantee != "plug-in"
     spent = LIMITS_SHARE * delta if has_limits else 0.0
     betas, etas = curve.points(spent if has_limits else None)
     if proved is not None:  # one more point, which never fails
-        xp, uniform = namespace(betas, proved), _from_removal(proved).beta[..., None]  # type: ignore[index]
-        betas, etas = xp.concatenate([betas, uniform], -1), xp.concatenate([etas, 0 * uniform], -1)
+        xp = namespace(betas, proved)
+        uniform = _from_removal(proved).beta[..., None]  # type: ignore[index]
+        betas = xp.concatenate([betas, uniform], -1)
+        etas = xp.concatenate([etas, 0 * uniform], -1)
     stable = StableCurve(curve.m, curve.notion, beta=betas, failure=etas, spent=spent, **labels)
     return stable._floored(curve.betas[..., -1]) if has_limits and proved is None else stable
 

@@ -111,7 +111,8 @@ class McDiarmid(OnGap):
     _ranges: ClassVar[int] = 1
 
     def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
-        beta, root = given.beta.min(), jnp.sqrt(jnp.log(tail_count(side) / delta) / (2 * given.m))
+        beta = given.beta.min()
+        root = jnp.sqrt(jnp.log(tail_count(side) / delta) / (2 * given.m))
         return {
             "mean": beta,
             "stability": 2 * given.m * beta * root,
@@ -141,7 +142,8 @@ class _Exponential(OnGap):
     def _broken(self, given: Points, delta: Array) -> Array:
         """Which of `_PREMISES` fail, along the first axis. They use `η = e^(−Km)`, which may be 0."""
         m, width, beta, eta = given
-        tau, root = sum(self.terms(given, delta, "both").values()), jnp.sqrt(eta)
+        tau = sum(self.terms(given, delta, "both").values())
+        root = jnp.sqrt(eta)
         return jnp.stack([2 * (beta + width * eta) > tau, root > delta / 4, 6 * m * width * root > tau])
 
     def prepare(self, constants: Stable, delta: Array, side: str) -> Points:
@@ -208,7 +210,8 @@ class Explicit(OnGap, WithSplit):
         return self.premise
 
     def terms(self, given: Points, delta: Array, side: str) -> dict[str, Array]:
-        (m, width, beta, eta), (k, j) = given, _EXPLICIT[self.premise]
+        m, width, beta, eta = given
+        k, j = _EXPLICIT[self.premise]
         log_term, rest = self._shares(delta, side)
         root = jnp.sqrt(log_term / (2 * m))
         terms = {
@@ -253,7 +256,8 @@ class CV(OnGap):
         m, width, atoms, masses = given
         q = not_none(self.q)
         nu = mean_norm(atoms * safe_power(masses * len(masses), 1 / q), q)
-        centring, markov = centring_norm(q), delta ** (-1 / q)
+        centring = centring_norm(q)
+        markov = delta ** (-1 / q)
         sampling = centring * width / 2 * jnp.sqrt((q - 1) / m)
         dependence = centring**2 * chaining_factor(q, m) * nu
         deviation = jnp.where(q == 2, root_sum_of_squares(sampling, nu), sampling + dependence)
@@ -291,7 +295,8 @@ class Theorem29(_OnVariable):
         return {"deviation": given.c * jnp.sqrt(40 * given.n * jnp.log(4 / delta))}
 
     def faults(self, given: DifferenceBounded, delta: Array, side: str) -> Flags:
-        tau, root = self.terms(given, delta, side)["deviation"], jnp.sqrt(given.failure)
+        tau = self.terms(given, delta, side)["deviation"]
+        root = jnp.sqrt(given.failure)
         flags = Flags().add(X_ABOVE_T_MAX, root > delta / 4)
         return flags.add(X_TOO_FEW_ROWS, given.n * given.b * root > 1.5 * tau)
 

@@ -101,7 +101,8 @@ def replacement_proxies(statistic: Statistic, sample: PyTree, fresh: PyTree) -> 
 
 @cached_jit
 def _cgf_bound(proxy: Any, lam: Array, theta: Array, b: Array) -> Array:
-    rate, inside = lam / theta, (lam > 0) & (theta > 0) & (lam * theta < 1) & (lam * b <= 1)
+    rate = lam / theta
+    inside = (lam > 0) & (theta > 0) & (lam * theta < 1) & (lam * b <= 1)
     if isinstance(proxy, Proxy):
         inside &= (rate * proxy.c < 1) & (lam * proxy.b <= 1)
         cgf = rate * proxy.mean + rate**2 * proxy.v / (2 * (1 - rate * proxy.c))
