@@ -374,9 +374,9 @@ class Constants(Inputs):
         if self.largest_loss is not None and not math.isfinite(self.range[0]):
             raise ValueError("largest_loss needs a range with a finite low end, such as (0, math.inf).")
 
-    def _magnitudes(self) -> dict[str, Any]:
-        # A sample's own norms cannot be negative, and checking them would compile them for every bound.
-        return super()._magnitudes() if self._measured is None else {}
+    def _faults(self) -> Flags:
+        # A sample's own spread cannot be negative, and checking it would compile it for every bound.
+        return Inputs._faults(self if self._measured is None else evolve(self, spread=None))
 
     def _stated_betas(self, before: bool) -> Norms:
         return (self.beta_before if before and self.beta_before else self.beta) or {}

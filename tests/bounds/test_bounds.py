@@ -369,3 +369,11 @@ def test_constants_can_be_stored():
 def test_bad_input_names_its_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_samples_constants_cannot_be_edited_to_negative_ones(diabetes, x64):
+    measured = SecondMoment().read(diabetes, 0.05)
+    with pytest.raises(ValueError, match="beta must hold numbers of at least 0"):
+        measured.replace(beta={2: -1.0})
+    is_ok = jax.jit(lambda beta: SecondMoment()(measured.replace(beta={2: beta}), delta=0.05).ok)
+    assert is_ok(1.0) and not is_ok(-1.0)
