@@ -9,7 +9,7 @@ import tarfile
 import jax
 import numpy as np
 import pytest
-from released import describe, objects, objects_0_2
+from released import describe, objects, objects_0_2, objects_0_3
 
 import jaxstab as js
 from jaxstab._core.flags import for_console
@@ -17,12 +17,13 @@ from jaxstab._data.problem import prepare
 
 HERE = pathlib.Path(__file__).parent / "released"
 FILES, EXPECTED = {}, {}
-for release in ("0.1.0", "0.2.0"):
+for release in ("0.1.0", "0.2.0", "0.3.0"):
     with tarfile.open(HERE / f"stored-{release}.tar.xz") as archive:
         FILES |= {f"{release}/{member.name}": archive.extractfile(member).read() for member in archive}
     recorded = json.loads(FILES.pop(f"{release}/expected.json"))
     EXPECTED |= {f"{release}/{name}": each for name, each in recorded.items()}
-LEARNERS = {name: (*given, {}) for name, given in objects.learners().items()} | objects_0_2.learners()
+LEARNERS = {name: (*given, {}) for name, given in objects.learners().items()}
+LEARNERS |= objects_0_2.learners() | objects_0_3.learners()
 CALLABLES = objects.callables()
 
 

@@ -37,6 +37,22 @@ class Shrunk(js.Learner):
         return model
 
 
+class Robust(js.MEstimator):
+    alpha: float = 1.0
+
+    def init(self, X, y):
+        return jnp.zeros(X.shape[1], X.dtype)
+
+    def predict(self, params, x):
+        return x @ params
+
+    def row_loss(self, params, x, y):
+        return jnp.hypot(1.0, x @ params - y)
+
+    def penalty(self, params):
+        return self.alpha / 2 * params @ params
+
+
 class LeastSquares(RegressorMixin, BaseEstimator):
     """Stands in for scikit-learn's own estimators, whose pickles hold for one version only."""
 

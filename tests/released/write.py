@@ -2,8 +2,8 @@
 
     PYTHONPATH=<a checkout of the release>:tests python -P -m released.write
 
-0.1.0 is commit c469ff6, and 0.2.0 is 79cca68. Never write an archive with later code: it stands for the files
-that users hold.
+0.1.0 is commit c469ff6, 0.2.0 is 79cca68, and a later release is the commit that added its archive. Never
+write an archive with later code: it stands for the files that users hold.
 """
 
 import io
@@ -92,14 +92,20 @@ def entries():
         found |= objects_0_2.results()
         others |= objects_0_2.others()
         learners |= objects_0_2.learners()
+    if js.__version__ not in ("0.1.0", "0.2.0"):
+        from released import objects_0_3
+
+        found |= objects_0_3.results()
+        others |= objects_0_3.others()
+        learners |= objects_0_3.learners()
     for name, result in found.items():
         yield f"results/{name}", result, {"readings": describe.readings(result)}
     for name, (learner, inputs, y, options) in learners.items():
         fitted = js.fit(learner, inputs, y, **options)
         new, needed = objects_0_2.new_rows(inputs, options)
         predicted = {
-            "outputs": fitted.outputs(new, **needed).tolist(),
-            "predictions": fitted.predict(new, **needed).tolist(),
+            "outputs": np.asarray(fitted.outputs(new, **needed)).tolist(),
+            "predictions": np.asarray(fitted.predict(new, **needed)).tolist(),
         }
         yield f"learners/{name}", learner, {}
         yield f"fits/{name}", fitted, predicted
