@@ -143,7 +143,21 @@ class Mean(js.Learner):
         return MeanRefits(self, X, y)
 
 
+class StaleRefits(MeanRefits):
+    def without(self, removed, at=None):
+        found = super().without(removed, at)
+        return found if at is None else found._replace(after=jnp.broadcast_to(at.fitted, found.after.shape))
+
+
+class Stale(Mean):
+    """Right on the rows left out, but at new points its refits are the full fit."""
+
+    def refits(self, X, y):
+        return StaleRefits(self, X, y)
+
+
 def test_check_learner_tests_a_fast_path_at_new_points():
     assert js.check_learner(Mean(), X, Y, checks="predictor")["predictor"] == "passed"
-    with pytest.raises(js.ResultError, match="at new points, after differs from real refits"):
-        js.check_learner(Mean(width=1), X, Y, checks="predictor").check()
+    for learner, wrong in ((Mean(width=1), "held_out"), (Stale(), "after")):
+        with pytest.raises(js.ResultError, match=f"{wrong} differs from real refits"):
+            js.check_learner(learner, X, Y, checks="predictor").check()
