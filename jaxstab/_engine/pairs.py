@@ -52,12 +52,12 @@ class Accumulator(Module):
 def block_side(candidates: Candidates) -> int:
     device = Device.current()
     itemsize = candidates.losses.dtype.itemsize
-    if device.is_cpu:
-        # One thread's tile should stay in its L2 cache. A traced run has one loop, whose ops need more
-        # work each to occupy several cores.
-        side = 512 if is_tracing() or candidates.n <= 512 else 256
-    else:
+    if not device.is_cpu:
         side = 2 ** int(np.log2(device.tile_bytes / (16 * itemsize)) // 2)
+    elif is_tracing():
+        side = 768  # there is one loop, whose ops need this much work each to occupy several cores
+    else:
+        side = 512 if candidates.n <= 512 else 256  # one thread's tile should stay in its L2 cache
     count = math.prod(candidates.losses.shape[:-1])
     side = max(64, side // 2 ** int(np.log2(count) // 2))
     entries = device.tile_bytes // (candidates.block_outputs * itemsize)
