@@ -8,7 +8,16 @@ import jax
 import numpy as np
 
 from jaxstab._certify.bridge import gather_for_bridge, in_words, require_premises
-from jaxstab._certify.limits import METHODS, MOMENTS_SHARE, Conclusion, Limits, conclude, plan_for, width_of
+from jaxstab._certify.limits import (
+    METHODS,
+    MOMENTS_SHARE,
+    Conclusion,
+    Limits,
+    as_table,
+    conclude,
+    plan_for,
+    width_of,
+)
 from jaxstab._certify.prefixes import Order, gather, late_class_flags
 from jaxstab._contracts.learner import Learner
 from jaxstab._contracts.wrapper import HostLearner
@@ -292,7 +301,7 @@ class _Sample:
             else:
                 found.append(gather_for_bridge(*request, self.premises, MOMENTS_SHARE * delta / len(members)))
             flags = to_host(found[-1].flags | flags)
-        tables = [[own.losses for own in each.scores] for each in found]
+        tables = [as_table([own.losses for own in each.scores]) for each in found]
         conclusion = to_host(conclude(tables, [each.distances for each in found], delta, plan))
         if not is_single:
             low, high = low - high, high - low

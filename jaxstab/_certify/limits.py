@@ -266,11 +266,17 @@ def _intersected(first: Limits, second: Limits) -> Limits:
     return jax.tree.map(partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second)
 
 
+@cached_jit
+def as_table(rows: list[Array]) -> Array:
+    """Apart from `conclude`, where XLA would stack the rows anew for each part that it reads."""
+    return jnp.stack(rows)
+
+
 @cached_jit.static("plan")
 def conclude(tables: list, distances: list, delta: Array, plan: Plan) -> Conclusion:
     """From one learner's losses for each fit, or from two learners' for their difference."""
     method, n, ends, side, zero_one = plan
-    first, *second = (jnp.stack(each)[: len(ends), ends[0] - n :] for each in tables)
+    first, *second = (each[: len(ends), ends[0] - n :] for each in tables)
     table = (1 + first - second[0]) / 2 if second else first
     tail = delta / 2 if side == "both" else delta
     tails = jnp.stack([tail, _HOLDOUT_SHARE * tail] if method == "ladder" else [tail])
