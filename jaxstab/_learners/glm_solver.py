@@ -165,7 +165,10 @@ def newton(objective: Objective, weights: Array, start: Array, max_iter: Array) 
         root = inverse_cholesky(hessian)
         step = -(root @ objective.gradient(theta, weights)) @ root
         move = jnp.where(weights[:, None] > 0, objective.moves(step), 0)
-        condition = jnp.sum(diagonal(hessian)[None] * root**2) / len(theta)
+        # A column's outputs share one scale, or a class that fades away would look well conditioned.
+        by_column = diagonal(hessian).reshape(len(objective.penalty), -1)
+        scales = jnp.repeat(jnp.mean(by_column, axis=1), by_column.shape[1])
+        condition = jnp.sum(scales[None] * root**2) / len(theta)
         resolved = condition * (4 * len(theta) * jnp.finfo(dtype).eps) < 1
         # Two huge scores may still be close to each other, and then a small step matters.
         sizes, moves = (jnp.abs(family.gaps(scores, each)) for each in (scores, move))

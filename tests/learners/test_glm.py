@@ -161,6 +161,17 @@ def test_a_vanishing_third_class_is_flagged_and_the_other_refits_stand():
     np.testing.assert_allclose(held_out, [*expected, [np.nan] * 3], atol=1e-7)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_refit_that_lacks_a_class_never_passes_by_rounding(dtype):
+    rng = np.random.default_rng(0)
+    for draw in range(90):
+        # The last class has a contrast of its own, so its place among the classes matters.
+        y = (np.array([1, 1, 1, 2, 2, 2, 0]) + draw) % 3
+        with pytest.warns(RuntimeWarning, match="without row 6 "):
+            held_out = js.leave_one_out(js.Logistic(), rng.normal(size=(7, 1)), y, dtype=dtype)
+        assert np.isfinite(held_out[:6]).all() and np.isnan(held_out[6]).all()
+
+
 def test_negative_counts_are_refused():
     counts = np.where(np.arange(N) == 3, -1.0, COUNTS)
     with pytest.raises(ValueError, match="negative in row 3"):
