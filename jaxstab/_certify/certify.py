@@ -237,7 +237,7 @@ class _Sample:
         X: Any,
         y: Any,
         loss: Any,
-        columns: Sequence[Any],
+        columns: Sequence[Any] | None,
         method: str,
         side: str,
         premises: Premises | None,
@@ -271,8 +271,6 @@ class _Sample:
                 f"to be in the sample could carry any risk. Cap it with clip=, as in {example}, and choose M "
                 "without looking at these rows."
             )
-        is_listed = reading["classes"] is not None
-        self.classes_stated = [is_listed or each.classes is not None for each in learners]
         self.method = method
         self.side = side
         self.premises = premises
@@ -292,9 +290,8 @@ class _Sample:
         delta = cast(delta, first.dtype)
         flags = Flags()
         found = []
-        for k, problem in zip(members, problems, strict=True):
-            if not self.classes_stated[k]:
-                flags |= late_class_flags(problem, self.order.first(plan.sizes[0]))
+        for problem in problems:
+            flags |= late_class_flags(problem, self.order.first(plan.sizes[0]))
             request = problem, self.order, plan, self.progress
             if self.premises is None:
                 found.append(gather(*request))
@@ -395,7 +392,7 @@ def certify(
     (2,)
     """
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
-    sample = _Sample([learner], X, y, loss, [None], method, side, premises, key, progress, **data)
+    sample = _Sample([learner], X, y, loss, None, method, side, premises, key, progress, **data)
     return sample.certificate([0], delta)
 
 
@@ -466,7 +463,6 @@ def certify_best(
     Ridge(alpha=1.0, intercept=True)
     """
     candidates = _candidates(learners, grid)
-    columns = [None] * len(candidates) if columns is None else columns
     data = {"groups": groups, "weights": weights, "offset": offset, "classes": classes, "dtype": dtype}
     sample = _Sample(candidates, X, y, loss, columns, method, side, premises, key, progress, **data)
     # A traced delta of 1 or more must still be flagged.

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._core.numerics import safe_divide
-from jaxstab._core.pytree import Array, PyTree, take
+from jaxstab._core.pytree import Array, PyTree, take, tree_where
 from jaxstab._runtime.compilation import cached_jit
 
 METHODS = ("ladder", "holdout", "progressive", "bridge")
@@ -263,7 +262,7 @@ def _settled(limits: Limits, side: str) -> Limits:
 def _intersected(first: Limits, second: Limits) -> Limits:
     """Their intersection, or `second` if it is empty."""
     lower, upper = jnp.maximum(first.lower, second.lower), jnp.minimum(first.upper, second.upper)
-    return jax.tree.map(partial(jnp.where, lower <= upper), Limits(first.estimate, lower, upper), second)
+    return tree_where(lower <= upper, Limits(first.estimate, lower, upper), second)
 
 
 @cached_jit

@@ -84,9 +84,9 @@ class Order(NamedTuple):
 
 def late_class_flags(problem: Problem, first_rows: Array) -> Flags:
     """Classes read from all of y are fair only if the first model's rows would have given the same."""
-    classes = problem.learner.classes
-    if classes is None or isinstance(classes[0], bool):
+    if not problem.may_lack_class:
         return Flags()
+    classes = problem.learner.classes
     labels = namespace(first_rows).asarray(problem.y)[first_rows]
     lacking = ~(labels[:, None] == np.arange(len(classes))[None]).any(axis=0)
     if is_concrete(lacking) and lacking.any():

@@ -1,4 +1,4 @@
-"""Predictions that are pytrees. The engine carries each as one vector, and losses get the pytree back."""
+"""How a prediction is read. The engine carries a pytree as one vector, and losses get the pytree back."""
 
 import math
 from collections.abc import Mapping
@@ -80,3 +80,11 @@ def require_mean(prediction: PyTree) -> Array:
             'a part named "mean". Return a dict or a NamedTuple that has one, or use a loss of your own.'
         )
     return mean
+
+
+def probabilities(prediction: Array, output: str) -> Array:
+    """The probability of each class, from one row's logits or probabilities."""
+    if prediction.size > 1:
+        return jax.nn.softmax(prediction) if output == "logits" else prediction
+    last = prediction.reshape(())
+    return jax.nn.sigmoid(jnp.stack([-last, last])) if output == "logits" else jnp.stack([1 - last, last])

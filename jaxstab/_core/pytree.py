@@ -300,6 +300,10 @@ def take(tree: PyTree, index: Any) -> PyTree:
     return jax.tree.map(rows, tree)
 
 
+def tree_where(condition: Any, chosen: PyTree, other: PyTree) -> PyTree:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
+
+
 def shaped(rows: int, tree: PyTree) -> PyTree:
     """The shapes and types of so many rows like these."""
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), tree)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, ClassVar, TypeVar
 
 import jax
@@ -87,6 +87,7 @@ class Problem(Module):
     labels: ClassVar[Any] = None
     schema: ClassVar[Schema]
     target_schema: ClassVar[Schema]
+    classes_stated: ClassVar[bool]
 
     def named(self, result: _F, *others: "Problem") -> _F:
         """A finished result, whose messages name the user's own rows or groups. `others` had a part in it."""
@@ -110,6 +111,12 @@ class Problem(Module):
         """The rows' sampling weights, as given. Frequency weights have become repeated rows."""
         weights = self.metadata.get("weights", self.risk_weights)
         return weights.table if isinstance(weights, HostData) else weights
+
+    @property
+    def may_lack_class(self) -> bool:
+        """Whether the classes were read from these rows, so that the population may have another."""
+        classes = self.learner.classes
+        return not (classes is None or self.classes_stated or isinstance(classes[0], bool))
 
     @property
     def offset_shape(self) -> tuple[int, ...] | None:
@@ -242,6 +249,7 @@ def prepare(
     with naming_rows(labels), transfers_meant():
         problem = _read_sample(learner, X, y, loss, classes, dtype)
         problem = _with_metadata(problem, y, groups, weights, offset)
+    problem = evolve(problem, classes_stated=classes is not None or learner.classes is not None)
     if by_row or groups is None:
         problem = evolve(problem, grouping=None, labels=labels, time_order=_time_order(labels))
     return _with_units_checked(problem, fewest, are_copies)
@@ -376,14 +384,20 @@ def open_problem(*args: Any, fitted_rows: int | None = None, **options: Any) -> 
     return problem.outlined(fitted_rows)
 
 
+def columns_of_each(columns: Any, count: int) -> Sequence[Any]:
+    """The `columns=` of a call with so many learners, as an entry for each."""
+    if columns is None:
+        return [None] * count
+    if isinstance(columns, str) or not isinstance(columns, Sized) or len(columns) != count:
+        raise ValueError(f"columns must have one entry for each of the {count} learners (None for all).")
+    return list(columns)  # type: ignore[call-overload]
+
+
 def open_each(
-    learners: Sequence[Learner], X: Any, y: Any, loss: Any, columns: Sequence[Any], **options: Any
+    learners: Sequence[Learner], X: Any, y: Any, loss: Any, columns: Any, **options: Any
 ) -> list[Problem]:
     """As `open_problem`: a problem for each learner, all in one precision."""
-    if isinstance(columns, str) or len(columns) != len(learners):
-        raise ValueError(
-            f"columns must have one entry for each of the {len(learners)} learners (None for all)."
-        )
+    columns = columns_of_each(columns, len(learners))
     tables = [(learner, choose_columns(X, own)) for learner, own in zip(learners, columns, strict=True)]
     problems = [prepare(*each, y, loss, **options) for each in tables]
     if len({problem.dtype for problem in problems}) > 1:

@@ -18,7 +18,7 @@ from jax.sharding import AxisType, Mesh, PartitionSpec
 from jaxstab._contracts.learner import Work
 from jaxstab._core.keys import key_or_fresh, storable
 from jaxstab._core.numerics import ceil_div
-from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, take
+from jaxstab._core.pytree import Array, Module, Numeric, PyTree, evolve, field, is_tracing, take, tree_where
 from jaxstab._engine.plans import Tiling
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import XLA_ONE_THREAD, cached_jit, executable
@@ -336,12 +336,8 @@ def _whole_on_mesh(mesh: Mesh, _: None, job: Job) -> PyTree:
     carry = _scan(job, device + mesh.size * jnp.arange(rounds, dtype=jnp.int32)) if rounds else job.empty()
     if left:
         last = rounds * mesh.size + jnp.minimum(device, left - 1)
-        carry = _select(device < left, job.step(carry, last), carry)
+        carry = tree_where(device < left, job.step(carry, last), carry)
     return None, _merge_devices(mesh, carry, job)[1]
-
-
-def _select(condition: Array, chosen: PyTree, other: PyTree) -> PyTree:
-    return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
 
 
 def _merge_devices(mesh: Mesh, carry: PyTree, job: Job) -> PyTree:
@@ -352,8 +348,8 @@ def _merge_devices(mesh: Mesh, carry: PyTree, job: Job) -> PyTree:
         for stride in (2**level for level in range((mesh.size - 1).bit_length())):
             routes = [(k + stride, k) for k in range(0, mesh.size - stride, 2 * stride)]
             both = job.merge(carry, jax.lax.ppermute(carry, axes, routes))
-            carry = _select(device + stride < mesh.size, both, carry)
-        carry = _select(device == 0, carry, jax.tree.map(jnp.zeros_like, carry))
+            carry = tree_where(device + stride < mesh.size, both, carry)
+        carry = tree_where(device == 0, carry, jax.tree.map(jnp.zeros_like, carry))
     return carry, jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), jax.lax.psum(carry, axes), carry)
 
 

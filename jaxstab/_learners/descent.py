@@ -24,6 +24,7 @@ from jaxstab._core.pytree import (
     is_float,
     row_count,
     take,
+    tree_where,
 )
 from jaxstab._learners.base import BuiltInLearner, optional_weights
 from jaxstab.losses import Loss, ZeroOne
@@ -90,7 +91,7 @@ def repeat(step: Step, state: PyTree, steps: int) -> PyTree:
     def one(state: PyTree, t: Array) -> tuple[PyTree, None]:
         new = step(state, t)
         if steps % inner:
-            new = jax.tree.map(lambda new, old: jnp.where(t < steps, new, old), new, state)
+            new = tree_where(t < steps, new, state)
         return new, None
 
     def several(state: PyTree, times: Array) -> tuple[PyTree, None]:

@@ -12,9 +12,9 @@ from jaxstab._contracts.learner import IMPRECISE, Doubles, Refits, Singles, Work
 from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import COUNT, NON_NEGATIVE
 from jaxstab._core.numerics import batch_max, map_where, safe_divide, settle_ties, tie_width, unless_failed
-from jaxstab._core.pytree import Array, PyTree, evolve, field, take
+from jaxstab._core.pytree import Array, PyTree, evolve, field, take, tree_where
 from jaxstab._learners.base import ClassWeighted, KernelLearner, class_weight_field, tile_size
-from jaxstab._learners.svm_solver import Iterate, Machine, Solution, select
+from jaxstab._learners.svm_solver import Iterate, Machine, Solution
 from jaxstab._runtime.compilation import XLA_FAST_COMPILE, cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import inverse_cholesky, tolerance
@@ -177,7 +177,7 @@ class SVMRefits(Refits):
             known = Doubles(on_j, on_i, status[i, k] | status[j, k])
             needed = moves_j & moves_i
             solved = self._refit_where(take(self.full, k), needed, jnp.stack([j, i], axis=1), read)
-            return select(needed, solved, known)
+            return tree_where(needed, solved, known)
 
         found = jax.lax.map(of_machine, jnp.arange(len(self.full.signs)))
         return Doubles(by_class(found.on_j), by_class(found.on_i), jnp.max(found.status, axis=0))

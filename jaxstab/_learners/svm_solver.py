@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxstab._contracts.learner import IMPRECISE, NOT_CONVERGED
 from jaxstab._core.numerics import batch_max
-from jaxstab._core.pytree import Array, Module, PyTree, evolve
+from jaxstab._core.pytree import Array, Module, evolve, tree_where
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device
 from jaxstab._runtime.linalg import tolerance
@@ -234,7 +234,7 @@ class Machine(Module):
             _, own, at = carry
             own, sweeps = at.sweeps.applied_to(jnp.where(at.owns_table, own, shared))
             at = at._replace(
-                sweeps=select(at.stale, Sweeps.none(at.coef), sweeps),
+                sweeps=tree_where(at.stale, Sweeps.none(at.coef), sweeps),
                 parked=at.parked & ~at.stale,
                 rebuilds=at.rebuilds + at.stale.astype(at.rebuilds.dtype),
                 owns_table=jnp.bool_(True),
@@ -256,7 +256,7 @@ class Machine(Module):
                 return jnp.where(before.owns_table, own[k], shared[k])
 
             def step_if_allowed(_: Array, at: Iterate) -> Iterate:
-                return select(may_step(at), self._step(row_of, at), at)
+                return tree_where(may_step(at), self._step(row_of, at), at)
 
             if Device.current().is_cpu:
                 at = jax.lax.while_loop(may_step, partial(self._step, row_of), before)
@@ -324,10 +324,6 @@ class Machine(Module):
         if Device.current().is_cpu:
             return jax.lax.scan(solve, own, kept)[1]
         return jax.vmap(solve, (None, 0))(own, kept)[1]
-
-
-def select(condition: Array, first: PyTree, second: PyTree) -> PyTree:
-    return jax.tree.map(partial(jnp.where, condition), first, second)
 
 
 def _largest(values: Array) -> tuple[Array, Array]:

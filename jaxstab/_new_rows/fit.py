@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Metadata, with_offset
 from jaxstab._contracts.learner import Learner, fit_rows, predict_rows, predict_trees, require_class_scores
+from jaxstab._contracts.predictions import probabilities
 from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Flagged, Flags
 from jaxstab._core.numerics import namespace
@@ -18,7 +19,6 @@ from jaxstab._data.problem import prepare, read_new_rows
 from jaxstab._data.tables import Schema
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.faults import fit_flags, prediction_status
-from jaxstab._new_rows.jackknife import probabilities
 from jaxstab._runtime.call import current_call
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.device import Device

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxstab._contracts.inputs import Points, Predicted, RowSets
 from jaxstab._contracts.learner import Learner, require_class_scores
-from jaxstab._contracts.predictions import Outline, require_mean, unpacked
+from jaxstab._contracts.predictions import Outline, probabilities, require_mean, unpacked
 from jaxstab._core.flags import Kind
 from jaxstab._core.keys import is_too_wide_to_trace, storable
 from jaxstab._core.numerics import expand_to, namespace, stop_gradient, tie_width, unless_failed
@@ -122,14 +122,6 @@ def kept_labels(table: Array, scores: Array, votes: Votes, beyond: Numeric) -> A
     conforms = expand_to(scores + tie_width(scores.dtype) * (1 + xp.abs(scores)), table) >= table
     weights = xp.asarray(np.ones(len(table)) if votes.weights is None else votes.weights, float)
     return xp.tensordot(weights, conforms.astype(weights.dtype), 1) > xp.asarray(beyond, float)
-
-
-def probabilities(prediction: Array, output: str) -> Array:
-    """The probability of each class, from one row's logits or probabilities."""
-    if prediction.size > 1:
-        return jax.nn.softmax(prediction) if output == "logits" else prediction
-    last = prediction.reshape(())
-    return jax.nn.sigmoid(jnp.stack([-last, last])) if output == "logits" else jnp.stack([1 - last, last])
 
 
 def nonconformity(prediction: Array, output: str, classes: int, share: Array | None) -> Array:
@@ -283,13 +275,12 @@ class _Nonconformity(PointStatistic):
         return PointValues(jax.vmap(score, (0, None))(after, self.point_shares), status, own)
 
 
-def _premises(problem: Problem, folds: Any, classes_stated: bool) -> tuple[str, ...]:
+def _premises(problem: Problem, folds: Any) -> tuple[str, ...]:
     """What the theorem needs where a refit knows something of the rows that it lacks."""
-    classes = problem.learner.classes
     premises = []
     if not isinstance(folds, str | int | np.integer | None):
         premises.append("the folds were drawn without looking at the rows (use folds=10 for a proof)")
-    if classes and not (classes_stated or isinstance(classes[0], bool)):
+    if problem.may_lack_class:
         premises.append("the population has no class that this sample lacks (state classes= for a proof)")
     if unlisted_columns(problem):
         premises.append("the population has no category that this sample lacks (list them in OneHot)")
@@ -317,7 +308,6 @@ def _jackknife(
     key: Any,
     options: Options,
     adaptive: bool = False,
-    classes_stated: bool = False,
 ) -> Any:
     """A `PredictionInterval`, or for a classifier a `PredictionSet`. `new_rows` are X_new and offset_new."""
     learner = problem.learner
@@ -332,7 +322,7 @@ def _jackknife(
     points, flags = read_points(problem, *new_rows, "_new")
     require_same_on_all_hosts(options.mesh, points)
     check_folds(folds, 2)
-    premises = _premises(problem, folds, classes_stated)
+    premises = _premises(problem, folds)
 
     if is_auto(folds):
         folds = _auto_folds(problem, delta, proved, key)
@@ -496,7 +486,6 @@ def predict_set(
     if adaptive and output == "margin":
         raise ValueError(f"adaptive=True needs probabilities, but {learner.printed_name} gives margins.")
     options = Options(tile, mesh, progress)
-    is_stated = classes is not None or learner.classes is not None
     return _jackknife(
-        problem, (X_new, offset_new), delta, proved, folds, whole_groups, key, options, adaptive, is_stated
+        problem, (X_new, offset_new), delta, proved, folds, whole_groups, key, options, adaptive
     )

@@ -202,8 +202,7 @@ def assess(
     problem = open_problem(
         learner, X, y, loss, groups=groups, weights=weights, offset=offset, classes=classes, dtype=dtype
     )
-    stated = classes is not None or learner.classes is not None
-    constants = None if premises is None else constants_of(problem, premises, classes_stated=stated)
+    constants = None if premises is None else constants_of(problem, premises)
     needs_rows = premises is not None or orders is not DEFAULT_ORDERS or backend != "xla"
     (problem,), pairs = leaving_out([problem], folds, pairs, key, needs_rows=needs_rows)
     if premises is not None and problem.folds is not None:

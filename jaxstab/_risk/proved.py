@@ -223,9 +223,7 @@ def proved_constants(
         raise ValueError("Pass either the sample X, y or its size n.")
 
     if X is not None:
-        problem = open_problem(learner, X, y, loss, classes=classes, dtype=dtype)
-        stated = classes is not None or learner.classes is not None
-        return constants_of(problem, premises, classes_stated=stated)
+        return constants_of(open_problem(learner, X, y, loss, classes=classes, dtype=dtype), premises)
     if is_concrete(n) and not (isinstance(n, numbers.Real) and float(n) >= 2):
         raise ValueError(f"n must be a number of at least 2; got {n!r}.")
     learner = learner if classes is None else learner.replace(classes=classes)
@@ -240,7 +238,7 @@ def _prove(
     n: Any,
     dtype: Any,
     data: Any = None,
-    classes_stated: bool = True,
+    may_lack_class: bool = False,
 ) -> Constants:
     """The constants, with what they were proved for and what the proof rests on."""
     _check_setting(family, learner, loss, premises)
@@ -256,15 +254,13 @@ def _prove(
             rests_on["|y| ≤ {} in the whole population"] = premises.y_bound
         rests_on |= {f"the L{p:g} norm of y is at most {{}}": v for p, v in (premises.y_norms or {}).items()}
     # A class that no row has changes these fits. It never wins a vote of neighbours.
-    elif family != "KNNClassifier" and not (classes_stated or isinstance(learner.classes[0], bool)):
+    elif family != "KNNClassifier" and may_lack_class:
         rests_on["the population has no class that this sample lacks (state classes= for a proof)"] = None
         constants = evolve(constants, guarantee="assumed")
     return evolve(constants, _basis=Basis.of(learner, loss).resting_on(rests_on))
 
 
-def constants_of(
-    problem: Problem, premises: Premises, *, classes_stated: bool, n: int | None = None
-) -> Constants:
+def constants_of(problem: Problem, premises: Premises, n: int | None = None) -> Constants:
     """Proved constants at size `n`, by default the problem's, whose rows are checked against the premises."""
     if problem.draw != problem.unit:
         raise _refuse("the proofs are for rows without sampling weights or an offset. Leave premises= out")
@@ -272,7 +268,9 @@ def constants_of(
     learner = problem.learner
     n = n or problem.units
     data = (problem.X, problem.y)
-    constants = _prove(family, learner, problem.loss, premises, n, problem.dtype, data, classes_stated)
+    constants = _prove(
+        family, learner, problem.loss, premises, n, problem.dtype, data, problem.may_lack_class
+    )
     constants = evolve(constants, _flags=problem.flags.failures() | constants._flags)
     if not is_tracing() and not constants.ok:
         findings = problem.named(constants).findings

@@ -14,7 +14,7 @@ from jaxstab._core.flags import Flags, Kind
 from jaxstab._core.hyperparameters import has_names
 from jaxstab._core.numerics import namespace
 from jaxstab._core.pytree import Array, Module, evolve, field, is_concrete, is_tracing, take
-from jaxstab._data.problem import check_learner_type, open_each, with_columns
+from jaxstab._data.problem import check_learner_type, columns_of_each, open_each, with_columns
 from jaxstab._engine.entry import entry_point
 from jaxstab._engine.folds import leaving_out
 from jaxstab._engine.job import Options
@@ -401,11 +401,7 @@ def select(
         raise ValueError(f'rule must be "best" or "one-se"; got {rule!r}.')
     options = Options(tile, mesh, progress)
     candidates = suited(_candidates(learners, grid), [metric], positive)
-    columns = [None] * len(candidates) if columns is None else columns
-    if len(columns) != len(candidates):
-        raise ValueError(
-            f"columns must have one entry for each of the {len(candidates)} candidates (None for all)."
-        )
+    columns = columns_of_each(columns, len(candidates))
     # Candidates of one structure are stacked into a family, which shares a compilation.
     by_structure: dict[Any, list[int]] = {}
     for k, candidate in enumerate(candidates):

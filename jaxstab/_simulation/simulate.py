@@ -203,7 +203,7 @@ def simulate(
     if premises is not None:
         # A table shows every class, and a draw may lack one.
         stated = population.table is not None or classes is not None or learner.classes is not None
-        proved = constants_of(problem, premises, classes_stated=stated, n=n)
+        proved = constants_of(evolve(problem, classes_stated=stated), premises, n)
         if proved._beta_order < math.inf:
             raise ValueError("These premises prove no uniform stability. Leave them out, or state y_bound.")
         flags = proved._flags

@@ -1,7 +1,6 @@
 """`tune`: hyperparameters by gradient descent on the leave-one-out estimate or an upper limit."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,17 @@ from jaxstab._contracts.wrapper import HostLearner
 from jaxstab._core.flags import Kind
 from jaxstab._core.hyperparameters import float_parameters, with_leaves
 from jaxstab._core.numerics import namespace
-from jaxstab._core.pytree import Array, Module, PyTree, evolve, field, is_concrete, is_tracing, take
+from jaxstab._core.pytree import (
+    Array,
+    Module,
+    PyTree,
+    evolve,
+    field,
+    is_concrete,
+    is_tracing,
+    take,
+    tree_where,
+)
 from jaxstab._data.problem import Problem, open_problem
 from jaxstab._engine.candidates import scored
 from jaxstab._engine.entry import entry_point
@@ -204,7 +213,7 @@ def _advance(search: Search, goal: Goal) -> Search:
         ) from error
     promised = jnp.where(probing, 0, _SUFFICIENT_DECREASE * search.gradient @ search.direction)
     better = jnp.isfinite(value) & jnp.all(jnp.isfinite(gradient)) & (value < search.value + promised)
-    point, value, gradient = jax.tree.map(partial(jnp.where, better), (point, value, gradient), search[:3])
+    point, value, gradient = tree_where(better, (point, value, gradient), search[:3])
 
     # Relative to the objective, so that neither the optimiser nor the tolerance depends on the loss's units.
     tiny = jnp.finfo(value.dtype).tiny
@@ -217,7 +226,7 @@ def _advance(search: Search, goal: Goal) -> Search:
     descending = search.step >= len(probes) - 1
     turns = descending & (better | probing)
     direction = jnp.where(turns, proposal, search.direction / 4)
-    state = jax.tree.map(partial(jnp.where, turns), state, search.optimizer_state)
+    state = tree_where(turns, state, search.optimizer_state)
 
     # At a kink, or at the limit of precision, the slope stays but no step helps.
     stalled = ~turns & (jnp.max(jnp.abs(direction)) < jnp.finfo(value.dtype).eps ** 0.5)

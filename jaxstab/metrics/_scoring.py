@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxstab._contracts.learner import Refits
-from jaxstab._contracts.predictions import Outline, require_mean, unpacked
+from jaxstab._contracts.predictions import Outline, probabilities, require_mean, unpacked
 from jaxstab._core.numerics import safe_sqrt, unit_scale
 from jaxstab._core.pytree import (
     Array,
@@ -28,7 +28,6 @@ from jaxstab._engine.candidates import Candidate
 from jaxstab._engine.faults import mark_failed
 from jaxstab._engine.held_out import PairStatistic, Side
 from jaxstab._engine.units import Shares
-from jaxstab._new_rows.jackknife import probabilities
 from jaxstab._runtime.compilation import cached_jit
 from jaxstab._runtime.precision import cast
 from jaxstab.losses import _predicted_class
