@@ -85,6 +85,7 @@ def _probe(learner: Learner, X: PyTree, y: PyTree, pairs: Array, extras: Metadat
         found["without_block"] = origin + block[np.diag_indices(len(pairs))]
     if isinstance(refits, SparseRefits):
         a, b, valid = (part[:, None] for part in refits.changing_pairs(singles))
+        i, j = i[None], j[None]
         found["listed"] = jnp.sum(valid & (((a == i) & (b == j)) | ((a == j) & (b == i))), axis=0)
     return found
 
