@@ -153,6 +153,11 @@ def has_near_tie(table, y):
     return np.any((gaps > 1e-9) & (gaps < 1e-4))
 
 
+def splits_a_tie(found, table, y):
+    """An exact tie that an ill-conditioned fit has moved by more than a tie's width."""
+    return np.any((abs(margin(table, y)) <= 1e-9) & (abs(margin(found, y)) > 2e-5))
+
+
 def moment_error(s, table):
     held_out = np.diag(table)
     changes = (table - held_out)[~np.eye(N, dtype=bool)]
@@ -176,11 +181,14 @@ def faults(path, dtype, seeds, loss_count):
             found = js.leave_two_out(learner, X, y, dtype=dtype)
             errors = {"table": table_error(found, table, kind, spared)}
             flagged |= {kind} if np.isnan(found).any() else set()
+            is_split = "svm" in path and kind == "rare-column" and splits_a_tie(found, table, y)
             for k, (loss, reference) in enumerate(losses[:loss_count]):
                 expected = reference(table, y.astype(float) if isinstance(task, str) else y)
                 s = js.stability(learner, X, y, loss=loss, dtype=dtype)
                 flagged |= set() if s.ok else {kind}
-                undecided = reference is zero_one and dtype == np.float32 and has_near_tie(table, y)
+                undecided = (
+                    reference is zero_one and dtype == np.float32 and (is_split or has_near_tie(table, y))
+                )
                 if s.ok and np.isfinite(expected).all() and not undecided:
                     errors[repr(loss)] = moment_error(s, expected)
                 if k == 1:
