@@ -178,17 +178,20 @@ class _Network(Descent):
             y = jnp.asarray(y)
             loss = Log(output="logits")
 
-        def losses(blocks: Blocks, batch: Batch) -> Array:
+        def losses(params: PyTree, batch: Batch) -> Array:
             if on_all_rows is not None:
-                return jax.vmap(loss)(on_all_rows(inputs, blocks), batch.y)
-            return jax.vmap(lambda x, y: loss(self._forward(_layers(blocks), x), y))(batch.X, batch.y)
+                return jax.vmap(loss)(on_all_rows(inputs, params), batch.y)
+            return jax.vmap(lambda x, y: loss(self._forward(params, x), y))(batch.X, batch.y)
 
         # At a constant rate and with a tiny epsilon, Adam jitters, and refits would differ by that noise.
         # `eps` changes no sum; at 0, XLA would take a reciprocal root, which is slow on a CPU.
         rate = optax.cosine_decay_schedule(self.learning_rate, self.steps)
         adam = optax.adam(rate, eps=1e-30, eps_root=1e-6)
-        blocks, initial, final = self._descend(start, losses, adam, inputs.apply(X), y, weights, rows)
-        network = TrainedModel.of(_layers(blocks), X.dtype).replace(initial=initial, final=final)
+        # Through `_forward`, the gradient of a block would transpose the hidden values at every step.
+        first = _layers(start) if on_all_rows is None else start
+        params, initial, final = self._descend(first, losses, adam, inputs.apply(X), y, weights, rows)
+        layers = params if on_all_rows is None else _layers(params)
+        network = TrainedModel.of(layers, X.dtype).replace(initial=initial, final=final)
         return NetworkModel(network, inputs, outputs)
 
     def fit(
